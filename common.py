@@ -227,7 +227,7 @@ class Parser(argparse.ArgumentParser):
         )
         self.task, self.recipes = task, recipes
         self.groups: Record = {}
-        self.hidden: Record = {}
+        self.hidden: Record = {"max_cards": 1}  # how many cards to take when --gpus does not say
         self.flags: dict[str, argparse.Action] = {}
         self.group_of: dict[str, str] = {}
         add = self.group("data")
@@ -338,7 +338,8 @@ class Parser(argparse.ArgumentParser):
     def resolve(self, typed: Record, standard: str, config: Record | None = None) -> Args:
         """Defaults, then recipe, config and typed flags. The `standard` recipe applies when only data is named."""
         own_data = bool(config) or "data" in typed or "val_json" in typed
-        recipe = typed.get("recipe") or (None if config else standard if own_data else "demo")
+        trained = "checkpoint" in typed and ("test" in typed or "predict" in typed)  # such weights need not be a demo's
+        recipe = typed.get("recipe") or (None if config else standard if own_data or trained else "demo")
         values = self.hidden | {name: action.default for name, action in self.flags.items()}
         for layer in (self.recipes.get(recipe or "", {}), config or {}, typed):
             values.update(_with_rivals(layer))
@@ -418,9 +419,18 @@ def is_image(name: str) -> bool:
     return name.lower().endswith((".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp"))
 
 
-def read_image(path: str | Path, flags: int = cv2.IMREAD_COLOR) -> np.ndarray:
+def list_images(folder: Path) -> Iterator[str]:
+    """Relative paths, at any depth."""
+    for name in list_folder(folder):
+        if is_image(name):
+            yield name
+        elif (folder / name).is_dir():
+            yield from (f"{name}/{inner}" for inner in list_images(folder / name))
+
+
+def read_image(path: str | Path, flags: int = cv2.IMREAD_COLOR, data: bytes | None = None) -> np.ndarray:
     """(H, W, 3) uint8 BGR, upright. Not cv2.imread: that completes half a JPEG, and crashes on odd file names."""
-    data = read_bytes(path)
+    data = data or read_bytes(path)
     with contextlib.suppress(cv2.error):
         if (image := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is not None:
             return image
@@ -431,15 +441,19 @@ def write_image(path: Path, image: np.ndarray) -> None:
     write_file(path, cv2.imencode(path.suffix, image)[1].tobytes())
 
 
+def list_inputs(inputs: Sequence[str]) -> Iterator[Path]:
+    """The files named, and the images in the folders named, at any depth."""
+    for path in map(Path, inputs):
+        names = list(list_images(path)) if path.is_dir() else [""]
+        if not names:
+            raise UserError(f"{path}: no images in this folder; name the folder that holds them")
+        yield from (path / name for name in names)
+
+
 def read_frames(inputs: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
     """(name, BGR image) for images, folders of images and videos; frame 7 of a video is named video.mp4#7."""
-    for path in map(Path, inputs):
-        if path.is_dir():
-            images = [str(path / name) for name in list_folder(path) if is_image(name)]
-            if not images:
-                raise UserError(f"{path}: no images in this folder; name the folder that holds them")
-            yield from read_frames(images)
-        elif is_image(path.name) or not path.exists():
+    for path in list_inputs(inputs):
+        if is_image(path.name) or not path.exists():
             yield str(path), read_image(path)
         else:
             video = cv2.VideoCapture(str(path))
@@ -526,14 +540,14 @@ def read_pickle(path: str | Path) -> Any:
             raise UserError(f"{path}: not a pickle of dicts, lists and numpy arrays ({error}); save it so") from None
 
 
-def _download(source: str) -> Path:
-    """A local file for a URL or hf:owner/name. The cache comes first, so that offline nodes work."""
+def download(source: str, names: Sequence[str] = ("model.safetensors", "pytorch_model.bin")) -> Path:
+    """A local copy of a URL, or of one of `names` in hf:owner/name. The cache comes first, for offline nodes."""
     if source.startswith("hf:"):
         hub = require("huggingface_hub", source)
-        for offline, name in itertools.product((True, False), ("model.safetensors", "pytorch_model.bin")):
+        for offline, name in itertools.product((True, False), names):
             with contextlib.suppress(Exception):
                 return Path(hub.hf_hub_download(source[3:], name, local_files_only=offline))
-        raise UserError(f"{source}: no weights on the hub or in its cache; check the name and the network")
+        raise UserError(f"{source}: no {names[0]} on the hub or in its cache; check the name and the network")
     name = source.split("?")[0].split("/")[-1]
     path = Path(torch.hub.get_dir(), "checkpoints", f"{hashlib.sha256(source.encode()).hexdigest()[:12]}-{name}")
     if not path.exists():
@@ -583,7 +597,7 @@ def _is_ours(checkpoint: Record) -> bool:
 
 def read_checkpoint(source: str | Path) -> Record:
     """Anyone's checkpoint, without running code from it: weights under "state_dict", its origin under "source"."""
-    path = _download(str(source)) if re.match(r"hf:|https?://", str(source)) else source
+    path = download(str(source)) if re.match(r"hf:|https?://", str(source)) else source
     return _decode_checkpoint(read_bytes(path), source) | {"source": str(source)}
 
 
@@ -929,7 +943,7 @@ class Run:
         kind, cards = _find_cards(args)
         place = _find_rank(args)
         if place is None:
-            count = args.nprocs or (len(cards) if args.gpus else 0) or 1
+            count = args.nprocs or (len(cards) if args.gpus else min(len(cards), args.max_cards)) or 1
             if (args.world_size or 1) > 1 and args.world_size != count:
                 raise UserError(f"--world_size {args.world_size} needs each command's --rank_id; or use --nprocs")
             if count > 1:
@@ -1133,21 +1147,18 @@ class Run:
         schedule: Callable[[int], tuple[float, float | None]] | None = None,
         drop_last: bool = True,
         keep_epochs: Sequence[int] = (),
-        **modules: nn.Module,
+        modules: Record | None = None,
     ) -> Iterator[Iterator[Record]]:
         """Restore the run, then yield the batches from one validation to the next, and save after each such round.
 
         A sample of `dataset` is a dict of arrays and numbers. `schedule` stands in for lr_schedule, given the step.
         `modules`, such as an EMA, are saved and restored too.
         """
-        self._optimizer, self._modules, self._keep = optimizer, modules, keep_epochs
+        self._optimizer, self._modules, self._keep = optimizer, modules or {}, keep_epochs
         self._peak = [group["lr"] for group in optimizer.param_groups]
         self._scaler = grad_scaler(self.device, self._auto["precision"] == "fp16")
         self._plan(dataset, drop_last)
-        drops = [epoch * self.epoch_steps for epoch in self.args.lr_step]
-        self._schedule = schedule or functools.partial(
-            lr_schedule, self.args.schedule, total=self.total_steps, warmup=self.args.warmup, drops=drops
-        )
+        self._schedule = schedule or self.schedule
         self._restore()
         if self.validated >= self.total_steps:
             log(f"the run in {self.dir} is finished; add --fresh to start over, or ask for a longer one")
@@ -1156,10 +1167,16 @@ class Run:
         source = _load(dataset, self._jobs(len(dataset)), self.args.workers, self.device)
         self._exits.callback(source.close)
         while self.validated < self.total_steps:
+            self.model.train()
             yield self._batches(source)
             self.validated = self.step
             self._save()
         log(f"done: weights, figures and preview.png are in {self.dir}")
+
+    def schedule(self, step: int, spare_steps: int = 0) -> tuple[float, float | None]:
+        """lr_schedule as the flags set it; with `spare_steps`, of a run that much longer."""
+        drops = [epoch * self.epoch_steps for epoch in self.args.lr_step]
+        return lr_schedule(self.args.schedule, step, self.total_steps + spare_steps, self.args.warmup, drops)
 
     def _plan(self, dataset: Any, drop_last: bool) -> None:
         """Batch size and length. A resumed run keeps its batch, which any number of processes can share out."""
@@ -1264,7 +1281,6 @@ class Run:
         last = min(self.total_steps, (self.validated // self._interval + 1) * self._interval)
         last = last if last >= first else min(self.total_steps, (first // self._interval + 1) * self._interval)
         log_every = max(1, min(50, self.total_steps // 50))
-        self.model.train()
         self._set_kernels(training=True)
         self._clock = {"step": first, "time": time.perf_counter(), "waited": 0.0}
         hidden = bool(self.rank) or not sys.stderr.isatty()
@@ -1444,15 +1460,15 @@ class Run:
         merged = {index: value for part in self._from_all(found) for index, value in part.items()}
         return [merged[index] for index in sorted(merged)]
 
-    def report(self, results: dict[str, Record], metric: str, lower: bool = False, **best: nn.Module) -> None:
+    def report(self, results: dict[str, Record], metric: str, lower: bool = False, best: Any = None) -> None:
         """Log a validation, {set: figures}, and keep best.pth by the first set's `metric`; at the end, write test.json.
 
-        With a set's name as a keyword, as in val_ema=ema, best.pth follows that set and holds that module's weights.
+        With `best`, a set's name and a module such as an EMA, best.pth follows that set and holds that module.
         """
         for name, figures in results.items():
             log(f"step {self.step} {name}: {_as_text(figures)}")
             self._write_metrics(name, figures)
-        name, module = next(iter(best.items()), (next(iter(results)), self.model))
+        name, module = best or (next(iter(results)), self.model)
         value = results[name][metric]
         score = -math.inf if value is None else -value if lower else value
         if not self.rank and (self._best is None or score > self._best):
