@@ -26,6 +26,7 @@ import re
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -35,7 +36,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 import cv2
 import numpy as np
@@ -49,6 +50,7 @@ Record = dict[str, Any]  # a sample, a batch, a checkpoint, a table of flag valu
 
 FORMAT = 1  # of our checkpoints
 SAVE_SECONDS = 600
+MAX_PIXELS = 2**27  # 134 million: a larger image is refused before it is decoded
 FOREIGN = ("*.pth", "*.pyth", "checkpoints/*.pyth")  # where the originals leave checkpoints in a run folder
 NOT_FINITE = "these weights were not saved: check the data, or start --fresh with a lower --lr, --clip or --amp off"
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -337,7 +339,7 @@ class Parser(argparse.ArgumentParser):
 
     def resolve(self, typed: Record, standard: str, config: Record | None = None) -> Args:
         """Defaults, then recipe, config and typed flags. The `standard` recipe applies when only data is named."""
-        own_data = bool(config) or "data" in typed or "val_json" in typed
+        own_data = bool(config) or any(self.group_of.get(name) == "data" for name in typed)
         trained = "checkpoint" in typed and ("test" in typed or "predict" in typed)  # such weights need not be a demo's
         recipe = typed.get("recipe") or (None if config else standard if own_data or trained else "demo")
         values = self.hidden | {name: action.default for name, action in self.flags.items()}
@@ -428,9 +430,24 @@ def list_images(folder: Path) -> Iterator[str]:
             yield from (f"{name}/{inner}" for inner in list_images(folder / name))
 
 
-def read_image(path: str | Path, flags: int = cv2.IMREAD_COLOR, data: bytes | None = None) -> np.ndarray:
+def stated_size(file: BinaryIO) -> tuple[int, int]:
+    """(height, width) from the header of a JPEG or PNG, where a small file can hold a huge image; else (0, 0)."""
+    head = file.read(24)
+    if head.startswith(b"\x89PNG") and len(head) == 24:
+        return struct.unpack(">II", head[16:])[::-1]
+    at = 2
+    while head.startswith(b"\xff\xd8") and file.seek(at) and len(part := file.read(9)) == 9:
+        if part[0] == 0xFF and part[1] & 0xF0 == 0xC0 and part[1] not in (0xC4, 0xC8, 0xCC):  # the frame header
+            return struct.unpack(">HH", part[5:])
+        at += 1 if part[0] != 0xFF or part[1] == 0xFF else 2 + int.from_bytes(part[2:4], "big")
+    return 0, 0
+
+
+def read_image(path: str | Path, flags: int = cv2.IMREAD_COLOR) -> np.ndarray:
     """(H, W, 3) uint8 BGR, upright. Not cv2.imread: that completes half a JPEG, and crashes on odd file names."""
-    data = data or read_bytes(path)
+    data = read_bytes(path)
+    if (pixels := math.prod(stated_size(io.BytesIO(data)))) > MAX_PIXELS:
+        raise UserError(f"{path}: {pixels:,} pixels, over the limit of {MAX_PIXELS:,}; shrink or remove it")
     with contextlib.suppress(cv2.error):
         if (image := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is not None:
             return image
@@ -904,8 +921,8 @@ def _load(dataset: Any, jobs: Iterable[Any], workers: int, device: torch.device)
 class Run:
     """Device, processes, seed and run folder of one command. The script drives; see any script's `main`."""
 
-    def __init__(self, args: Args) -> None:
-        self.args = args
+    def __init__(self, args: Args, needs_weights: bool = True) -> None:
+        self.args, self._needs_weights = args, needs_weights
         self.training = not (args.test or args.predict)
         self.step = self.validated = 0  # updates done; and done at the last validation
         self._exits = contextlib.ExitStack()
@@ -1000,6 +1017,8 @@ class Run:
     def _open_folder(self) -> tuple[Record | None, Record]:
         """The weights to load, if any, and the state to continue from (empty for a new run)."""
         args = self.args
+        if not self._needs_weights:
+            return None, {}
         if not self.training:
             if not args.checkpoint and not (self.dir / "best.pth").exists():
                 raise UserError(f"{self.dir / 'best.pth'} does not exist: give --checkpoint, or the run's --work_dir")

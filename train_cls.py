@@ -58,7 +58,6 @@ RECIPES: dict[str, Record] = {
 
 # ---------------------------------------------------------------- data
 
-MAX_PIXELS = 2**27  # 134 million
 # How a picture becomes an input: the short side goes to "resize", then "crop" is cut out. Mean and std are R, G, B.
 IMAGENET = dict(crop=224, resize=256, mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225], bgr=False, shift=False)
 CIFAR = dict(mean=[value / 255 for value in (125.3, 123.0, 113.9)], std=[value / 255 for value in (63.0, 62.1, 66.7)])
@@ -68,31 +67,13 @@ STYLES: dict[str, Record] = {
     "timm": dict(IMAGENET, filter="bicubic", resize=235),
     "cifar": dict(CIFAR, filter="bilinear", crop=32, resize=32, bgr=False, shift=True),
 }
-TORCHVISION_V2 = "11ad3fa6|cd907fc2|f82ba261|1a0047aa|110c445d|173b62eb|9ba9bcbe|d733dc28"  # these resize to 232
+TORCHVISION_V2 = "11ad3fa6|cd907fc2|f82ba261|1a0047aa|110c445d|9ba9bcbe|d733dc28"  # these resize to 232
 LIGHTING = np.array([[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]])
 LIGHTING *= [0.2175, 0.0188, 0.0045]  # ImageNet's principal colours, each times its weight
 
 
-def stated_pixels(data: bytes) -> int:
-    """Width x height from the header of a JPEG or PNG, the formats in which a small file can hold a huge image."""
-
-    def value(at: int, size: int) -> int:
-        return int.from_bytes(data[at : at + size], "big")
-
-    if not data.startswith(b"\xff\xd8"):
-        return value(16, 4) * value(20, 4) if data.startswith(b"\x89PNG") else 0
-    at = 2
-    while at + 9 < len(data) and (data[at + 1] & 0xF0 != 0xC0 or data[at + 1] in (0xC4, 0xC8, 0xCC)):
-        at += 1 if data[at] != 0xFF or data[at + 1] == 0xFF else 2 + value(at + 2, 2)  # on to the frame header
-    return value(at + 5, 2) * value(at + 7, 2)
-
-
 def read_photo(source: str | np.ndarray) -> np.ndarray:
-    if isinstance(source, np.ndarray):
-        return source
-    if (pixels := stated_pixels(data := common.read_bytes(source))) > MAX_PIXELS:
-        raise UserError(f"{source}: {pixels:,} pixels, over the limit of {MAX_PIXELS:,}; shrink or remove it")
-    return common.read_image(source, data=data)
+    return source if isinstance(source, np.ndarray) else common.read_image(source)
 
 
 def resize(image: np.ndarray, height: int, width: int, method: str) -> np.ndarray:

@@ -33,13 +33,20 @@ else:  # installed from the wheel
 
 BASE = dict(clip=1.0, weight_decay=1e-4, schedule="onecycle_linear", test_batch_size=1)
 QUICK = dict(
-    BASE, model="raft_small", levels=2, iters=4, lr=1e-3, amp="auto", loss=["l1", "matching"], loss_weights=[1, 2]
+    BASE,
+    model="raft_small",
+    network=dict(levels=2, thin=2),
+    iters=4,
+    lr=1e-3,
+    amp="auto",
+    loss=["l1", "matching"],
+    loss_weights=[1, 2],
 )
 # RAFT's stages. "mix" gives each source's repeats; "zoom" the range of log2 scale.
 STAGE = dict(BASE, total_iter=100_000, eval_steps=5000, spare_steps=100, seed=1234, batch_size=6, lr=1.25e-4)
 LATER = dict(STAGE, freeze_bn=True, weight_decay=1e-5, gamma=0.85, validation=["sintel"])
 RECIPES: dict[str, Record] = {
-    "demo": dict(QUICK, total_iter=700, eval_steps=175, batch_size=8, crop_size=[64, 64], eval_iters=4),
+    "demo": dict(QUICK, total_iter=1600, eval_steps=400, batch_size=8, lr=2e-3, crop_size=[64, 64], eval_iters=4),
     "small": dict(QUICK, total_iter=2000, eval_steps=500, batch_size=3, crop_size=[128, 128], eval_iters=6),
     "chairs": dict(STAGE, mix={"chairs": 1}, validation=["chairs"], batch_size=10, lr=4e-4),
     "things": dict(LATER, mix={"things": 1}, crop_size=[400, 720], zoom=[-0.4, 0.8], weight_decay=1e-4, gamma=0.8),
@@ -538,13 +545,12 @@ class Correlation:
 
 
 class MotionEncoder(nn.Module):
-    def __init__(self, c_in: int, small: bool) -> None:
+    def __init__(self, c_in: int, c_out: int, small: bool, thin: int) -> None:
         super().__init__()
-        self.convc1 = conv(c_in, 96 if small else 256, 1)
-        self.convc2 = None if small else conv(256, 192)
-        self.convf1 = conv(2, 64 if small else 128, 7)
-        self.convf2 = conv(64, 32) if small else conv(128, 64)
-        self.conv = conv(128, 80) if small else conv(256, 126)
+        c1, c2, f1, f2 = (width // thin for width in ((96, 96, 64, 32) if small else (256, 192, 128, 64)))
+        self.convc1, self.convc2 = conv(c_in, c1, 1), None if small else conv(c1, c2)
+        self.convf1, self.convf2 = conv(2, f1, 7), conv(f1, f2)
+        self.conv = conv(c2 + f2, c_out)
 
     def forward(self, flow: Tensor, matches: Tensor) -> Tensor:
         matches = self.convc1(matches).relu_()
@@ -588,20 +594,24 @@ class GRU(nn.Module):
 
 
 class RAFT(nn.Module):
-    """Two (N, 3, H, W) RGB frames in 0..255, of any size -> a dict of tensors; see `forward`."""
+    """Two (N, 3, H, W) RGB frames in 0..255, of any size -> a dict of tensors; see `forward`.
 
-    def __init__(self, small: bool = False, levels: int = 4) -> None:
+    Fewer correlation `levels`, and an update block `thin` times narrower, make it quick to train on a CPU.
+    """
+
+    def __init__(self, small: bool = False, levels: int = 4, thin: int = 1) -> None:
         super().__init__()
-        self.hidden, context, motion, self.radius = (96, 64, 82, 3) if small else (128, 128, 128, 4)
-        self.small, self.levels, head = small, levels, 128 if small else 256
+        widths = (96, 64, 80, 128) if small else (128, 128, 126, 256)
+        self.hidden, context, motion, head = (width // thin for width in widths)
+        self.small, self.levels, self.radius = small, levels, 3 if small else 4
         self.fnet = Encoder(128 if small else 256, instance_norm, small)
         self.cnet = Encoder(self.hidden + context, nn.Identity if small else nn.BatchNorm2d, small)
         self.update_block: Any = nn.ModuleDict()
-        self.update_block.encoder = MotionEncoder(levels * (2 * self.radius + 1) ** 2, small)
-        self.update_block.gru = GRU(self.hidden, self.hidden + context + motion, small)
+        self.update_block.encoder = MotionEncoder(levels * (2 * self.radius + 1) ** 2, motion, small, thin)
+        self.update_block.gru = GRU(self.hidden, self.hidden + context + motion + 2, small)
         self.update_block.flow_head = nn.ModuleDict({"conv1": conv(self.hidden, head), "conv2": conv(head, 2)})
         if not small:
-            self.update_block.mask = nn.Sequential(conv(128, 256), nn.ReLU(inplace=True), conv(256, 9 * 64, 1))
+            self.update_block.mask = nn.Sequential(conv(self.hidden, head), nn.ReLU(), conv(head, 9 * 64, 1))
 
     def upsample(self, flow: Tensor, hidden: Tensor) -> Tensor:
         n, _, h, w = flow.shape
@@ -644,6 +654,8 @@ class RAFT(nn.Module):
 
 def read_architecture(checkpoint: Record) -> Record:
     state, source = checkpoint["state_dict"], checkpoint["source"]
+    if "spec" in checkpoint:
+        return checkpoint["spec"]["model"]
     tops = {name.split(".")[0] for name in state}
     for key, name in {"init_conv": "SEA-RAFT", "enet": "DCEIFlow, an event-camera model"}.items():
         if key in tops:
@@ -652,12 +664,11 @@ def read_architecture(checkpoint: Record) -> Record:
         raise UserError(f"{source} has torchvision's names; convert it with tools/convert_torchvision_raft.py")
     if "fnet.conv1.weight" not in state:
         raise UserError(f"{source} is not a RAFT checkpoint; check --checkpoint")
-    small, lookup = len(state["fnet.conv1.weight"]) == 32, state.get("update_block.encoder.convc1.weight")
-    return {"small": small, "levels": 4 if lookup is None else lookup.shape[1] // (49 if small else 81)}
+    return {"small": len(state["fnet.conv1.weight"]) == 32}
 
 
 def describe(args: Args, checkpoint: Record | None) -> Record:
-    options = MODELS[args.model or "raft"] | {"levels": args.levels}
+    options = MODELS[args.model or "raft"] | args.network
     if checkpoint:
         options = read_architecture(checkpoint) | (MODELS[args.model] if "model" in args.typed else {})
     return {"model": options}
@@ -803,7 +814,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     parser.settings("data", mix=None)
     add = parser.group("model")
     add("--iters", "refinements in training; typed with --test or --predict, in those", 12, common.COUNT)
-    parser.settings("model", levels=4, eval_iters=None)
+    parser.settings("model", network={}, eval_iters=None)
     add = parser.group("training")
     add("--crop_size", "of training pairs", [368, 496], common.COUNT, nargs=2, metavar=("H", "W"))
     add("--loss", f"a weighted sum of: {', '.join(LOSSES)}", ["l1"], nargs="+")
