@@ -6,12 +6,10 @@ So a data set or a model may draw from the global generators of random, numpy an
 """
 
 import argparse
-import codecs
 import collections
 import contextlib
 import ctypes
 import datetime
-import errno
 import functools
 import hashlib
 import importlib
@@ -23,10 +21,8 @@ import os
 import pickle
 import random
 import re
-import shutil
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import threading
@@ -34,7 +30,7 @@ import time
 import types
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
@@ -51,8 +47,7 @@ Record = dict[str, Any]  # a sample, a batch, a checkpoint, a table of flag valu
 FORMAT = 1  # of our checkpoints
 SAVE_SECONDS = 600
 MAX_PIXELS = 2**27  # 134 million: a larger image is refused before it is decoded
-FOREIGN = ("*.pth", "*.pyth", "checkpoints/*.pyth")  # where the originals leave checkpoints in a run folder
-NOT_FINITE = "these weights were not saved: check the data, or start --fresh with a lower --lr, --clip or --amp off"
+IMAGE_TYPES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 # ---------------------------------------------------------------- five functions that also work pasted alone
@@ -134,6 +129,14 @@ class UserError(Exception):
     """A mistake of the user's: shown as one line, with no traceback."""
 
 
+PEER_DIED = "another process of this run has died; run the same command to resume"
+NOT_FINITE = "these weights were not saved; check the data, or start --fresh with a lower --lr, --clip or --amp off"
+ADVICE = {  # for errors of torch's that are no bugs
+    r"shared memory|</torch_": "out of shared memory: lower --workers (0 needs none), or enlarge /dev/shm",
+    r"out of memory|can't allocate memory": "out of device memory: raise --accum, or lower --test_batch_size",
+    r"by peer|gloo.*Broken pipe": PEER_DIED,
+    r"EADDRINUSE|ddress already in use": "the port on which the processes meet is taken: choose another --port",
+}
 _log = types.SimpleNamespace(file=io.StringIO())  # train.log, once the folder is known to be this run's
 
 
@@ -146,41 +149,23 @@ def log(message: str, show: bool = True) -> None:
         print(time.strftime("%Y-%m-%d %H:%M:%S"), message, file=_log.file, flush=True)
 
 
-def _explain(error: Exception) -> str | None:
-    """The line for an error that the user can mend; None for a bug."""
-    if isinstance(error, UserError):
-        return str(error)
-    if isinstance(error, OSError) and (error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT)):
-        return f"{error.filename or 'the run folder'}: {error.strerror}; mend that and run the same command again"
-    advice = {
-        r"shared memory|</torch_": "out of shared memory: lower --workers (0 needs none), or enlarge /dev/shm",
-        r"out of memory|can't allocate memory": "out of device memory: raise --accum, which splits each batch into "
-        "smaller parts, or lower --test_batch_size",
-        r"by peer|gloo.*Broken pipe": "another process of this run has died; run the same command to resume",
-        r"EADDRINUSE|ddress already in use": "the port on which the processes meet is taken: choose another --port",
-    }
-    found = (line for pattern, line in advice.items() if re.search(pattern, str(error)))
-    return next(found, None) if isinstance(error, RuntimeError) else None
-
-
-def command(main: Callable[..., None]) -> Callable[..., None]:
-    """Decorate `main` so that a user's mistake ends in one `error:` line, while a bug keeps its traceback."""
-
-    @functools.wraps(main)
-    def wrapped(*argv: Any) -> None:
-        try:
-            main(*argv)
-        except KeyboardInterrupt:
-            sys.exit(130)
-        except Exception as error:
-            if not (line := _explain(error)):
-                raise
-            if os.environ.get("RANK", "0") != "0":
-                time.sleep(3)  # rank 0 probably has the same to say, and then the launcher ends us
-            print("error:", " ".join(line.split()), file=sys.stderr)
-            sys.exit(2)
-
-    return wrapped
+@contextlib.contextmanager
+def command() -> Iterator[None]:
+    """Decorates `main`, so that a user's mistake ends in one `error:` line, while a bug keeps its traceback."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UserError, OSError, RuntimeError) as error:
+        line = next((line for pattern, line in ADVICE.items() if re.search(pattern, str(error))), None)
+        if isinstance(error, OSError) and (error.filename or re.search("space|quota", str(error))):
+            line = f"{error.filename or 'the run folder'}: {error.strerror}; check the path, its rights and its disk"
+        if not (line := str(error) if isinstance(error, UserError) else line):
+            raise
+        if os.environ.get("RANK", "0") != "0":
+            time.sleep(3)  # rank 0 probably has the same to say, and then the launcher ends us
+        print("error:", " ".join(line.split()), file=sys.stderr)
+        sys.exit(2)
 
 
 def require(module: str, purpose: str, package: str = "") -> Any:
@@ -198,12 +183,11 @@ def number(kind: type, low: float = 0, high: float = math.inf) -> Callable[[str]
     """A flag type: an int or a float within bounds."""
 
     def parse(text: str) -> Any:
-        if not low <= kind(text) <= high:
-            bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
-        return kind(text)
+        with contextlib.suppress(ValueError):
+            if low <= kind(text) <= high:
+                return kind(text)
+        raise argparse.ArgumentTypeError(f"{text} is no {kind.__name__} from {low} to {high}")
 
-    parse.__name__ = kind.__name__
     return parse
 
 
@@ -220,22 +204,17 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, task: str, doc: str | None, recipes: dict[str, Record]) -> None:
         about, _, examples = (doc or "").partition("\n\n")
         table = "".join(f"  {name}: {_as_text(values)}\n" for name, values in recipes.items())
-        super().__init__(
-            usage="%(prog)s [flags]",
-            description=about,
-            epilog=f"recipes:\n{table}\nexamples:\n{examples}",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
+        super().__init__(usage="%(prog)s [flags]", description=about, allow_abbrev=False)
+        self.epilog, self.formatter_class = (
+            f"recipes:\n{table}\nexamples:\n{examples}",
+            argparse.RawDescriptionHelpFormatter,
         )
-        self.task, self.recipes = task, recipes
-        self.groups: Record = {}
-        self.hidden: Record = {"max_cards": 1}  # how many cards to take when --gpus does not say
-        self.flags: dict[str, argparse.Action] = {}
+        self.task, self.recipes, self.section = task, recipes, functools.cache(self.add_argument_group)
+        # for scripts to set: how many cards to take when --gpus does not say, and more epochs to keep
+        self.defaults: Record = {"max_cards": 1, "keep_epochs": []}
         self.group_of: dict[str, str] = {}
-        add = self.group("data")
-        add("--data", "the data set; its layout is recognised")
-        add = self.group("model")
-        add("--model", "architecture; read from the checkpoint where that tells")
+        self.group("data")("--data", "the data set; its layout is recognised")
+        self.group("model")("--model", "architecture; read from the checkpoint where that tells")
         add = self.group("training")
         add("--recipe", "a table of flag values, listed below", None, list(recipes), "-n")
         add("--checkpoint", "weights to start from, test or predict with: a file, a URL or hf:owner/name")
@@ -288,35 +267,27 @@ class Parser(argparse.ArgumentParser):
 
     def group(self, title: str) -> Callable[..., None]:
         """A function add(flag, help, default, type or choices, aliases...) for the group `title`."""
-        if title not in self.groups:
-            self.groups[title] = self.add_argument_group(title)
 
         def add(flag: str, text: str, default: Any = None, kind: Any = str, *aliases: str, **more: Any) -> None:
-            if default is False:
-                more.setdefault("action", "store_true")
-            else:
-                more["choices" if isinstance(kind, list) else "type"] = kind
-            action = self.groups[title].add_argument(flag, *aliases, help=text, default=default, **more)
-            self.flags[action.dest], self.group_of[action.dest] = action, title
+            typing = (
+                {"action": "store_true"} if default is False else {"choices" if type(kind) is list else "type": kind}
+            )
+            text += f" (default: {default})" if default else ""
+            action = self.section(title).add_argument(flag, *aliases, help=text, default=None, **typing | more)
+            self.settings(title, **{action.dest: default})
 
         return add
 
     def settings(self, title: str, **defaults: Any) -> None:
         """Values in the group `title` that have no flag: only a recipe or a config sets them."""
-        self.hidden |= defaults
+        self.defaults |= defaults
         self.group_of |= dict.fromkeys(defaults, title)
 
     def alias(self, **names: str) -> None:
         """Accept an original's spellings: alias(num_steps="total_iter")."""
         for theirs, ours in names.items():
-            self.flags[ours].option_strings = [*self.flags[ours].option_strings, f"--{theirs}"]
-            self._option_string_actions[f"--{theirs}"] = self.flags[ours]
-
-    def format_help(self) -> str:
-        for action in self.flags.values():
-            if action.default and "(default" not in str(action.help):
-                action.help = f"{action.help} (default: %(default)s)"
-        return super().format_help()
+            action = self._option_string_actions[f"--{theirs}"] = self._option_string_actions[f"--{ours}"]
+            action.option_strings = [*action.option_strings, f"--{theirs}"]
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
@@ -329,12 +300,10 @@ class Parser(argparse.ArgumentParser):
                 words[-1] += f",{word}"
             else:
                 words.append(re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), word))
-        found = self.parse_intermixed_args(words, Args(**dict.fromkeys(self.flags)))
-        given = {name: value for name, value in vars(found).items() if value not in (None, [])}
-        if "epochs" in given and "total_iter" in given:
-            self.error("give --epochs or --total_iter, not both")
-        if "test" in given and "predict" in given:
-            self.error("give --test or --predict, not both")
+        given = {name: v for name, v in vars(self.parse_intermixed_args(words)).items() if v not in (None, [])}
+        for one, other in (("epochs", "total_iter"), ("test", "predict")):
+            if one in given and other in given:
+                self.error(f"give --{one} or --{other}, not both")
         return given
 
     def resolve(self, typed: Record, standard: str, config: Record | None = None) -> Args:
@@ -342,23 +311,12 @@ class Parser(argparse.ArgumentParser):
         own_data = bool(config) or any(self.group_of.get(name) == "data" for name in typed)
         trained = "checkpoint" in typed and ("test" in typed or "predict" in typed)  # such weights need not be a demo's
         recipe = typed.get("recipe") or (None if config else standard if own_data or trained else "demo")
-        values = self.hidden | {name: action.default for name, action in self.flags.items()}
-        for layer in (self.recipes.get(recipe or "", {}), config or {}, typed):
-            values.update(_with_rivals(layer))
-        args = Args(**values | {"recipe": recipe}, task=self.task, typed=set(typed), own_data=own_data)
-        args.explicit, args.group_of = set(_with_rivals(config or {}) | _with_rivals(typed)), self.group_of
+        rivals = {"epochs": "total_iter", "total_iter": "epochs", "eval_every": "eval_steps"}  # one clears the other
+        layers = (self.recipes.get(recipe or "", {}), config or {}, typed)
+        preset, filed, given = ({rivals[name]: None for name in rivals if name in layer} | layer for layer in layers)
+        args = Args(**self.defaults | preset | filed | given | {"recipe": recipe}, task=self.task, own_data=own_data)
+        args.typed, args.explicit, args.group_of = set(typed), set(filed | given), self.group_of
         return args
-
-
-def _with_rivals(values: Record) -> Record:
-    """Length and validation interval come in two units; setting one clears the other."""
-    rivals = {"epochs": "total_iter", "total_iter": "epochs", "eval_every": "eval_steps"}
-    return {rivals[name]: None for name in rivals if name in values} | values
-
-
-def _settings(args: Args) -> Record:
-    names = [name for name, group in args.group_of.items() if group in ("data", "model", "training")]
-    return json.loads(json.dumps({name: getattr(args, name) for name in names}))
 
 
 def _as_text(values: Record) -> str:
@@ -368,22 +326,14 @@ def _as_text(values: Record) -> str:
 # ---------------------------------------------------------------- files
 
 
-def read_bytes(path: str | Path) -> bytes:
-    if not Path(path).is_file():
-        raise UserError(f"{path}: {'a folder, not a file' if Path(path).is_dir() else 'no such file'}; check the path")
-    return Path(path).read_bytes()
-
-
 def read_text(path: str | Path) -> str:
     """Text as editors save it: UTF-8 or UTF-16 with or without a byte-order mark, or Windows-1252; any line ends."""
-    data = read_bytes(path)
+    data = Path(path).read_bytes()
     try:
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise UserError(f"{path}: not a text file; check the path")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def read_lines(path: str | Path) -> list[str]:
@@ -417,35 +367,31 @@ def list_folder(folder: Path) -> list[str]:
     return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith((".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp"))
-
-
 def list_images(folder: Path) -> Iterator[str]:
-    """Relative paths, at any depth."""
+    """The paths of a folder's images, at any depth."""
     for name in list_folder(folder):
-        if is_image(name):
-            yield name
+        if name.lower().endswith(IMAGE_TYPES):
+            yield os.path.join(folder, name)
         elif (folder / name).is_dir():
-            yield from (f"{name}/{inner}" for inner in list_images(folder / name))
+            yield from list_images(folder / name)
 
 
 def stated_size(file: BinaryIO) -> tuple[int, int]:
     """(height, width) from the header of a JPEG or PNG, where a small file can hold a huge image; else (0, 0)."""
     head = file.read(24)
     if head.startswith(b"\x89PNG") and len(head) == 24:
-        return struct.unpack(">II", head[16:])[::-1]
+        return int.from_bytes(head[20:], "big"), int.from_bytes(head[16:20], "big")
     at = 2
     while head.startswith(b"\xff\xd8") and file.seek(at) and len(part := file.read(9)) == 9:
         if part[0] == 0xFF and part[1] & 0xF0 == 0xC0 and part[1] not in (0xC4, 0xC8, 0xCC):  # the frame header
-            return struct.unpack(">HH", part[5:])
+            return int.from_bytes(part[5:7], "big"), int.from_bytes(part[7:], "big")
         at += 1 if part[0] != 0xFF or part[1] == 0xFF else 2 + int.from_bytes(part[2:4], "big")
     return 0, 0
 
 
 def read_image(path: str | Path, flags: int = cv2.IMREAD_COLOR) -> np.ndarray:
     """(H, W, 3) uint8 BGR, upright. Not cv2.imread: that completes half a JPEG, and crashes on odd file names."""
-    data = read_bytes(path)
+    data = Path(path).read_bytes()
     if (pixels := math.prod(stated_size(io.BytesIO(data)))) > MAX_PIXELS:
         raise UserError(f"{path}: {pixels:,} pixels, over the limit of {MAX_PIXELS:,}; shrink or remove it")
     with contextlib.suppress(cv2.error):
@@ -458,28 +404,26 @@ def write_image(path: Path, image: np.ndarray) -> None:
     write_file(path, cv2.imencode(path.suffix, image)[1].tobytes())
 
 
-def list_inputs(inputs: Sequence[str]) -> Iterator[Path]:
-    """The files named, and the images in the folders named, at any depth."""
-    for path in map(Path, inputs):
-        names = list(list_images(path)) if path.is_dir() else [""]
-        if not names:
+def list_inputs(inputs: Sequence[str]) -> Iterator[str]:
+    """The files named, and the images in the folders named."""
+    for path in inputs:
+        if not (files := list(list_images(Path(path))) if os.path.isdir(path) else [path]):
             raise UserError(f"{path}: no images in this folder; name the folder that holds them")
-        yield from (path / name for name in names)
+        yield from files
 
 
 def read_frames(inputs: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
     """(name, BGR image) for images, folders of images and videos; frame 7 of a video is named video.mp4#7."""
     for path in list_inputs(inputs):
-        if is_image(path.name) or not path.exists():
-            yield str(path), read_image(path)
-        else:
-            video = cv2.VideoCapture(str(path))
-            found, frame = video.read()
-            if not found:
-                raise UserError(f"{path}: neither an image nor a video that OpenCV can decode; convert it")
-            while found:
-                yield f"{path}#{int(video.get(cv2.CAP_PROP_POS_FRAMES)) - 1}", frame
-                found, frame = video.read()
+        if path.lower().endswith(IMAGE_TYPES) or not os.path.exists(path):
+            yield path, read_image(path)
+            continue
+        video, count = cv2.VideoCapture(path), 0
+        while (frame := video.read()[1]) is not None:
+            yield f"{path}#{count}", frame
+            count += 1
+        if not count:
+            raise UserError(f"{path}: neither an image nor a video that OpenCV can decode; convert it")
 
 
 class Packed:
@@ -515,13 +459,15 @@ class _Ignored(dict):
     __hash__ = object.__hash__  # type: ignore[assignment]
 
 
-class _DataUnpickler(pickle.Unpickler):
-    """Builds plain containers and numpy arrays, and nothing else."""
+class _Unpickler(pickle.Unpickler):
+    """Builds plain containers, numpy arrays and tensors. It passes over all else, or if `strict` refuses it."""
+
+    strict = False
 
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module}.{name}".replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
         array = np.zeros(1)
-        allowed = {
+        allowed = {f"builtins.{kind.__name__}": kind for kind in (bytes, set, list, dict, int, range)} | {
             "numpy.ndarray": np.ndarray,
             "numpy.dtype": np.dtype,
             "numpy.core.multiarray._reconstruct": array.__reduce__()[0],
@@ -530,29 +476,21 @@ class _DataUnpickler(pickle.Unpickler):
             "_codecs.encode": lambda text, _: text.encode("latin1"),
             "collections.OrderedDict": collections.OrderedDict,
             "collections.defaultdict": lambda *_: {},
-        } | {f"builtins.{kind.__name__}": kind for kind in (bytes, set, list, dict, int, range)}
-        if path not in allowed:
-            raise pickle.UnpicklingError(f"it holds {path}, and loading that could run code")
-        return allowed[path]
-
-
-class _CheckpointUnpickler(_DataUnpickler):
-    """Also builds tensors, and passes over all other objects."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_parameter"):
+        }
+        if re.fullmatch(r"torch\._utils\._rebuild_(tensor|tensor_v2|parameter)", path) and not self.strict:
             return getattr(torch._utils, name)
-        try:
-            return super().find_class(module, name)
-        except pickle.UnpicklingError:
-            return _Ignored
+        if path not in allowed and self.strict:
+            raise pickle.UnpicklingError(f"it holds {path}, and loading that could run code")
+        return allowed.get(path, _Ignored)
 
 
 def read_pickle(path: str | Path) -> Any:
     """A data pickle, without running code from it."""
     with open(path, "rb") as file:
+        unpickler = _Unpickler(file, encoding="latin1")
+        unpickler.strict = True
         try:
-            return _DataUnpickler(file, encoding="latin1").load()
+            return unpickler.load()
         except Exception as error:  # damaged bytes can raise almost anything
             raise UserError(f"{path}: not a pickle of dicts, lists and numpy arrays ({error}); save it so") from None
 
@@ -565,57 +503,52 @@ def download(source: str, names: Sequence[str] = ("model.safetensors", "pytorch_
             with contextlib.suppress(Exception):
                 return Path(hub.hf_hub_download(source[3:], name, local_files_only=offline))
         raise UserError(f"{source}: no {names[0]} on the hub or in its cache; check the name and the network")
-    name = source.split("?")[0].split("/")[-1]
-    path = Path(torch.hub.get_dir(), "checkpoints", f"{hashlib.sha256(source.encode()).hexdigest()[:12]}-{name}")
+    path = Path(torch.hub.get_dir(), "checkpoints", f"url-{hashlib.sha256(source.encode()).hexdigest()[:24]}.pth")
     if not path.exists():
-        import urllib.request
-
         try:
-            with urllib.request.urlopen(source, timeout=60) as reply:
-                data = reply.read()
+            with importlib.import_module("urllib.request").urlopen(source, timeout=60) as reply:
+                _decode_checkpoint(data := reply.read(), source)  # never cache an error page
         except Exception as error:
             raise UserError(f"{source}: download failed ({error}); check the address, or give a local file") from None
-        _decode_checkpoint(data, source)  # never cache an error page
         write_file(path, data)
     return path
 
 
-def _seal(data: bytes) -> bytes:
-    """A checksum of every byte, kept as the zip file's comment, which torch.load passes over."""
-    return b"crc32 %08x" % zlib.crc32(data)
+def _encode_checkpoint(checkpoint: Record) -> bytes:
+    """torch's zip file, with a checksum of every byte as the zip's comment, which torch.load passes over."""
+    torch.save(_map_tensors(lambda tensor: tensor.detach().cpu().contiguous(), checkpoint), buffer := io.BytesIO())
+    data = buffer.getvalue()[:-2] + b"\x0e\0"  # the length of the comment
+    return data + b"crc32 %08x" % zlib.crc32(data)
 
 
-def _decode_checkpoint(data: bytes, source: str | Path) -> Record:
-    safetensors = require("safetensors.torch", str(source), "safetensors") if data[8:10] == b'{"' else None
-    try:
-        if data.startswith(b"PK\3\4") and not safetensors:
-            archive = zipfile.ZipFile(io.BytesIO(data))
-            sealed = data[-22:-18] != b"PK\5\6"  # without a comment, the last 22 bytes are zip's end record
-            if _seal(data[:-14]) != data[-14:] if sealed else archive.testzip():
-                raise ValueError("wrong checksum")
-            if any(name.endswith("constants.pkl") for name in archive.namelist()):
-                raise ValueError("TorchScript holds code")
-        if safetensors:
-            found = safetensors.load(data)
-        else:  # safe in spite of weights_only=False: the unpickler above decides what is built
-            safe: Any = types.ModuleType("safe_pickle")
-            safe.Unpickler, safe.load = _CheckpointUnpickler, lambda f, **kw: _CheckpointUnpickler(f, **kw).load()
-            found = torch.load(io.BytesIO(data), map_location="cpu", pickle_module=safe, weights_only=False)
-        if not isinstance(found, dict) or not (state := load_state(found)):
-            raise ValueError("no state dict in it")
-    except Exception as error:  # damaged bytes can raise almost anything
-        raise UserError(f"{source}: damaged, or not a checkpoint ({str(error)[:80]}); check the file") from None
-    return {name: value for name, value in found.items() if not torch.is_tensor(value)} | {"state_dict": state}
-
-
-def _is_ours(checkpoint: Record) -> bool:
-    return isinstance(checkpoint.get("format"), int) and "settings" in checkpoint
+def _decode_checkpoint(data: bytes, source: str) -> Any:
+    if data[8:10] == b'{"':
+        return require("safetensors.torch", source, "safetensors").load(data)
+    if data.startswith(b"PK"):
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        bare = data[-22:-18] == b"PK\5\6"  # without a comment, the last 22 bytes are zip's end record
+        if archive.testzip() if bare else data[-14:] != b"crc32 %08x" % zlib.crc32(data[:-14]):
+            raise ValueError("wrong checksum")
+        if any(name.endswith("constants.pkl") for name in archive.namelist()):
+            raise ValueError("TorchScript holds code")
+    safe: Any = types.ModuleType("safe_pickle")  # this unpickler decides what is built, not weights_only
+    safe.Unpickler, safe.load = _Unpickler, lambda file, **options: _Unpickler(file, **options).load()
+    return torch.load(io.BytesIO(data), map_location="cpu", pickle_module=safe, weights_only=False)
 
 
 def read_checkpoint(source: str | Path) -> Record:
     """Anyone's checkpoint, without running code from it: weights under "state_dict", its origin under "source"."""
-    path = download(str(source)) if re.match(r"hf:|https?://", str(source)) else source
-    return _decode_checkpoint(read_bytes(path), source) | {"source": str(source)}
+    data = (download(str(source)) if re.match(r"hf:|https?://", str(source)) else Path(source)).read_bytes()
+    try:
+        found = _decode_checkpoint(data, str(source))
+        if not isinstance(found, dict) or not (state := load_state(found)):
+            raise ValueError("no state dict in it")
+    except UserError:
+        raise
+    except Exception as error:  # damaged bytes can raise almost anything
+        raise UserError(f"{source}: damaged, or not a checkpoint ({str(error)[:80]}); check the file") from None
+    others = {name: value for name, value in found.items() if not torch.is_tensor(value)}
+    return others | {"state_dict": state, "source": str(source), "ours": {"format", "checksums"} <= others.keys()}
 
 
 def load_weights(model: nn.Module, checkpoint: Record, fresh: str | None = None) -> None:
@@ -639,13 +572,6 @@ def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _map_tensors(function, item) for key, item in value.items()}
     return function(value) if torch.is_tensor(value) else value
-
-
-def _encode_checkpoint(checkpoint: Record) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(_map_tensors(lambda tensor: tensor.detach().cpu().contiguous(), checkpoint), buffer)
-    data = buffer.getvalue()[:-2] + b"\x0e\0"  # the length of the comment
-    return data + _seal(data)
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> bool:
@@ -764,18 +690,37 @@ def _end_with_parent(signal_name: str) -> None:
         ctypes.CDLL(None).prctl(1, getattr(signal, signal_name))  # PR_SET_PDEATHSIG
 
 
-def _watch_peers(group: Any, leaving: threading.Event) -> None:
-    """A heartbeat. Without it a rank whose peer has died or frozen would wait in NCCL for ten minutes."""
-    left = torch.zeros(1)
-    while not left:
-        left += leaving.wait(1)
-        try:
-            dist.all_reduce(left, group=group)
-        except RuntimeError:
-            if not leaving.wait(5):  # the main thread may have noticed too, and be on its way out
-                print("error: another process of this run has died; run the same command to resume", file=sys.stderr)
-                os._exit(2)
-            return
+@contextlib.contextmanager
+def _heartbeat() -> Iterator[None]:
+    """Without it, a rank whose peer has died or frozen would wait in NCCL for ten minutes."""
+    group, leaving = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=45)), threading.Event()
+
+    def beat() -> None:
+        with contextlib.suppress(RuntimeError):
+            while True:
+                dist.all_reduce(someone_left := torch.tensor([int(leaving.wait(1))]), group=group)
+                if someone_left:
+                    return
+        if not leaving.wait(5):  # the main thread may have noticed too, and be on its way out
+            print("error:", PEER_DIED, file=sys.stderr)
+            os._exit(2)
+
+    (thread := threading.Thread(target=beat, daemon=True)).start()
+    try:
+        yield
+    finally:
+        leaving.set()
+        thread.join(5)
+
+
+@contextlib.contextmanager
+def _profile(path: Path, device: torch.device, rank: int) -> Iterator[None]:
+    with torch.profiler.profile() as profiler:
+        yield
+    if not rank:
+        profiler.export_chrome_trace(str(path))
+        key = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
+        log(profiler.key_averages().table(sort_by=key, row_limit=12) + f"the trace is in {path}")
 
 
 def _tune_device(args: Args, device: torch.device) -> None:
@@ -831,13 +776,15 @@ def _lock(folder: Path) -> Any:
 # ---------------------------------------------------------------- loading
 
 
-def _plan_step(
-    order: np.ndarray, position: int, batch_size: int, world: int, accum: int, rank: int
-) -> Iterator[tuple[list[int], float]]:
-    """This rank's micro-batches for one update, each with its share of the update's samples."""
-    batch = order[position * batch_size : (position + 1) * batch_size]
-    for part in np.array_split(batch, world * accum)[rank::world]:
-        yield (part if len(part) else batch[:1]).tolist(), len(part) / len(batch)  # an idle rank still has to step
+def _jobs(count: int, size: int, seed: int, steps: range, epoch_steps: int, parts: int, mine: slice) -> Iterator[Any]:
+    """For each step, the `mine` among the batch's `parts`: (seed position, sample indices, share of the batch)."""
+    for step in steps:
+        epoch, position = divmod(step, epoch_steps)
+        if position == 0 or step == steps[0]:
+            order = np.random.default_rng([seed, epoch]).permutation(count)
+        batch = order[position * size : (position + 1) * size]
+        for part in np.array_split(batch, parts)[mine]:  # a rank without samples still has to step, with no weight
+            yield (seed, epoch), (part if len(part) else batch[:1]).tolist(), len(part) / len(batch)
 
 
 class _BatchReader(torch.utils.data.Dataset):
@@ -860,7 +807,7 @@ class _BatchReader(torch.utils.data.Dataset):
         runs = [list(run) for _, run in itertools.groupby(range(len(samples)), shapes.__getitem__)]
         return [
             torch.utils.data.default_collate([samples[i] for i in run])
-            | {"index": np.array([indices[i] for i in run]), "share": share}
+            | {"index": [indices[i] for i in run], "share": share}
             for run in runs
         ]
 
@@ -872,28 +819,15 @@ def _start_worker(_: int) -> None:
     cv2.setNumThreads(0)
 
 
-def _unchanged(value: Any) -> Any:
-    return value
-
-
-def _load(dataset: Any, jobs: Iterable[Any], workers: int, device: torch.device) -> Iterator[list[Record]]:
+def _load(dataset: Any, jobs: Iterable[Any], workers: int, device: torch.device) -> Generator[list[Record], None, None]:
     """The batches of each job, copied to the device one job ahead."""
-    loader = torch.utils.data.DataLoader(
-        _BatchReader(dataset),
-        batch_size=None,
-        sampler=jobs,
-        num_workers=workers,
-        collate_fn=_unchanged,
-        pin_memory=device.type in ("cuda", "npu"),
-        worker_init_fn=_start_worker,
-    )
-    mask = getattr(signal, "pthread_sigmask", None)  # workers inherit it, which covers their first moments
-    before = mask and mask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        source = iter(loader)
-    finally:
+    options: Record = dict(num_workers=workers, worker_init_fn=_start_worker, pin_memory=device.type in ("cuda", "npu"))
+    loader = torch.utils.data.DataLoader(_BatchReader(dataset), batch_size=None, sampler=jobs, **options)
+    mask: Any = getattr(signal, "pthread_sigmask", None)  # workers inherit it, which covers their first moments
+    with contextlib.ExitStack() as restore:
         if mask:
-            mask(signal.SIG_SETMASK, before)
+            restore.callback(mask, signal.SIG_SETMASK, mask(signal.SIG_BLOCK, STOP_SIGNALS))
+        source = iter(loader)
     stream = torch.cuda.Stream() if device.type == "cuda" else None
 
     def to_device(tensor: Tensor) -> Tensor:
@@ -922,73 +856,59 @@ class Run:
     """Device, processes, seed and run folder of one command. The script drives; see any script's `main`."""
 
     def __init__(self, args: Args, needs_weights: bool = True) -> None:
-        self.args, self._needs_weights = args, needs_weights
-        self.training = not (args.test or args.predict)
-        self.step = self.validated = 0  # updates done; and done at the last validation
-        self._exits = contextlib.ExitStack()
-        self._signal = 0
+        self.args, self.training = args, not (args.test or args.predict)
+        self.step = self._validated = 0  # updates done; and done at the last validation
+        self._script = Path(sys._getframe(1).f_code.co_filename)
         self._window: list[Record] = []  # the losses of each update since the last line of metrics.jsonl
         self._unread: list[Any] = []  # the same while they are still on the device
-        self._board: Any = None
-        self._best: float | None = None
-        self._profiler: Any = None
-        self._modules: dict[str, nn.Module] = {}
-
-    def __enter__(self) -> "Run":
+        self._modules: Record = {}
+        self._join()
+        self.dir = self._find_folder()
         with contextlib.ExitStack() as self._exits:
-            self._join()
-            self.dir = self._find_folder()
-            self.checkpoint, self._saved = self.from_rank_0(self._open_folder)
+            opened = self.from_rank_0(self._open_folder) if needs_weights else (None, {})
+            self.checkpoint, self._saved = opened  # the weights to load, if any; the run to continue, if any
+            self._settle_flags()
             self._choose()
             self._exits = self._exits.pop_all()
+
+    def __enter__(self) -> "Run":
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        if isinstance(error, Exception):
-            with contextlib.suppress(OSError):
-                log(f"error: {_explain(error) or repr(error)}", show=False)
-        self._exits.close()
-        _log.file = io.StringIO()
+        with self._exits, contextlib.suppress(OSError):
+            if isinstance(error, Exception):
+                log(f"error: {error}", show=False)
         if self.world > 1 and not error:
-            dist.barrier(self._side)  # rank 0 may hold the store
+            self._from_all(None)  # rank 0 may hold the store
             dist.destroy_process_group()
 
     # ---- set-up
 
     def _join(self) -> None:
         args = self.args
-        kind, cards = _find_cards(args)
-        place = _find_rank(args)
+        (kind, cards), place = _find_cards(args), _find_rank(args)
         if place is None:
             count = args.nprocs or (len(cards) if args.gpus else min(len(cards), args.max_cards)) or 1
             if (args.world_size or 1) > 1 and args.world_size != count:
                 raise UserError(f"--world_size {args.world_size} needs each command's --rank_id; or use --nprocs")
             if count > 1:
                 _spawn(count)
-            if args.launcher in ("pytorch", "slurm"):
-                log(f"--launcher {args.launcher}: not started by torchrun or srun, so this is one process")
         elif {"PLAINVISION_PARENT", "TORCHELASTIC_RUN_ID"} & set(os.environ):
             _end_with_parent("SIGTERM")  # if the launcher is killed, save and go
-            if int(os.environ.get("PLAINVISION_PARENT", os.getppid())) != os.getppid() and sys.platform == "linux":
-                sys.exit(1)
         self.rank, self.world, local_rank, url = place or (0, 1, 0, "")
         self.device = torch.device(kind, cards[local_rank % len(cards)]) if cards else torch.device("cpu")
         _tune_device(args, self.device)
-        self._backend = ""
-        if self.world > 1:
-            if kind == "mps":
-                raise UserError("--device mps trains in one process only: start it without a launcher or --nprocs")
-            self._backend = init_distributed(self.device, self.rank, self.world, url)
-            self._side = dist.new_group(backend="gloo")  # for objects and flags, which never wait for the device
+        self._backend = init_distributed(self.device, self.rank, self.world, url) if self.world > 1 else ""
+        self._side = self._backend and dist.new_group(backend="gloo")  # for objects, which never wait for the device
         if kind == "cuda" and self._backend == "gloo":
-            faster = f"torchrun --nproc_per_node {len(set(cards))}"
-            log(f"warning: ranks share a card or NCCL is absent, so they use the slower gloo; faster: {faster}")
-        if kind == "cpu" and args.gpus:
-            log("--gpus is unused with --device cpu")
-        if kind != "npu" and (args.hf32 or args.bin_mode):
-            log("--hf32 and --bin_mode are unused without --device npu")
+            log(f"warning: ranks share a card, so gloo replaces NCCL; faster: torchrun --nproc_per_node {len(cards)}")
         if kind == "cpu" and args.device == "auto" and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/davinci0"))):
             log(f"warning: this machine has a card that torch {torch.__version__} cannot use; running on the CPU")
+        for flag in ["gpus"] * (kind == "cpu") + ["hf32", "bin_mode"] * (kind != "npu"):
+            if getattr(args, flag):
+                log(f"--{flag} is unused with --device {kind}")
+        if not place and args.launcher in ("pytorch", "slurm"):
+            log(f"--launcher {args.launcher}: not started by torchrun or srun, so this is one process")
 
     def _from_all(self, value: Any) -> list[Any]:
         values = [value] * self.world
@@ -997,124 +917,107 @@ class Run:
         return values
 
     def from_rank_0(self, function: Callable[[], Any]) -> Any:
+        """Call `function` on rank 0 alone, and give every rank the result."""
         box = [None if self.rank else function()]
         if self.world > 1:
             dist.broadcast_object_list(box, group=self._side)
         return box[0]
 
     def _find_folder(self) -> Path:
-        args = self.args
-        if args.work_dir and not ({"name", "save_path"} & args.typed and "work_dir" not in args.typed):
+        args, beside = self.args, Path(self.args.checkpoint or "").parent
+        if "work_dir" in args.typed or (args.work_dir and not {"name", "save_path"} & args.typed):
             return Path(args.work_dir)
-        beside = Path(args.checkpoint or "").parent
-        if args.resume and args.checkpoint and not args.name and (beside / "config.json").exists():
+        if args.resume and args.checkpoint and not args.name and (beside / "metrics.jsonl").exists():
             return beside
-        data = args.data and Path(os.path.abspath(args.data)).stem
-        seed = f"seed{args.seed}" if "seed" in args.typed else None
+        data, seed = args.data and Path(os.path.abspath(args.data)).stem, "seed" in args.typed and f"seed{args.seed}"
         parts = (args.task, args.model, args.recipe or Path(args.config).stem, data, seed)
         return Path(args.save_path, args.name or "_".join(filter(None, parts)))
 
     def _open_folder(self) -> tuple[Record | None, Record]:
-        """The weights to load, if any, and the state to continue from (empty for a new run)."""
-        args = self.args
-        if not self._needs_weights:
-            return None, {}
+        args, folder = self.args, self.dir.resolve()
         if not self.training:
-            if not args.checkpoint and not (self.dir / "best.pth").exists():
+            if not args.checkpoint and not (folder / "best.pth").exists():
                 raise UserError(f"{self.dir / 'best.pth'} does not exist: give --checkpoint, or the run's --work_dir")
             return read_checkpoint(args.checkpoint or self.dir / "best.pth"), {}
-        lock = self._exits.enter_context(_lock(self.dir))
-        restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) + int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        given = None
-        if args.fresh and not restarts and len(os.listdir(self.dir)) > 1:
-            if Path.cwd().is_relative_to(self.dir.resolve()):
-                raise UserError(
-                    f"--fresh would move {self.dir}, which holds the current folder; use another --work_dir"
-                )
-            given = args.checkpoint and read_checkpoint(args.checkpoint)  # it may lie in the folder
-            names = (Path(f"{self.dir.resolve()}.old{n}") for n in itertools.count(1))
-            lock.close()
-            log(f"moved the old run to {self.dir.resolve().rename(next(n for n in names if not n.exists()))}")
-            self._exits.enter_context(_lock(self.dir.resolve()))
+        read_given = functools.cache(lambda: read_checkpoint(args.checkpoint) if args.checkpoint else {})
+        restarted = any(int(os.environ.get(f"{name}_RESTART_COUNT", 0)) for name in ("TORCHELASTIC", "SLURM"))
+        if args.fresh and not restarted and any(folder.glob("[!.]*")):
+            if Path.cwd().is_relative_to(folder):
+                raise UserError(f"--fresh would move {folder}, which holds the current folder; use another --work_dir")
+            read_given()  # it may lie in the folder
+            _lock(folder).close()
+            names = (Path(f"{folder}.old{n}") for n in itertools.count(1))
+            log(f"moved the old run to {folder.rename(next(name for name in names if not name.exists()))}")
+        self._exits.enter_context(_lock(folder))
         own = self._read_own()
-        named = args.resume and args.checkpoint and args.checkpoint != own.get("resumed_from")
-        if own and not named:
+        if own and not (args.resume and args.checkpoint not in (None, own["resumed_from"])):
             return own, own
-        if own and Path(args.checkpoint).resolve().parent != self.dir.resolve():
+        if own and Path(args.checkpoint).resolve().parent != folder:
             raise UserError(f"{self.dir} already holds a run; add --fresh, or choose another --work_dir")
         if args.resume and not args.checkpoint:
             raise UserError(f"--resume: {self.dir} has no latest.pth; give --checkpoint or the run's --work_dir")
-        given = given or (args.checkpoint and read_checkpoint(args.checkpoint)) or None
-        if given and args.resume:
-            given["resumed_from"] = args.checkpoint
-            return given, given
-        return given, {}
+        given = read_given() | {"resumed_from": args.checkpoint} if args.checkpoint else None
+        return given, given if given and args.resume else {}
 
     def _read_own(self) -> Record:
         """The folder's newest whole checkpoint; empty if it has none."""
         found = {}
-        for name in ("latest.pth", "previous.pth", "best.pth"):
-            if (self.dir / name).exists():
-                try:
-                    found[name] = read_checkpoint(self.dir / name)
-                except UserError:
-                    log(f"warning: {self.dir / name} is damaged, and is passed over")
-        state = found.get("latest.pth") or found.get("previous.pth") or {}
-        if not _is_ours(state) and (other := next(itertools.chain(*map(self.dir.glob, FOREIGN)), None)):
-            raise UserError(
-                f"{other} is not a run of ours that can go on; add --fresh to move the folder aside, or continue a "
-                "checkpoint with --resume --checkpoint FILE and another --work_dir"
-            )
-        if state and "latest.pth" not in found:
+        for path in filter(Path.exists, (self.dir / f"{name}.pth" for name in ("latest", "previous", "best"))):
+            try:
+                found[path.stem] = read_checkpoint(path)
+            except UserError:
+                log(f"warning: {path} is damaged, and is passed over")
+        state, others = found.get("latest") or found.get("previous") or {}, ("*.pth", "*.pyth", "checkpoints/*.pyth")
+        if not state.get("ours") and (other := next(itertools.chain(*map(self.dir.glob, others)), None)):
+            fix = "add --fresh to move it aside, or continue it with --resume --checkpoint FILE and another --work_dir"
+            raise UserError(f"{other} is no run of ours that can go on; {fix}")
+        if state and "latest" not in found:
             log(f"falling back to {state['source']}")
-        self._rotate, self._best = "latest.pth" in found, found.get("best.pth", {}).get("score")
+        self._has_latest, self._best = "latest" in found, found.get("best", {}).get("score")
         return state
 
-    def _choose(self) -> None:
-        """Settle what the flags leave open. Whatever changes the bits is taken from the saved run."""
-        args, saved, kind = self.args, self._saved, self.device.type
-        if self.checkpoint and _is_ours(self.checkpoint):
-            if self.checkpoint["format"] > FORMAT:
-                raise UserError(f"{self.checkpoint['source']} has a newer format than this code; update the scripts")
-            if self.checkpoint["task"] != args.task:
-                raise UserError(f"{self.checkpoint['source']} is of train_{self.checkpoint['task']}.py; use that")
-            for name, value in self.checkpoint["settings"].items() if args.resume or not self.training else ():
-                other_data = args.own_data and not self.training and args.group_of.get(name) == "data"
-                if name not in args.explicit and not other_data:
-                    setattr(args, name, value)
-        held = saved.get("settings", {})
+    def _settle_flags(self) -> None:
+        """A test, a prediction or --resume takes what was not typed from its checkpoint. A saved run must agree."""
+        args, ours, held = self.args, self.checkpoint or {}, self._saved.get("settings", {})
+        if ours.get("ours") and (ours["task"] != args.task or ours["format"] > FORMAT):
+            raise UserError(f"{ours['source']} is of train_{ours['task']}.py, format {ours['format']}; use that script")
+        for name, value in ours["settings"].items() if ours.get("ours") and (args.resume or not self.training) else ():
+            other_data = args.own_data and not self.training and args.group_of.get(name) == "data"
+            if name not in args.explicit and not other_data:
+                setattr(args, name, value)
         if args.seed is None:
             args.seed = held["seed"] if held else self.from_rank_0(lambda: random.SystemRandom().randrange(10**6))
-        self._settings = _settings(args)
-        if args.resume and held:
-            self._settings["checkpoint"] = held["checkpoint"]
-        for name, value in held.items():  # length and data are judged in `rounds`
-            if name not in ("epochs", "total_iter", "data") and self._settings.get(name, value) != value:
-                raise UserError(
-                    f"{self.dir} holds a run with --{name} {str(value)[:60]}, not {str(self._settings[name])[:60]}; "
-                    "add --fresh to start over, or choose another --work_dir"
-                )
-        mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-        cores = max(1, len(mine) // self._from_all((socket.gethostname(), mine)).count((socket.gethostname(), mine)))
-        if args.workers is None:  # on a CPU each worker takes a core from the model
-            args.workers = min(8, cores // 6 if kind == "cpu" else max(1, cores - 1))
-        spare = max(1, min(torch.get_num_threads(), cores - cores // 6))
-        precision = "off" if args.use_fp32 else _fastest_precision(self.device) if args.amp == "auto" else args.amp
-        self._auto = {
-            "device": kind,
-            "world": self.world,
-            "threads": torch.get_num_threads() if "OMP_NUM_THREADS" in os.environ else spare,
-            "precision": precision,
-            "channels_last": kind == "cpu" or (kind == "cuda" and _fastest_precision(self.device) == "bf16"),
-            "fused": kind in ("cpu", "cuda"),
-        }
-        if (old := saved.get("auto", {})).get("device") == kind:
-            kept = ["precision", "channels_last", "fused"] + ["threads"] * (old["world"] == self.world)
-            self._auto |= {name: old[name] for name in kept}
-        torch.set_num_threads(self._auto["threads"])
+        names = [name for name, group in args.group_of.items() if group in ("data", "model", "training")]
+        self._settings = json.loads(json.dumps({name: getattr(args, name) for name in names}))
+        for name, value in held.items():  # length and data are judged in `_restore`
+            if name == "checkpoint" and args.resume:
+                self._settings[name] = value
+            if name not in ("epochs", "total_iter", "data") and (now := self._settings.get(name, value)) != value:
+                fix = "add --fresh to start over, or choose another --work_dir"
+                raise UserError(f"{self.dir} holds a run with --{name} {value!s:.60}, not {now!s:.60}; {fix}")
         seed_everything(args.seed)
 
-    def prepare(self, model: nn.Module, spec: Record, fresh: str | None = None) -> nn.Module:
+    def _choose(self) -> None:
+        """Pick what is fastest here. Whatever changes the bits is taken from the saved run instead."""
+        args, kind, fastest = self.args, self.device.type, _fastest_precision(self.device)
+        mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        cores = max(1, len(mine) // self._from_all(place := (socket.gethostname(), mine)).count(place))
+        if args.workers is None:  # on a CPU each worker takes a core from the model
+            args.workers = min(8, cores // 6 if kind == "cpu" else max(1, cores - 1))
+        threads = min(torch.get_num_threads(), 10**6 if "OMP_NUM_THREADS" in os.environ else cores - cores // 6)
+        self._chosen: Record = {
+            "device": kind,
+            "world": self.world,
+            "threads": threads,
+            "fused": kind in ("cpu", "cuda"),
+        }
+        self._chosen["precision"] = "off" if args.use_fp32 else fastest if args.amp == "auto" else args.amp
+        self._chosen["channels_last"] = kind == "cpu" or (kind == "cuda" and fastest == "bf16")  # Ampere and later
+        if (old := self._saved.get("chosen", {})).get("device") == kind:
+            self._chosen = old if old["world"] == self.world else old | {"world": self.world, "threads": threads}
+        torch.set_num_threads(self._chosen["threads"])
+
+    def prepare(self, model: nn.Module, spec: Record | None = None, fresh: str | None = None) -> nn.Module:
         """Load the weights and move `model` to the device; return it wrapped for training (DDP, compile).
 
         `spec` goes into each checkpoint: what the script needs to rebuild the model. When training starts from
@@ -1122,73 +1025,80 @@ class Run:
         """
         if self.checkpoint:
             load_weights(model, self.checkpoint, fresh if self.training and not self._saved else None)
-        layout = {"memory_format": torch.channels_last} if self._auto["channels_last"] else {}
-        self.model = self._net = model.to(self.device, **layout)  # type: ignore[call-overload]
-        self._spec = spec
-        log(
-            f"model: {self.args.model or type(model).__name__}, {sum(p.numel() for p in model.parameters()):,} parameters"
+        layout: Record = {"memory_format": torch.channels_last} if self._chosen["channels_last"] else {}
+        self._model, self._spec, size = (
+            model.to(self.device, **layout),
+            spec,
+            sum(map(Tensor.numel, model.parameters())),
         )
         processes = f"{self.world} processes over {self._backend}" if self.world > 1 else "1 process"
-        log(f"device: {self.device}, {processes}, {self._auto['threads']} threads and {self.args.workers} workers each")
-        if self.training and self.world > 1:
-            # find_unused_parameters also fixes the order of the sums, which an exact resume on 3 or more ranks needs
-            self._net = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
-        return torch.compile(self._net) if self.training and self.args.compile else self._net  # type: ignore[return-value]
+        log(f"model: {self.args.model or type(model).__name__}, {size:,} parameters")
+        log(f"device: {self.device}, {processes}, {self._chosen['threads']} threads, {self.args.workers} workers")
+        # find_unused_parameters also fixes the order of the sums, which an exact resume on 3 or more ranks needs
+        distributed = self.training and self.world > 1
+        self._net: Any = (
+            nn.parallel.DistributedDataParallel(model, find_unused_parameters=True) if distributed else model
+        )
+        return torch.compile(self._net) if self.training and self.args.compile else self._net  # type: ignore
 
     def optimizer(self, kind: Any, params: Iterable[Any], **options: Any) -> torch.optim.Optimizer:
         """kind(params, lr, weight_decay, **options), in its fused form where the device has one."""
         options = {"lr": self.args.lr, "weight_decay": self.args.weight_decay} | options
-        fp16 = self._auto["precision"] == "fp16"
+        fp16 = self._chosen["precision"] == "fp16"
         if fp16 and self.device.type == "npu" and kind is torch.optim.Adam:
             return require("torch_npu.optim", "--device npu").NpuFusedAdam(params, **options)
         # fused SGD leaves its momentum uninitialised when the loss scaler skips the first step
-        fused = self._auto["fused"] and not (fp16 and kind is torch.optim.SGD)
-        return kind(params, **options, **{"fused": True} if fused else {})
+        fusable = kind in (torch.optim.Adam, torch.optim.AdamW) or (kind is torch.optim.SGD and not fp16)
+        return kind(params, **options, **{"fused": True} if fusable and self._chosen["fused"] else {})
 
     def autocast(self) -> Any:
         """Mixed precision as chosen. Without gradients, that is in evaluation, only if --amp was typed."""
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self._auto["precision"])
-        if dtype and (torch.is_grad_enabled() or "amp" in self.args.typed):
-            return torch.autocast(self.device.type, dtype)
-        return contextlib.nullcontext()
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self._chosen["precision"])
+        wanted = dtype and (torch.is_grad_enabled() or "amp" in self.args.typed)
+        return torch.autocast(self.device.type, dtype) if wanted else contextlib.nullcontext()
 
     def images(self, pixels: Tensor) -> Tensor:
         """(N, H, W, C) of any type -> (N, C, H, W) float32 on the device, in the model's memory layout."""
         images = pixels.to(self.device).permute(0, 3, 1, 2).float()
-        return images if self._auto["channels_last"] else images.contiguous()
+        return images if self._chosen["channels_last"] else images.contiguous()
 
     # ---- training
 
     def rounds(
-        self,
-        dataset: Any,
-        optimizer: torch.optim.Optimizer,
-        schedule: Callable[[int], tuple[float, float | None]] | None = None,
-        drop_last: bool = True,
-        keep_epochs: Sequence[int] = (),
-        modules: Record | None = None,
+        self, dataset: Any, optimizer: Any, schedule: Any = None, drop_last: bool = True, modules: Record | None = None
     ) -> Iterator[Iterator[Record]]:
         """Restore the run, then yield the batches from one validation to the next, and save after each such round.
 
-        A sample of `dataset` is a dict of arrays and numbers. `schedule` stands in for lr_schedule, given the step.
+        A sample of `dataset` is a dict of arrays and numbers. `schedule` stands in for `self.schedule`.
         `modules`, such as an EMA, are saved and restored too.
         """
-        self._optimizer, self._modules, self._keep = optimizer, modules or {}, keep_epochs
-        self._peak = [group["lr"] for group in optimizer.param_groups]
-        self._scaler = grad_scaler(self.device, self._auto["precision"] == "fp16")
-        self._plan(dataset, drop_last)
-        self._schedule = schedule or self.schedule
-        self._restore()
-        if self.validated >= self.total_steps:
+        args, parts = self.args, self.world * self.args.accum
+        self._optimizer, self._modules, self._schedule = optimizer, modules or {}, schedule or self.schedule
+        self._peaks = [group["lr"] for group in optimizer.param_groups]
+        self._scaler = grad_scaler(self.device, self._chosen["precision"] == "fp16")
+        wanted = args.batch_size or args.batch_per_process * self.world
+        if wanted % parts and "batch_size" in args.typed:
+            raise UserError(f"--batch_size {wanted} is the total of {parts} processes x --accum; give a multiple")
+        self.batch_size = self._saved.get("batch_size", wanted + -wanted % parts)  # a resumed run keeps its own
+        if wanted % parts and not self._saved:
+            log(f"warning: batch {wanted} is rounded up to {self.batch_size}, for {parts} processes x --accum")
+        self.epoch_steps = max(1, (math.floor if drop_last else math.ceil)(len(dataset) / self.batch_size))
+        self.total_steps = args.total_iter or args.epochs * self.epoch_steps
+        self._restore([len(dataset), getattr(dataset, "checksum", None)])
+        if self._validated >= self.total_steps:
             log(f"the run in {self.dir} is finished; add --fresh to start over, or ask for a longer one")
             return
         self._begin()
-        source = _load(dataset, self._jobs(len(dataset)), self.args.workers, self.device)
-        self._exits.callback(source.close)
-        while self.validated < self.total_steps:
-            self.model.train()
-            yield self._batches(source)
-            self.validated = self.step
+        steps, mine = range(self.step, self.total_steps), slice(self.rank, None, self.world)
+        jobs = _jobs(len(dataset), self.batch_size, args.seed, steps, self.epoch_steps, parts, mine)
+        source = self._exits.enter_context(contextlib.closing(_load(dataset, jobs, args.workers, self.device)))
+        interval = args.eval_steps or args.eval_every * self.epoch_steps or self.total_steps
+        while self._validated < self.total_steps:
+            # a run that was stopped in a validation gets an empty round, and so validates again
+            first = self.step + (self._validated == self.step)
+            self._set_mode(training=True)
+            yield self._batches(source, min(self.total_steps, first + -first % interval))
+            self._validated = self.step
             self._save()
         log(f"done: weights, figures and preview.png are in {self.dir}")
 
@@ -1197,39 +1107,18 @@ class Run:
         drops = [epoch * self.epoch_steps for epoch in self.args.lr_step]
         return lr_schedule(self.args.schedule, step, self.total_steps + spare_steps, self.args.warmup, drops)
 
-    def _plan(self, dataset: Any, drop_last: bool) -> None:
-        """Batch size and length. A resumed run keeps its batch, which any number of processes can share out."""
-        args, saved, parts = self.args, self._saved, self.world * self.args.accum
-        wanted = args.batch_size or args.batch_per_process * self.world
-        if wanted % parts and "batch_size" in args.typed:
-            raise UserError(f"--batch_size {wanted} is the total of {parts} processes x --accum; give a multiple")
-        if wanted % parts and "batch_size" not in saved:
-            log(f"warning: batch {wanted} is rounded up to {wanted + -wanted % parts}, for {parts} processes x --accum")
-        self.batch_size = saved.get("batch_size", wanted + -wanted % parts)
-        if not len(dataset):
-            raise UserError(f"{args.data}: no training samples; check --data")
-        self.epoch_steps = max(1, (math.floor if drop_last else math.ceil)(len(dataset) / self.batch_size))
-        self.total_steps = args.total_iter or args.epochs * self.epoch_steps
-        self._interval = args.eval_steps or args.eval_every * self.epoch_steps or self.total_steps
-        self._script = Path(sys.modules[type(self.model).__module__].__file__ or "")
-        self._script = Path(sys.argv[0]) if self._script.is_relative_to(Path(torch.__file__).parent) else self._script
-        self._checksums = {
-            "data": [len(dataset), getattr(dataset, "checksum", None)],
-            "script": zlib.crc32(Path(__file__).read_bytes() + self._script.read_bytes()),
-        }
-
-    def _restore(self) -> None:
-        saved, lengths = self._saved, ("epochs", "total_iter")
-        if _is_ours(saved):
-            old = saved["settings"]
-            changed = [name for name, value in self._checksums.items() if saved["checksums"][name] != value]
-            shorter = self.total_steps < saved["total_steps"] and any(old[n] != self._settings[n] for n in lengths)
-            if shorter or ("data" in changed and old["data"] != self.args.data):
+    def _restore(self, data_checksum: Any) -> None:
+        saved, code = self._saved, Path(__file__).read_bytes() + self._script.read_bytes()
+        self._checksums = {"data": data_checksum, "script": zlib.crc32(code)}
+        if saved.get("ours"):
+            old, changed = saved["settings"], [k for k, v in self._checksums.items() if saved["checksums"][k] != v]
+            shorter = self.total_steps < saved["total_steps"] and "data" not in changed
+            if shorter or ("data" in changed and old["data"] != self._settings["data"]):
                 what = f"{saved['total_steps']} steps, not {self.total_steps}" if shorter else f"--data {old['data']}"
                 raise UserError(f"{self.dir} holds a run of {what}; add --fresh, or choose another --work_dir")
             for name in changed:
                 log(f"warning: the {name} has changed since this run was saved")
-            self.step, self.validated, self._window = saved["step"], saved["validated"], saved["window"]
+            self.step, self._validated, self._window = saved["step"], saved["validated"], saved["window"]
             if self.total_steps != saved["total_steps"] and self._schedule(self.step)[0] != saved["next_rate"]:
                 log(f"warning: the run now has {self.total_steps} steps, which moves the learning rate")
             self._scaler.load_state_dict(self._scaler.state_dict() | saved["scaler"])
@@ -1238,163 +1127,135 @@ class Run:
         elif saved:  # an original's file: the script has put the number of finished epochs under "epoch"
             if not isinstance(saved.get("epoch"), int):
                 raise UserError(f"--resume: {saved['source']} holds weights but no epoch; leave --resume out")
-            self.step = self.validated = saved["epoch"] * self.epoch_steps
-        if saved and self.validated < self.total_steps:
+            self.step = self._validated = saved["epoch"] * self.epoch_steps
+        if saved and self._validated < self.total_steps:
             came = _load_optimizer(self._optimizer, saved.get("optimizer"))
             log(f"resuming from step {self.step}, {'with' if came else 'without'} the optimiser's state")
 
     def _begin(self) -> None:
-        """From here on the folder is ours, and a stop signal waits for a save."""
-        args, rate = self.args, self._peak[0]
-        log(f"batch: {self.batch_size} in all, {self.batch_size / self.world:g} a process, in {args.accum} micro-steps")
-        log(f"optimiser: {type(self._optimizer).__name__}, lr {rate:g}, weight decay {args.weight_decay:g}")
+        """From here on a stop signal waits for a save."""
+        args, saved, precision = self.args, self._saved, self._chosen["precision"].replace("off", "float32")
+        log(f"batch: {self.batch_size} in all, {self.batch_size / self.world:g} a process, {args.accum} micro-steps")
+        log(f"optimiser: {type(self._optimizer).__name__}, lr {args.lr:g}, weight decay {args.weight_decay:g}")
         log(f"schedule: {args.schedule}, {self.total_steps} steps, {self.epoch_steps} an epoch")
-        log(f"precision: {self._auto['precision'].replace('off', 'float32')}; seed: {args.seed}; folder: {self.dir}")
+        log(f"precision: {precision}; seed: {args.seed}; folder: {self.dir}")
         if self.device.type == "cpu" and args.own_data and "recipe" not in args.typed:
             log("this recipe is made for accelerators; on a CPU, -n small trains in minutes")
+        self._signal, self._saved_at, self._resumed_from = 0, time.monotonic(), saved.get("resumed_from")
+        self._saved, self.checkpoint = {}, None  # frees their memory
         for signum in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
             before = signal.signal(signum, lambda signum, _: setattr(self, "_signal", signum))
             self._exits.callback(signal.signal, signum, before)
         if self.world > 1:
-            group, leaving = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=45)), threading.Event()
-            watcher = threading.Thread(target=_watch_peers, args=(group, leaving), daemon=True)
-            watcher.start()
-            self._exits.callback(watcher.join, 5)
-            self._exits.callback(leaving.set)
-        self._saved_at = time.monotonic()
-        self._metrics_bytes = self._saved.get("metrics_bytes", 0) if _is_ours(self._saved) else 0
-        self._resumed_from, self._saved, self.checkpoint = self._saved.get("resumed_from"), {}, None  # frees memory
-        if self.rank:
-            return
+            self._exits.enter_context(_heartbeat())
+        if not self.rank:
+            self._open_files(saved.get("metrics_bytes", 0))
+
+    def _open_files(self, metrics_bytes: int) -> None:
+        args, keep, self._board = self.args, self._exits.enter_context, None
         if args.tensorboard:
             writer = require("torch.utils.tensorboard", "--tensorboard", "tensorboard").SummaryWriter
-            self._board = self._exits.enter_context(writer(self.dir / "tensorboard", purge_step=self.step + 1))
-        backlog, _log.file = _log.file.getvalue(), (self.dir / "train.log").open("a", encoding="utf-8")
-        self._exits.enter_context(_log.file).write(backlog)
-        self._metrics = self._exits.enter_context((self.dir / "metrics.jsonl").open("ab", buffering=0))
-        self._metrics.truncate(min(self._metrics_bytes, self._metrics.tell()))  # what came after the save comes again
-        commit = (
-            shutil.which("git")
-            and subprocess.run(
-                ["git", "-C", self._script.parent, "rev-parse", "HEAD"], capture_output=True, text=True
-            ).stdout.strip()
-        )
-        versions = {"python": sys.version.split()[0]} | {m.__name__: m.__version__ for m in (torch, np, cv2)}
-        about = {"command": sys.argv, "versions": versions, "git_commit": commit or None, "chosen": self._auto}
+            self._board = keep(writer(self.dir / "tensorboard", purge_step=self.step + 1))
+        backlog, _log.file = _log.file.getvalue(), keep((self.dir / "train.log").open("a", -1, "utf-8", "replace"))
+        self._exits.callback(setattr, _log, "file", io.StringIO())
+        _log.file.write(backlog)
+        self._metrics = keep((self.dir / "metrics.jsonl").open("ab", buffering=0))
+        self._metrics_bytes = self._metrics.truncate(min(metrics_bytes, self._metrics.tell()))  # the rest comes again
+        about: Record = {"command": sys.argv, "chosen": self._chosen, "git_commit": None}
+        about["versions"] = {"python": sys.version.split()[0]} | {m.__name__: m.__version__ for m in (torch, np, cv2)}
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            git = ["git", "-C", str(self._script.parent), "rev-parse", "HEAD"]
+            about["git_commit"] = subprocess.check_output(git, text=True, stderr=subprocess.DEVNULL).strip()
         write_json(self.dir / "config.json", {name: getattr(args, name) for name in args.group_of} | about)
         for source in (self._script, Path(__file__)):
-            if not self.dir.samefile(source.parent):
-                write_file(self.dir / source.name, source.read_bytes())
+            write_file(self.dir / source.name, source.read_bytes())
 
-    def _jobs(self, count: int) -> Iterator[Any]:
-        order, first = np.zeros(0), self.step
-        for step in range(first, self.total_steps):
-            epoch, position = divmod(step, self.epoch_steps)
-            if position == 0 or step == first:
-                order = np.random.default_rng([self.args.seed, epoch]).permutation(count)
-            for indices, share in _plan_step(order, position, self.batch_size, self.world, self.args.accum, self.rank):
-                yield (self.args.seed, epoch), indices, share
+    def _set_mode(self, training: bool) -> None:
+        for module in (self._model, *self._modules.values()):
+            module.train(training)
+        if self.device.type == "cuda":
+            torch.backends.cudnn.benchmark = training and not (self.args.deterministic or self.args.not_cuda_benchmark)
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = training and not self.args.fp32
 
-    def _batches(self, source: Iterator[list[Record]]) -> Iterator[Record]:
-        args, first = self.args, self.step
-        last = min(self.total_steps, (self.validated // self._interval + 1) * self._interval)
-        last = last if last >= first else min(self.total_steps, (first // self._interval + 1) * self._interval)
-        log_every = max(1, min(50, self.total_steps // 50))
-        self._set_kernels(training=True)
-        self._clock = {"step": first, "time": time.perf_counter(), "waited": 0.0}
-        hidden = bool(self.rank) or not sys.stderr.isatty()
-        layout = "{l_bar}{bar}| {n}/{total} steps, {remaining} left{postfix}"
-        with tqdm(initial=first, total=self.total_steps, disable=hidden, leave=False, bar_format=layout) as bar:
-            while self.step < last:
+    def _batches(self, source: Iterator[list[Record]], last: int) -> Iterator[Record]:
+        args, layout = self.args, "{l_bar}{bar}| {n}/{total} steps, {remaining} left{postfix}"
+        self._clock, self._waited, hidden = (self.step, time.perf_counter()), 0.0, bool(self.rank) or None
+        bar = tqdm(initial=self.step, total=self.total_steps, disable=hidden, leave=False, bar_format=layout)
+        with bar, contextlib.ExitStack() as trace:
+            for count in range(last - self.step):
+                if args.profile and count == min(2, last - self._validated - 1):  # the first steps are all warm-up
+                    trace.enter_context(_profile(self.dir / "trace.json", self.device, self.rank))
+                    args.profile = False
                 factor, momentum = self._schedule(self.step)
-                for group, peak in zip(self._optimizer.param_groups, self._peak, strict=True):
+                for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
                     group["lr"] = peak * factor
                     if momentum:
                         group |= (
                             {"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum}
                         )
-                for self._micro in range(args.accum):
-                    asked = time.perf_counter()
-                    (batch,) = next(source)
-                    self._clock["waited"] += time.perf_counter() - asked
-                    self._share = batch["share"]
-                    seed_everything(args.seed, self.step, self._micro, self.rank)
-                    if self.world > 1:
-                        self._net.require_backward_grad_sync = self._micro == args.accum - 1
+                for micro in range(args.accum):
+                    asked, (batch,) = time.perf_counter(), next(source)
+                    self._waited += time.perf_counter() - asked
+                    self._share, self._last_micro = batch["share"], micro == args.accum - 1
+                    self._net.require_backward_grad_sync = self._last_micro  # what DDP's no_sync sets
+                    seed_everything(args.seed, self.step, micro, self.rank)
                     yield batch
-                self.step += 1
-                bar.update()
-                if args.profile:
-                    self._profile(self.step == last)
-                if self.step % log_every == 0 or self.step == last:
-                    self._log_window(bar)
-                epoch, position = divmod(self.step, self.epoch_steps)
-                if position == 0 and (epoch in self._keep or (args.keep_every and epoch % args.keep_every == 0)):
-                    self._save(f"epoch_{epoch}.pth")
-                if self._heed_signals() or (args.save_steps and self.step % args.save_steps == 0 and self.step < last):
-                    self._save()
+                if count == 6:
+                    trace.close()
+                self._finish_step(bar, last)
+
+    def _finish_step(self, bar: tqdm, last: int) -> None:
+        args, self.step = self.args, self.step + 1
+        bar.update()
+        if self.step % max(1, min(50, self.total_steps // 50)) == 0 or self.step == last:
+            self._log_window(bar)
+        epoch, position = divmod(self.step, self.epoch_steps)
+        if position == 0 and (epoch in args.keep_epochs or (args.keep_every and epoch % args.keep_every == 0)):
+            self._save(f"epoch_{epoch}.pth")
+        if self._heed_signals() or (args.save_steps and self.step % args.save_steps == 0 and self.step < last):
+            self._save()
 
     def update(self, loss: Tensor, **terms: Tensor) -> bool:
         """Backward, with `terms` logged beside the loss. On a batch's last micro-step: clip, step and return True."""
-        weight = self._share * self.world  # DDP averages over ranks
-        self._scaler.scale(loss if weight == 1 else loss * weight).backward()
+        self._scaler.scale(loss * (self._share * self.world)).backward()  # DDP averages over ranks
         values = torch.stack([value.detach().float() for value in (loss, *terms.values())])
         self._unread.append((self.step, self._share, ["loss", *terms], values))
-        if self._micro < self.args.accum - 1:
-            return False
-        if self.args.clip:
-            self._scaler.unscale_(self._optimizer)
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.args.clip)
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self._optimizer.zero_grad(set_to_none=type(self._optimizer).__name__ != "NpuFusedAdam")
-        return True
-
-    def _set_kernels(self, training: bool) -> None:
-        if self.device.type == "cuda":
-            torch.backends.cudnn.benchmark = training and not (self.args.deterministic or self.args.not_cuda_benchmark)
-            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = training and not self.args.fp32
-
-    def _profile(self, last: bool) -> None:
-        """Trace five steps, after a first one that is all warm-up."""
-        if not self._profiler:
-            self._profiler, self._profile_end = torch.profiler.profile(), self.step + 5
-            self._profiler.start()
-        if last or self.step == self._profile_end:
-            self._profiler.stop()
-            self.args.profile = False
-            if not self.rank:
-                self._profiler.export_chrome_trace(str(self.dir / "trace.json"))
-                key = "self_cpu_time_total" if self.device.type == "cpu" else "self_device_time_total"
-                log(
-                    self._profiler.key_averages().table(sort_by=key, row_limit=12) + f"trace: {self.dir / 'trace.json'}"
-                )
+        if self._last_micro:
+            if self.args.clip:
+                self._scaler.unscale_(self._optimizer)
+                nn.utils.clip_grad_norm_(self._model.parameters(), self.args.clip)
+            self._scaler.step(self._optimizer)
+            self._scaler.update()
+            self._optimizer.zero_grad(set_to_none=type(self._optimizer).__name__ != "NpuFusedAdam")
+        return self._last_micro
 
     def _read_losses(self) -> None:
         """The one place where training waits for the device. Sums go in a fixed order, so a resume repeats them."""
-        steps: Record = collections.defaultdict(lambda: collections.defaultdict(float))
-        rows = torch.stack([row[3] for row in self._unread]).tolist() if self._unread else []
-        mine = [(*row[:3], values) for row, values in zip(self._unread, rows, strict=True)]
+        steps: Record = collections.defaultdict(collections.Counter)
+        mine, self._unread = [(*row[:3], row[3].tolist()) for row in self._unread], []
         for step, share, names, values in itertools.chain(*self._from_all(mine)):
             if not math.isfinite(values[0]):
-                raise UserError(f"the loss is {values[0]} at step {step + 1}; {NOT_FINITE}")
-            for name, value in zip(names, values, strict=True):
-                steps[step][name] += share * value
+                raise UserError(f"the loss is {values[0]} at step {step + 1}, so {NOT_FINITE}")
+            steps[step].update({name: share * value for name, value in zip(names, values, strict=True)})
         self._window += map(dict, steps.values())
-        self._unread = []
 
     def _log_window(self, bar: tqdm) -> None:
         self._read_losses()
-        losses = {name: sum(row.get(name, 0) for row in self._window) / len(self._window) for name in self._window[0]}
-        steps, seconds = self.step - self._clock["step"], time.perf_counter() - self._clock["time"]
-        speed, waited = steps * self.batch_size / seconds, 100 * self._clock["waited"] / seconds
-        figures = losses | {"lr": self._optimizer.param_groups[0]["lr"]}
+        figures = {name: sum(row.get(name, 0) for row in self._window) / len(self._window) for name in self._window[0]}
+        figures["lr"] = self._optimizer.param_groups[0]["lr"]
+        steps, seconds = self.step - self._clock[0], time.perf_counter() - self._clock[1]
+        speed, waited = steps * self.batch_size / seconds, 100 * self._waited / seconds
         self._write_metrics("train", figures | {"samples_per_s": speed, "data_wait": waited})
-        status = f"{speed:.1f} samples/s  {waited:.0f}% waiting for data"
-        bar.set_postfix_str(f"loss {losses['loss']:.4g}  {status}")
-        left = tqdm.format_interval((self.total_steps - self.step) * seconds / steps)
-        log(f"step {self.step}/{self.total_steps}  {_as_text(figures)}  {status}  {left} left", show=bar.disable)
-        self._window, self._clock = [], {"step": self.step, "time": time.perf_counter(), "waited": 0.0}
+        status, left = (
+            f"{speed:.1f} samples/s  {waited:.0f}% data wait",
+            (self.total_steps - self.step) * seconds / steps,
+        )
+        bar.set_postfix_str(f"loss {figures['loss']:.4g}  {status}")
+        log(
+            f"step {self.step}/{self.total_steps}  {_as_text(figures)}  {status}  {bar.format_interval(left)} left",
+            bar.disable,
+        )
+        self._window, self._clock, self._waited = [], (self.step, time.perf_counter()), 0.0
 
     def _write_metrics(self, split: str, figures: Record) -> None:
         if not self.rank:
@@ -1402,8 +1263,8 @@ class Run:
             self._metrics.write(json.dumps(row).encode() + b"\n")
             if split == "train":  # a validation's rows count only once it is complete
                 self._metrics_bytes = self._metrics.tell()
-            for name, value in figures.items() if self._board else ():
-                if value is not None:
+            for name, value in figures.items():
+                if self._board and value is not None:
                     self._board.add_scalar(f"{split}/{name}", value, self.step)
 
     def _heed_signals(self) -> bool:
@@ -1419,41 +1280,27 @@ class Run:
             sys.exit(128 + signum)
         return bool(due)
 
-    def _save(self, name: str = "latest.pth", **replaced: Any) -> None:
+    def _save(self, name: str = "latest.pth") -> None:
         self._read_losses()
         self._saved_at = time.monotonic() if name == "latest.pth" else self._saved_at
         if not self.rank:
-            self._write_checkpoint(name, **replaced)
+            self._write_checkpoint(name, self._model)
 
-    def _write_checkpoint(self, name: str, **replaced: Any) -> None:
-        weights = {key: value.cpu() for key, value in self.model.state_dict().items()}
+    def _write_checkpoint(self, name: str, model: nn.Module, score: float | None = None) -> None:
+        weights = _map_tensors(Tensor.cpu, model.state_dict())
         if not all(value.isfinite().all() for value in weights.values()):
-            raise UserError(f"the weights are not finite at step {self.step}; {NOT_FINITE}")
+            raise UserError(f"the weights are not finite at step {self.step}, so {NOT_FINITE}")
         os.fsync(self._metrics.fileno())
-        checkpoint = {
-            "format": FORMAT,
-            "task": self.args.task,
-            "state_dict": weights,
-            "spec": self._spec,
-            "settings": self._settings,
-            "step": self.step,
-            "epoch": self.step // self.epoch_steps,
-            "validated": self.validated,
-            "total_steps": self.total_steps,
-            "batch_size": self.batch_size,
-            "next_rate": self._schedule(self.step)[0],
-            "optimizer": self._optimizer.state_dict(),
-            "scaler": self._scaler.state_dict(),
-            "modules": {key: module.state_dict() for key, module in self._modules.items()},
-            "auto": self._auto,
-            "window": self._window,
-            "metrics_bytes": self._metrics.tell() if self.validated == self.step else self._metrics_bytes,
-            "checksums": self._checksums,
-            "resumed_from": self._resumed_from,
-        }
-        rotate = name == "latest.pth" and self._rotate  # a damaged latest.pth must not replace previous.pth
-        write_file(self.dir / name, _encode_checkpoint(checkpoint | replaced), rotate and self.dir / "previous.pth")
-        self._rotate |= name == "latest.pth"
+        saved = dict(format=FORMAT, task=self.args.task, state_dict=weights, spec=self._spec, settings=self._settings)
+        saved |= dict(step=self.step, epoch=self.step // self.epoch_steps, validated=self._validated, score=score)
+        saved |= dict(total_steps=self.total_steps, batch_size=self.batch_size, next_rate=self._schedule(self.step)[0])
+        saved |= dict(optimizer=self._optimizer.state_dict(), scaler=self._scaler.state_dict(), chosen=self._chosen)
+        saved |= dict(window=self._window, checksums=self._checksums, resumed_from=self._resumed_from)
+        saved["modules"] = {key: module.state_dict() for key, module in self._modules.items()}
+        saved["metrics_bytes"] = self._metrics.tell() if self._validated == self.step else self._metrics_bytes
+        rotate = name == "latest.pth" and self._has_latest  # a damaged latest.pth must not replace previous.pth
+        write_file(self.dir / name, _encode_checkpoint(saved), self.dir / "previous.pth" if rotate else None)
+        self._has_latest |= name == "latest.pth"
 
     # ---- evaluation
 
@@ -1462,14 +1309,12 @@ class Run:
         size = batch_size or self.args.test_batch_size
         chunks = [list(range(at, min(at + size, len(dataset)))) for at in range(0, len(dataset), size)]
         jobs = [((seed,), indices, 1.0) for indices in chunks[self.rank :: self.world]]
-        self._set_kernels(training=False)
-        for module in (self.model, *self._modules.values()):
-            module.eval()
-            for buffer in module.buffers() if self.world > 1 and self.training else ():
+        self._set_mode(training=False)
+        for module in (self._model, *self._modules.values()) if self.world > 1 and self.training else ():
+            for buffer in module.buffers():
                 dist.broadcast(buffer, 0)
         with contextlib.closing(_load(dataset, jobs, min(self.args.workers, len(jobs)), self.device)) as source:
-            turns = range(math.ceil(len(chunks) / self.world))
-            for _ in tqdm(turns, "evaluating", leave=False, disable=bool(self.rank) or None):
+            for _ in tqdm(chunks[:: self.world], "evaluating", leave=False, disable=bool(self.rank) or None):
                 if self.training:
                     self._heed_signals()
                 yield from next(source, [])
@@ -1487,13 +1332,12 @@ class Run:
         for name, figures in results.items():
             log(f"step {self.step} {name}: {_as_text(figures)}")
             self._write_metrics(name, figures)
-        name, module = best or (next(iter(results)), self.model)
-        value = results[name][metric]
-        score = -math.inf if value is None else -value if lower else value
+        name, module = best or (next(iter(results)), self._model)
+        score = -math.inf if (value := results[name][metric]) is None else float(-value if lower else value)
         if not self.rank and (self._best is None or score > self._best):
-            if not self._rotate:  # best.pth alone could not be resumed
-                self._write_checkpoint("latest.pth")
-            self._write_checkpoint("best.pth", score=score, state_dict=module.state_dict())
+            if not self._has_latest:  # best.pth alone could not be resumed
+                self._write_checkpoint("latest.pth", self._model)
+            self._write_checkpoint("best.pth", module, score)
             self._best = score
         if self.step == self.total_steps:
             self.write_test(results, show=False)

@@ -39,7 +39,7 @@ QUICK = dict(model="resnet8", style="cifar", batch_size=64, lr=0.1, weight_decay
 PYCLS = dict(lr_policy="cos", precise_bn=8192, test_batch_size=100)
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=600, eval_steps=150),
-    "small": dict(QUICK, total_iter=3000, eval_steps=500, label_smoothing=0.1, weight_decay=2e-3),
+    "small": dict(QUICK, total_iter=2600, eval_steps=650, label_smoothing=0.1, weight_decay=2e-3),
     "imagenet": dict(
         PYCLS,
         model="regnety_400mf",
@@ -144,7 +144,7 @@ class Images(torch.utils.data.Dataset):
             source, label = self.items[np.random.randint(len(self)) if problems else index]
             try:
                 image = self.picture(source)
-            except UserError as error:
+            except (UserError, OSError) as error:
                 if self.strict:
                     raise
                 problems.append(str(error))
@@ -206,7 +206,7 @@ def load_cifar(root: Path, testing: bool) -> tuple[list[str], Any, Any]:
 
 def class_folders(root: Path) -> list[str]:
     if not (names := sorted(name for name in common.list_folder(root) if (root / name).is_dir())):
-        flat = any(map(common.is_image, common.list_folder(root)))
+        flat = any(common.list_images(root))
         raise UserError(f"{root}: {'its images lie flat' if flat else 'no images'}; put them in one folder a class")
     return names
 
@@ -219,10 +219,10 @@ def list_classes(root: Path, names: list[str], held_out: bool | None = None) -> 
         if files and name not in labels:
             raise UserError(f"{root / name} is none of the {len(names)} classes; rename it, or give --classes FILE")
         if held_out is not None:  # by a hash of the name, so the split is the same in every run
-            files.sort(key=lambda file: zlib.crc32(file.encode(errors="replace")))
+            files.sort(key=lambda file: zlib.crc32(Path(file).name.encode(errors="replace")))
             count = max(len(files) // 5, len(files) > 1)
             files = files[:count] if held_out else files[count:]
-        yield from ((f"{root}/{name}/{file}", labels[name]) for file in files)
+        yield from ((file, labels[name]) for file in files)
 
 
 def load_folders(args: Args, names: list[str] | None, trained_on: str | None) -> tuple[list[str], Any, Any]:
@@ -287,7 +287,7 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Images, Images, Re
 # ---------------------------------------------------------------- model
 
 ACTIVATIONS: Record = {"relu": lambda: nn.ReLU(inplace=True), "silu": nn.SiLU, "swish": nn.SiLU, "gelu": nn.GELU}
-STEMS = {"simple_stem_in": (3, 2), "res_stem_cifar": (3, 1), "res_stem_in": (7, 2)}  # kernel and stride
+STEMS = {"simple_stem_in": (3, 2), "res_stem_cifar": (3, 1), "res_stem_in": (7, 2), "pool": (3, 1)}  # kernel, stride
 BLOCKS = ("res_bottleneck_block", "res_bottleneck_linear_block", "res_basic_block", "vanilla_block")
 # fmt: off
 REGNETS = {  # depth, w0, wa, wm and group width, of RegNetX and of RegNetY
@@ -349,7 +349,7 @@ def efficientnet(stem_w: int, depths: list[int], widths: list[int]) -> Record:
 
 
 MODELS: dict[str, Record] = {  # AnyNet's arguments
-    "resnet8": resnet(8) | dict(stem_w=32, widths=[32, 64, 128]),
+    "resnet8": resnet(8) | dict(stem_type="pool", stem_w=64, widths=[64, 128, 256]),
     **{f"resnet{depth}": resnet(depth) for depth in (*RESNETS, 20, 32, 44, 56, 110)},
     **{f"resnext{depth}": resnet(depth, 32, 4) for depth in (50, 101, 152)},
     **{f"regnetx_{size}": regnet(*x) for size, (x, _) in REGNETS.items()},
@@ -462,7 +462,9 @@ class AnyNet(nn.Sequential):
             return ResidualBlock(c_in, c_out, stride, f, "" if "linear" in block_type else act)
 
         stem = conv_bn("conv", 3, stem_w, *STEMS[stem_type], act=activation, bn="bn")
-        parts = {"stem": chain(stem | ({"pool": nn.MaxPool2d(3, 2, 1)} if stem_type == "res_stem_in" else {}))}
+        parts = {
+            "stem": chain(stem | ({"pool": nn.MaxPool2d(3, 2, 1)} if stem_type in ("res_stem_in", "pool") else {}))
+        }
         c_in = stem_w
         for stage, (depth, width, stride) in enumerate(zip(depths, widths, strides, strict=True)):
             blocks = {"b1": block(stage, c_in, width, stride)}
@@ -548,7 +550,7 @@ def describe(args: Args, checkpoint: Record | None, names: list[str] | None, ite
     if args.recipe == "small" and not checkpoint and not args.im_size:
         with contextlib.suppress(UserError):  # larger pictures get twice the size, and a stem that halves it again
             if min(read_photo(items[0][0]).shape[:2]) >= 64:
-                style, model = style | dict(crop=64, resize=64), model | dict(stem_type="simple_stem_in")
+                style, model = style | dict(crop=64, resize=64), model | dict(stem_type="res_stem_in")
     if args.sizes:
         style = style | {name: args.sizes[name] for name in ("crop", "resize")}
     if args.im_size:
@@ -710,7 +712,7 @@ def validate(run: common.Run, models: dict[str, nn.Module], train_set: Images, v
 
 def predict(run: common.Run) -> None:
     args, checkpoint = run.args, run.checkpoint or {}
-    items = common.Packed((str(path), 0) for path in common.list_inputs(args.predict))
+    items = common.Packed((path, 0) for path in common.list_inputs(args.predict))
     names = common.read_lines(args.classes) if "classes" in args.typed else checkpoint.get("spec", {}).get("names")
     spec = describe(args, checkpoint, names, items)
     run.prepare(model := AnyNet(**spec["model"]), spec)
@@ -913,7 +915,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 # ---------------------------------------------------------------- main
 
 
-@common.command
+@common.command()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     with common.Run(args) as run:

@@ -95,7 +95,7 @@ def read_flow(path: str | Path) -> tuple[np.ndarray, np.ndarray]:
         return (np.dstack([stored[..., 2], stored[..., 1]]) - np.float32(32768)) * (valid / np.float32(64))[
             ..., None
         ], valid
-    data = common.read_bytes(path)
+    data = Path(path).read_bytes()
     if pfm := re.match(rb"PF\s+(\d+)\s+(\d+)\s+(-?)[\d.]+(?:[eE][-+]?\d+)? *\r?\n", data):
         width, height, start, channels, dtype = int(pfm[1]), int(pfm[2]), pfm.end(), 3, "<f4" if pfm[3] else ">f4"
     elif data[:4] == b"PIEH" and len(data) >= 12:
@@ -858,7 +858,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 # ---------------------------------------------------------------- main
 
 
-@common.command
+@common.command()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     with common.Run(args) as run:

@@ -36,8 +36,8 @@ QUICK = dict(model="res_18", batch_size=8, schedule="onecycle_linear", clip=35.0
 RECIPES: dict[str, Record] = {
     "demo": dict(
         QUICK,
-        total_iter=1600,
-        eval_steps=400,
+        total_iter=3000,
+        eval_steps=750,
         lr=5e-3,
         input_res=96,
         sigmas=[0.1],
@@ -1011,6 +1011,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         args.checkpoint = (
             "hf:timm/dla34.in1k" if args.model == "dla_34" else f"hf:timm/resnet{args.model.split('_')[1]}.a1_in1k"
         )
+    args.keep_epochs = args.lr_step if args.schedule == "step" else []
     args.keep_every = args.keep_every or args.save_all * args.eval_every
     return args
 
@@ -1018,7 +1019,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 # ---------------------------------------------------------------- main
 
 
-@common.command
+@common.command()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     with common.Run(args, needs_weights=not args.results) as run:
@@ -1033,7 +1034,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return run.write_test({"val": evaluate(run, model, val_set, spec)})
 
         optimizer = run.optimizer(torch.optim.Adam, model.parameters())
-        for batches in run.rounds(train_set, optimizer, keep_epochs=args.lr_step if args.schedule == "step" else ()):
+        for batches in run.rounds(train_set, optimizer):
             for batch in batches:
                 images = to_input(run, batch["image"], batch["colours"])
                 with run.autocast():

@@ -31,23 +31,12 @@ else:  # installed from the wheel
 
 # ---------------------------------------------------------------- recipes
 
-NARROW = dict(base_channels=32, num_stages=4, inflate_stages=[3], down_stages=[3])
-QUICK = dict(
-    batch_size=32, lr=0.1, weight_decay=5e-4, warmup=50, amp="auto", feats=["j", "b", "jm"], normalize_2d="auto"
-)
+NARROW = dict(base_channels=36, num_stages=4, inflate_stages=[3], down_stages=[3])
+QUICK = dict(backbone=NARROW, feats=["j", "b", "jm"], clip_len=16, normalize_2d="auto", amp="auto")
+QUICK |= dict(batch_size=32, lr=0.1, weight_decay=5e-4, warmup=50)
 RECIPES: dict[str, Record] = {
-    "demo": dict(QUICK, total_iter=700, eval_steps=175, clip_len=24, test_clips=2, backbone=NARROW),
-    "small": dict(
-        QUICK,
-        total_iter=2400,
-        eval_steps=400,
-        clip_len=24,
-        rotation=0.4,
-        scale=0.2,
-        shortest=0.6,
-        label_smoothing=0.1,
-        backbone=dict(NARROW, base_channels=48),
-    ),
+    "demo": dict(QUICK, total_iter=1000, eval_steps=250),
+    "small": dict(QUICK, total_iter=1800, eval_steps=450, rotation=0.7, scale=0.2, shortest=0.8, label_smoothing=0.1),
     "pyskl": dict(epochs=16, repeat=5, batch_size=128, lr=0.1, weight_decay=5e-4),
 }
 
@@ -325,7 +314,7 @@ def read_annotations(path: str) -> Record:
     """A PYSKL pickle, or one clip as .npy -> {"annotations", "split"}, each annotation with its "id"."""
     if path.endswith(".npy"):
         try:
-            data = [{"keypoint": np.load(io.BytesIO(common.read_bytes(path))), "frame_dir": path}]
+            data = [{"keypoint": np.load(io.BytesIO(Path(path).read_bytes())), "frame_dir": path}]
         except (ValueError, EOFError):
             raise UserError(f"{path}: not a plain numpy array; save (M, T, V, C) numbers with np.save") from None
     else:
@@ -628,7 +617,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         spatial, temporal = (getattr(self, name) for name in self.names)
         y = F.dropout(temporal(spatial(x)), self.dropout, self.training)
-        return (y if self.residual is None else y + self.residual(x)).relu_()
+        return y.relu() if self.residual is None else (y + self.residual(x)).relu_()
 
 
 class Recognizer(nn.Module):
@@ -962,7 +951,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 # ---------------------------------------------------------------- main
 
 
-@common.command
+@common.command()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     with common.Run(args) as run:

@@ -1,0 +1,68 @@
+"""Runs a script with something going wrong at an exact moment: FAULT=WHERE:NTH:WHAT[:RANK] faults.py TASK FLAGS...
+
+WHERE is `update`, `validation` (a batch of it), `write` (a checkpoint is half written) or `rename` (of one).
+WHAT is a signal for this process, or with "all-" in front for its process group. It happens once in a folder.
+"""
+
+import importlib
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import common
+
+WHERE, NTH, WHAT, RANK = (*os.environ.get("FAULT", "nowhere:0:").split(":"), "0")[:4]
+calls = itertools.count(1)
+
+
+def due(where):
+    rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0"))
+    return where == WHERE and rank == RANK and next(calls) == int(NTH) and not os.path.exists("struck")
+
+
+def strike():
+    Path("struck").touch()
+    os.kill(0 if WHAT.startswith("all-") else os.getpid(), getattr(signal, WHAT.removeprefix("all-")))
+
+
+def update(run, *args, real=common.Run.update, **terms):
+    if due("update"):
+        strike()
+    return real(run, *args, **terms)
+
+
+def eval_batches(run, *args, real=common.Run.eval_batches, **options):
+    for batch in real(run, *args, **options):
+        if due("validation"):
+            strike()
+        yield batch
+
+
+def write_file(path, data, *rest, real=common.write_file):
+    if path.suffix == ".pth" and due("write"):
+        path.with_name(path.name + ".partial").write_bytes(data[: len(data) // 2])
+        strike()
+    real(path, data, *rest)
+
+
+def replace(source, target, real=os.replace):
+    real(source, target)
+    if str(target).endswith(".pth") and due("rename"):
+        strike()
+
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method(os.environ.get("START_METHOD"))
+    common.Run.update, common.Run.eval_batches, common.write_file, os.replace = (
+        update,
+        eval_batches,
+        write_file,
+        replace,
+    )
+    if "RANK" not in os.environ or os.environ["RANK"] == RANK:  # one rank's clock decides for all
+        common.SAVE_SECONDS = float(os.environ.get("SAVE_SECONDS", common.SAVE_SECONDS))
+    importlib.import_module(f"train_{sys.argv[1]}").main(sys.argv[2:])

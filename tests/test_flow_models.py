@@ -1,0 +1,188 @@
+"""train_flow.py's models, loss and metrics against RAFT's outputs."""
+
+import sys
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    GOLDEN,
+    ROOT,
+    assert_same_gradients,
+    call,
+    python,
+    read_json,
+    real_data,
+    refused,
+    with_golden_weights,
+)
+
+import train_flow as tf
+from tools import convert_torchvision_raft, flow_submission
+
+
+@pytest.mark.parametrize("name", tf.MODELS)
+@torch.no_grad()
+def test_models_and_warm_start(name):
+    golden = np.load(GOLDEN / f"flow/{name}.npz")
+    model = with_golden_weights(tf.RAFT(**tf.MODELS[name]), golden).to(memory_format=torch.channels_last)
+    frames = torch.from_numpy(golden["input"]).float().split(1)
+    output = model(*frames, iters=4)
+    np.testing.assert_allclose(output["flows"][-1][0], golden["output"], atol=2e-3)
+    np.testing.assert_allclose(output["coarse"][0], golden["output_low"], atol=2e-3)
+    np.testing.assert_allclose(model(*frames, 4, output["coarse"])["coarse"][0], golden["output_warm_low"], atol=2e-3)
+    (last,) = model(*frames, iters=4, last_only=True)["flows"]
+    assert torch.equal(last, output["flows"][-1])
+
+
+@pytest.mark.parametrize("name", tf.MODELS)
+def test_torchvision_checkpoints_convert(name, capsys):
+    golden = np.load(GOLDEN / f"flow/{name}.npz")
+    state = with_golden_weights(tf.RAFT(**tf.MODELS[name]), golden).state_dict()
+    table = (line.split("\t") for line in (GOLDEN / f"flow/torchvision_keys_{name}.tsv").read_text().splitlines())
+    torch.save({"model": {theirs: state[ours] for theirs, ours in table}}, "theirs.pth")
+    assert "convert_torchvision_raft.py" in refused(capsys, "flow", "--test", "--checkpoint", "theirs.pth")
+    convert_torchvision_raft.main(["theirs.pth", "ours.pth"])
+    torch.testing.assert_close(tf.load_model("ours.pth").state_dict(), state, rtol=0, atol=0)
+
+
+def test_loss_and_training_epe():
+    golden = np.load(GOLDEN / "flow/raft.npz")
+    batch = {
+        "flow": torch.from_numpy(golden["loss_gt"]).permute(0, 2, 3, 1),
+        "valid": torch.from_numpy(golden["loss_valid"]) >= 0.5,
+    }
+    args = tf.parse_args(
+        ["--stage", "chairs", "--gamma", str(golden["loss_gamma"]), "--loss", "L1Loss", "--loss_weights", "2"]
+    )
+    loss, terms = tf.compute_loss({"flows": list(torch.from_numpy(golden["loss_preds"]))}, batch, args)
+    expected = [2 * golden["loss_value"], golden["loss_value"], golden["loss_metrics"][0]]
+    np.testing.assert_allclose([loss, terms["l1"], terms["epe"]], expected, rtol=1e-5)
+
+
+def test_matching_loss_is_least_at_the_true_match():
+    first = 3 * torch.randn(1, 64, 6, 6)
+    output, mask = {"features": torch.cat([first, first.roll(1, 3)])}, torch.ones(1, 1, 48, 48)
+    right = torch.tensor([8.0, 0]).view(1, 2, 1, 1) * mask
+    assert tf.matching_loss(output, right, mask, 1) < 0.01 and tf.matching_loss(output, right.flip(1), mask, 1) > 10
+
+
+@pytest.mark.parametrize("small", [False, True])
+def test_gru_with_the_context_computed_once_equals_the_plain_one(small):
+    gru, (hidden, context, motion) = tf.GRU(4, 12, small), torch.randn(2, 12, 6, 7).split([4, 3, 5], 1)
+    fast = gru(hidden, motion, gru.prepare(context))
+    for suffix in gru.kernels:
+        z, r = (getattr(gru, f"conv{gate}{suffix}")(torch.cat([hidden, context, motion], 1)).sigmoid() for gate in "zr")
+        hidden = (1 - z) * hidden + z * getattr(gru, f"convq{suffix}")(
+            torch.cat([r * hidden, context, motion], 1)
+        ).tanh()
+    assert_same_gradients(gru, fast.square().sum(), hidden.square().sum())
+
+
+@pytest.mark.parametrize("spread", [2, 100])
+def test_lookup_by_tiles_equals_the_whole_volume(spread):
+    first, second = torch.randn(2, 2, 8, 30, 27)
+    targets = tf.pixel_grid(first) + spread * torch.randn(2, 30, 27, 2) + spread
+    tiled, whole = (tf.Correlation(first, second, 4, 3, tiled)(targets) for tiled in (True, False))
+    torch.testing.assert_close(tiled, whole, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (7, 90), (64, 64), (101, 35)])
+@pytest.mark.parametrize("small", [False, True])
+def test_frames_of_any_size_give_finite_flow(size, small):
+    flow = tf.RAFT(small).eval()(*255 * torch.rand(2, 1, 3, *size), iters=2)["flows"][-1]
+    assert flow.shape == (1, 2, *size) and flow.isfinite().all()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory as Linux reports it")
+def test_1440p_frames_fit_in_4_gib():
+    torch.save(tf.RAFT().state_dict(), "raft.pth")
+    frames = tf.GeneratedPairs(range(1), (1440, 2560))[0]["frames"]
+    for name, frame in zip(("a.jpg", "b.jpg"), frames, strict=True):
+        tf.cv2.imwrite(name, frame)
+    flags = "--checkpoint raft.pth --iters 2 --predict a.jpg b.jpg --work_dir out --device cpu".split()
+    code = f"import train_flow; train_flow.main({flags}); print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    assert int(python("-c", code, env={"PYTHONPATH": str(ROOT)}).split()[-1]) < 4 * 2**20
+    assert tf.read_flow("out/predictions/000000_a.flo")[1].all()
+
+
+def test_metrics_follow_their_definitions():
+    truth = np.array([[[100.0, 0], [0, 10], [0, 0], [0, 0]]])
+    flow = truth + [[[4, 0], [0, 4], [0.5, 0], [99, 99]]]  # 4 px is an outlier only for the shorter vector
+    one, other = (
+        tf.count_errors(flow, truth, np.array([[1, 1, 1, 0]], bool)),
+        tf.count_errors(flow, truth, np.array([[0, 0, 1, 0]], bool)),
+    )
+    figures = tf.flow_metrics(np.stack([one, other, 0 * one]))
+    expected = dict(samples=3, epe=(8.5 / 3 + 0.5) / 2, zero_epe=110 / 6, fl_all=25, px1=50, px3=50, px5=100)
+    assert figures == pytest.approx(expected)
+    assert tf.flow_metrics(0 * one[None])["epe"] is None
+
+
+def test_colour_wheel():
+    colours = tf.colour_flow(np.array([[[1.0, 0], [0, 1], [-1, 0], [0, -1], [0, 0]]]), 1)[0, :, ::-1]
+    np.testing.assert_allclose(
+        colours, [(255, 0, 0), (255, 229, 0), (0, 209, 255), (88, 0, 255), (255, 255, 255)], atol=1
+    )
+
+
+def test_warm_start_carries_vectors_to_where_they_point():
+    coarse = torch.zeros(1, 2, 5, 9)
+    coarse[0, 0, 2, :] = 1
+    coarse[0, 0, 2, 2] = 1.25
+    assert flow_submission.project_forward(coarse)[0, 0, 2, 2:5].tolist() == [1, 1.25, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("folder", "expected"),
+    [
+        ("Middlebury", {"middlebury": (0.3636, 3.8480)}),
+        ("Sintel", {"sintel_clean": (2.0763, 17.4865), "sintel_final": (2.3516, 17.4865)}),
+        ("KITTI", {"kitti": (7.5489, 51.010)}),
+        ("KITTI2012", {"kitti2012": (0.2842, 2.840)}),
+        ("FlyingChairs_release", {"chairs": (1.8488, 5.2796)}),
+    ],
+)
+def test_raft_small_scores_what_it_scores_in_the_original(folder, expected, tmp_path):
+    weights = real_data("flow/models/raft-small.pth")
+    call("flow", "--test", "--checkpoint", weights, "--data", real_data(f"flow/{folder}"), "--work_dir", ".")
+    found = {name: (figures["epe"], figures["zero_epe"]) for name, figures in read_json(tmp_path / "test.json").items()}
+    assert found == {name: pytest.approx(values, abs=0.002) for name, values in expected.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("frames", "truth", "expected"),
+    [
+        (
+            "KITTI2012/training/image_0/000045_1{}.png",
+            "KITTI2012/training/flow_noc/000045_10.png",
+            (0.7895, 4.98, 86.98),
+        ),
+        ("KITTI2012/training/image_0/000157_1{}.png", "KITTI2012/training/flow_noc/000157_10.png", (0.2824, 0, 98.23)),
+        (
+            "FlyingChairs_release/data/00001_img{1}.ppm",
+            "FlyingChairs_release/data/00001_flow.flo",
+            (2.7311, 17.72, 69.98),
+        ),
+        (
+            "FlyingChairs_release/data/00002_img{1}.ppm",
+            "FlyingChairs_release/data/00002_flow.flo",
+            (0.9665, 3.83, 88.13),
+        ),
+    ],
+)
+def test_single_pairs_score_what_they_score_in_the_original(frames, truth, expected):
+    root = real_data("flow")
+    pair = (*(str(root / frames.format(i, i + 1)) for i in (0, 1)), str(root / truth))
+    name, args = (
+        frames[:5].lower().replace("flyin", "chairs"),
+        tf.parse_args(["--test", "--checkpoint", str(root / "models/raft-small.pth")]),
+    )
+    with tf.common.Run(args) as run:
+        run.prepare(model := tf.RAFT(small=True))
+        figures = tf.evaluate(run, model, {name: tf.Pairs({name: [pair]})})[name]
+    assert figures["epe"] == pytest.approx(expected[0], abs=0.005)
+    assert (figures["fl_all"], figures["px1"]) == pytest.approx(expected[1:], abs=0.05)

@@ -1,0 +1,49 @@
+"""Fuse the scores.npz that train_skeleton.py's tests of several streams wrote. Clips are matched by id.
+
+python tools/fuse_scores.py runs/j runs/b                                      # 1:1
+python tools/fuse_scores.py runs/j runs/b runs/jm runs/bm --weights 2 2 1 1
+"""
+
+import argparse
+import json
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import common
+from train_skeleton import class_metrics
+
+
+def read_scores(path: Path) -> list[np.ndarray]:
+    """Ids, labels and scores, sorted by id."""
+    try:
+        with np.load(path / "scores.npz" if path.is_dir() else path) as file:
+            order = np.argsort(file["ids"], kind="stable")
+            return [file[name][order] for name in ("ids", "labels", "scores")]
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+        raise common.UserError(f"{path} is no scores.npz; train_skeleton.py --test writes one") from None
+
+
+@common.command()
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", nargs="+", type=Path, help="run folders, or score files")
+    parser.add_argument("--weights", nargs="+", type=common.AMOUNT, help="one a run; otherwise equal")
+    args = parser.parse_args(argv)
+    weights, streams = args.weights or [1] * len(args.runs), [read_scores(path) for path in args.runs]
+    if len(weights) != len(streams):
+        raise common.UserError(f"--weights has {len(weights)} values for {len(streams)} runs; give one a run")
+    ids, labels, first = streams[0]
+    fused = np.zeros(first.shape)
+    for path, weight, (own_ids, own_labels, scores) in zip(args.runs, weights, streams, strict=True):
+        if not (np.array_equal(ids, own_ids) and np.array_equal(labels, own_labels) and scores.shape == first.shape):
+            raise common.UserError(f"{path} scored other clips or classes than {args.runs[0]}; test both on one split")
+        fused += weight * scores
+    print(json.dumps(class_metrics(fused, labels)))
+
+
+if __name__ == "__main__":
+    main()
