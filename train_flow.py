@@ -371,6 +371,20 @@ class Pairs(torch.utils.data.Dataset):
         return {"frames": images, "flow": flow, "valid": valid}
 
 
+def generate_texture(rng: np.random.Generator, h: int, w: int) -> np.ndarray:
+    """Noise at every scale, as in photographs: of any colour, from nearly flat to harsh, some with edges or stripes."""
+    noise, roughness = rng.standard_normal((2, 2), np.float32), rng.uniform(0.5, 1.2)
+    for octave in range(int(math.log2(max(h, w))) - rng.integers(1, 3)):
+        noise = cv2.pyrUp(noise)
+        noise += roughness**octave * rng.standard_normal(noise.shape, np.float32)
+    noise = cv2.resize((noise - noise.mean()) / noise.std(), (w, h), interpolation=cv2.INTER_CUBIC)
+    ramp = np.add.outer(*(rng.normal(0, 0.4) * np.arange(side, dtype=np.float32) for side in (h, w)))
+    patterns = [noise, np.tanh(8 * (noise - rng.normal())), np.sin(ramp + noise)]
+    strengths = 2 ** rng.uniform(1, 5.5, 3) * (rng.random(3) < (1, 0.5, 0.25))
+    colours = np.column_stack([strengths * rng.normal(1, 0.4, (3, 3)), rng.uniform(15, 230, 3)])
+    return cv2.transform(cv2.merge(patterns), colours).clip(0, 255).astype(np.uint8)
+
+
 class GeneratedPairs(torch.utils.data.Dataset):
     """The data of `demo` and `small`: layers of texture, each with its own affine motion, so the flow is exact."""
 
@@ -385,12 +399,7 @@ class GeneratedPairs(torch.utils.data.Dataset):
         frames, flow = np.zeros((2, h, w, 3), np.uint8), np.zeros((h, w, 2), np.float32)
         points, speed = np.dstack(np.meshgrid(np.arange(w), np.arange(h))).astype(np.float32), rng.uniform(1, 8)
         for layer in range(rng.integers(2, 5)):
-            texture, roughness = rng.normal(0, 1, (2, 2, 3)).astype(np.float32), rng.uniform(0.6, 1.1)
-            for octave in range(int(math.log2(max(h, w))) - 2):  # noise at every scale, as in photographs
-                texture = cv2.pyrUp(texture)
-                texture += roughness**octave * rng.standard_normal((*texture.shape[:2], 1), np.float32)
-            texture = cv2.resize(texture * (rng.uniform(10, 50) / texture.std()), (w, h), interpolation=cv2.INTER_CUBIC)
-            texture = (texture + rng.uniform(60, 190)).clip(0, 255).astype(np.uint8)
+            texture = generate_texture(rng, h, w)
             centre, mask = rng.uniform(0, (w, h)), np.full((h, w), layer == 0, np.uint8)
             corners = centre + rng.normal(0, 0.2 * min(h, w), (6, 2))
             cv2.fillConvexPoly(mask, cv2.convexHull(corners.astype(np.int32)), 1)
@@ -402,6 +411,9 @@ class GeneratedPairs(torch.utils.data.Dataset):
                 cv2.warpAffine(a, np.eye(2, 3) + motion, (w, h), borderMode=cv2.BORDER_REFLECT) for a in (texture, mask)
             ]
             cv2.copyTo(moved[0], moved[1], frames[1])
+        frames = cv2.add(frames.reshape(-1, w), rng.integers(0, rng.integers(1, 5), (6 * h, w), np.uint8)).reshape(
+            frames.shape
+        )
         return {"frames": frames, "flow": flow, "valid": np.ones((h, w), bool)}
 
 
@@ -599,8 +611,9 @@ class RAFT(nn.Module):
     Fewer correlation `levels`, and an update block `thin` times narrower, make it quick to train on a CPU.
     """
 
-    def __init__(self, small: bool = False, levels: int = 4, thin: int = 1) -> None:
+    def __init__(self, small: bool = False, levels: int = 4, thin: int = 1, cosine: bool = False) -> None:
         super().__init__()
+        self.cosine = cosine
         widths = (96, 64, 80, 128) if small else (128, 128, 126, 256)
         self.hidden, context, motion, head = (width // thin for width in widths)
         self.small, self.levels, self.radius = small, levels, 3 if small else 4
@@ -635,6 +648,8 @@ class RAFT(nn.Module):
             frames = F.pad(frames, (across // 2, across - across // 2, down // 2, down - down // 2), "replicate")
         tiled = not torch.is_grad_enabled() and 4 * n * (height * width // 64) ** 2 > VOLUME_BYTES
         features = torch.cat([self.fnet(part) for part in frames.chunk(2 if tiled else 1)]).float()
+        if self.cosine:
+            features = F.normalize(features) * features.shape[1] ** 0.5
         context = self.cnet(frames[:n])
         block, hidden = self.update_block, context[:, : self.hidden].tanh()
         terms, grid = block.gru.prepare(context[:, self.hidden :].relu()), pixel_grid(hidden)

@@ -671,6 +671,14 @@ class Recognizer(nn.Module):
         nn.init.normal_(self.cls_head.fc_cls.weight, std=0.01)
         nn.init.zeros_(self.cls_head.fc_cls.bias)
 
+    @staticmethod
+    def distinct_persons(clips: Tensor) -> tuple[list[int], list[int]]:
+        """Of the N M persons, those present and one absent one a slot; and for each person, its place among these."""
+        present, firsts = clips.flatten(2).ne(0).any(2).flatten().tolist(), dict[int, int]()
+        twins = [i if there else firsts.setdefault(i % clips.shape[1], i) for i, there in enumerate(present)]
+        distinct, spread = np.unique(twins, return_inverse=True)
+        return distinct.tolist(), spread.tolist()
+
     def forward(self, clips: Tensor, share_absent: bool = False) -> Tensor:
         """`share_absent` is for eval mode, where an all-zero person's features depend only on the slot."""
         n, m, t, v, c = clips.shape
@@ -678,13 +686,11 @@ class Recognizer(nn.Module):
         x = data_bn(clips.permute(0, 1, 3, 4, 2).reshape(-1, data_bn.num_features, t))
         x = x.view(n * m, v, c, t).permute(0, 3, 1, 2).contiguous()  # (N M, T, V, C)
         if share_absent:
-            present, firsts = clips.flatten(2).ne(0).any(2).flatten().tolist(), dict[int, int]()
-            twins = [i if there else firsts.setdefault(i % m, i) for i, there in enumerate(present)]
-            distinct, spread = np.unique(twins, return_inverse=True)
-            x = x[distinct.tolist()]
+            distinct, spread = self.distinct_persons(clips)
+            x = x[distinct]
         x = self.backbone[self.blocks_name](x.permute(0, 3, 1, 2)).mean((2, 3))
         if share_absent:
-            x = x[spread.tolist()]
+            x = x[spread]
         return self.cls_head.fc_cls(F.dropout(x.view(n, m, -1).mean(1), self.dropout, self.training))
 
 

@@ -1,0 +1,40 @@
+# `make demo` and `make test` set up .venv by themselves.
+PYTHON ?= python3
+SCRIPT ?= train_flow.py
+# The stand-in npu of the tests needs this release. For another: make demo TORCH=torch
+TORCH ?= torch==2.13.0
+BIN = .venv/bin
+PYTEST = $(BIN)/pytest --numprocesses 2 -q -rs
+
+.PHONY: demo test test-slow test-slurm lint
+
+demo: .venv/installed
+	$(BIN)/python $(SCRIPT)
+	@echo "The pictures:" && ls work_dirs/*demo*/preview.png
+
+test: .venv/installed-tests
+	$(PYTEST) -m "not slow and not slurm"
+
+test-slow: .venv/installed-tests
+	$(PYTEST) -m slow
+
+test-slurm: .venv/installed-tests
+	bash tests/standins/with_slurm.sh $(BIN)/pytest -q -rs -m slurm
+
+lint: .venv/installed-tests
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+.venv/installed: requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" -r requirements.txt
+	@$(BIN)/python -c "import cv2" 2> /dev/null || { \
+		echo "opencv-python cannot be imported (no libGL?): swapping in the headless build"; \
+		$(BIN)/pip uninstall --quiet --yes opencv-python opencv-python-headless && \
+		$(BIN)/pip install --quiet opencv-python-headless; }
+	@touch $@
+
+.venv/installed-tests: .venv/installed tests/requirements.txt
+	$(BIN)/pip install --quiet -r tests/requirements.txt
+	@touch $@

@@ -1,0 +1,149 @@
+"""The command line, and the commands in the docs."""
+
+import importlib
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, TASKS, call, refused
+from torch.distributed.run import get_args_parser
+
+import common
+import train_cls
+import train_flow
+import train_pose
+
+
+def help_of(task, capsys):
+    with pytest.raises(SystemExit):
+        call(task, "--help")
+    return capsys.readouterr().out
+
+
+def test_precedence_and_spellings():
+    args = train_flow.parse_args(
+        "--stage kitti --batch-size=4 --epoch 3 --wdecay 0.5 --gpus 0 1 -launcher none".split()
+    )
+    assert (args.lr, args.batch_size, args.epochs, args.total_iter, args.weight_decay) == (1e-4, 4, 3, None, 0.5)
+    assert args.gpus == [0, 1] and train_flow.parse_args(["--gpus", "-1", "--eval_feq", "2"]).eval_steps is None
+    assert [train_pose.parse_args(flags).recipe for flags in ([], ["--data", "x"], ["multi_pose"])] == [
+        "demo",
+        "coco",
+        "coco",
+    ]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--lr fast", "--batch_size 0", "--no_such 1", "--epochs 1 --total_iter 1", "--lr nan", "--model vit"]
+)
+@pytest.mark.parametrize("task", TASKS)
+def test_a_wrong_flag_is_named(task, flags, capsys):
+    assert flags.split()[0] in refused(capsys, task, *flags.split())
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_only_demo_and_small_use_generated_data(task, capsys):
+    recipe = list(importlib.import_module(f"train_{task}").RECIPES)[2]
+    assert "--data" in refused(capsys, task, "-n", recipe)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_help_is_complete_and_no_flag_clashes_with_torchrun(task, capsys):
+    text = help_of(task, capsys)
+    assert all(
+        part in text for part in ("run folder:", "(default: ", "recipes:\n  demo", f"examples:\npython train_{task}.py")
+    )
+    for flag in set(re.findall(r"(?<![\w-])--?[a-zA-Z]\w*", text.split("recipes:")[0])) - {"-h", "--help"}:
+        assert get_args_parser().parse_args(["script.py", flag]).training_script_args == [flag]
+
+
+def documented_commands():
+    texts = [path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.*[dh]"))]
+    texts += [path.read_text().split('"""')[1] for path in (*ROOT.glob("train_*.py"), *ROOT.glob("tools/*.py"))]
+    pattern = r"(?:python|torchrun|sbatch|srun)\b[^`\n|]*? (?:plainvision\.)?(train_[a-z]+|tools/\w+|benchmarks/\w+)(?:\.py)?\b([^`\n|;&]*)"
+    found = re.findall(pattern, "\n".join(texts).replace("\\\n", " "))
+    return sorted({(name, flags.split(" #")[0].strip()) for name, flags in found if name != "train_seg"})
+
+
+@pytest.mark.parametrize(("name", "flags"), documented_commands())
+def test_documented_commands_parse(name, flags, monkeypatch):
+    class Parsed(Exception):
+        pass
+
+    def stop(*_):
+        raise Parsed
+
+    def parse_and_stop(parser, argv=None, real=common.argparse.ArgumentParser.parse_args):
+        real(parser, argv)
+        stop()
+
+    monkeypatch.setattr(common.Run, "__init__", stop)
+    monkeypatch.setattr(common.argparse.ArgumentParser, "parse_args", parse_and_stop)
+    for module in ("train_skeleton", "train_cls"):  # the configs that the docs name are the originals'
+        monkeypatch.setattr(f"{module}.read_config", lambda *_: {"max_cards": 1})
+    Path("datasets/Sintel/test").mkdir(parents=True)
+    Path("datasets/KITTI/testing/image_2").mkdir(parents=True)
+    with pytest.raises(Parsed):
+        importlib.import_module(name.replace("/", ".")).main(shlex.split(flags.replace("$rank", "0")))
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """Pretends that there are four CUDA cards, and gives the device that a command would take."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+
+    def chosen(*flags):
+        def stop(*values):
+            raise StopIteration(values[-1])
+
+        monkeypatch.setattr(common, "_tune_device", stop)
+        monkeypatch.setattr(common, "_spawn", stop)
+        with pytest.raises(StopIteration) as stopped:
+            common.Run(train_flow.parse_args(flags))
+        return str(stopped.value.value)
+
+    return chosen
+
+
+def test_ranks_are_dealt_round_the_listed_cards(cards, monkeypatch):
+    assert [cards(), cards("--gpus", "2"), cards("--gpus", "1,3"), cards("--gpus", "-1")] == [
+        "cuda:0",
+        "cuda:2",
+        "2",
+        "4",
+    ]
+    assert cards("--distributed", "dp") == "4"
+    assert cards("--world_size", "2", "--local_rank", "1", "--gpus", "2,3") == "cuda:3"
+    for rank in range(8):
+        for name, value in dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=8).items():
+            monkeypatch.setenv(name, str(value))
+        assert cards("--gpus", "0,1") == f"cuda:{rank % 2}"
+    with pytest.raises(common.UserError, match="visible"):
+        cards("--gpus", "7")
+
+
+@pytest.mark.skipif(
+    torch.cuda.is_available() or torch.backends.mps.is_available(), reason="needs a machine with no GPU"
+)
+def test_an_absent_device_is_never_replaced_by_the_cpu(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    assert "--device cpu" in refused(capsys, "flow", "--gpus", "0,1")
+    assert "--device cpu" in refused(capsys, "cls", "--device", "gpu")
+    assert "pip install torch_npu" in refused(capsys, "pose", "--device", "npu")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"), [("gpu[03-05,9],big1", "gpu03"), ("a1,b[2-3]", "a1"), ("r[1-2]n[07,09]", "r1n07")]
+)
+def test_slurm_across_nodes_meets_at_the_first_node(nodes, first, monkeypatch):
+    values = dict(
+        STEP_NUM_TASKS=4, STEP_NUM_NODES=2, STEP_NODELIST=nodes, JOB_ID=123456, STEP_ID=0, PROCID=3, LOCALID=1
+    )
+    for name, value in values.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert common._find_rank(train_cls.parse_args([])) == (3, 4, 1, f"tcp://{first}:18456")
+    assert common._find_rank(train_cls.parse_args(["--launcher", "none"])) is None
