@@ -201,20 +201,20 @@ COUNT, NATURAL, AMOUNT, SHARE = number(int, 1), number(int), number(float), numb
 class Parser(argparse.ArgumentParser):
     """The flags of all scripts. Those in the groups data, model and training identify a run; the others may change."""
 
-    def __init__(self, task: str, doc: str | None, recipes: dict[str, Record]) -> None:
+    def __init__(self, task: str, doc: str | None, recipes: dict[str, Record], models: Iterable[str] = ()) -> None:
         about, _, examples = (doc or "").partition("\n\n")
         table = "".join(f"  {name}: {_as_text(values)}\n" for name, values in recipes.items())
-        super().__init__(usage="%(prog)s [flags]", description=about, allow_abbrev=False)
-        self.epilog, self.formatter_class = (
-            f"recipes:\n{table}\nexamples:\n{examples}",
-            argparse.RawDescriptionHelpFormatter,
+        super().__init__(
+            usage="%(prog)s [flags]", description=about, epilog=f"recipes:\n{table}\nexamples:\n{examples}"
         )
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
         self.task, self.recipes, self.section = task, recipes, functools.cache(self.add_argument_group)
         # for scripts to set: how many cards to take when --gpus does not say, and more epochs to keep
         self.defaults: Record = {"max_cards": 1, "keep_epochs": []}
         self.group_of: dict[str, str] = {}
         self.group("data")("--data", "the data set; its layout is recognised")
-        self.group("model")("--model", "architecture; read from the checkpoint where that tells")
+        self.models = {re.sub(r"[-_.]", "", name): name for name in models}  # RegNetY-1.6GF is regnety_1.6gf
+        self.group("model")("--model", f"read from the checkpoint where that tells: {', '.join(models)}")
         add = self.group("training")
         add("--recipe", "a table of flag values, listed below", None, list(recipes), "-n")
         add("--checkpoint", "weights to start from, test or predict with: a file, a URL or hf:owner/name")
@@ -269,11 +269,9 @@ class Parser(argparse.ArgumentParser):
         """A function add(flag, help, default, type or choices, aliases...) for the group `title`."""
 
         def add(flag: str, text: str, default: Any = None, kind: Any = str, *aliases: str, **more: Any) -> None:
-            typing = (
-                {"action": "store_true"} if default is False else {"choices" if type(kind) is list else "type": kind}
-            )
+            how = {"action": "store_true"} if default is False else {"choices" if type(kind) is list else "type": kind}
             text += f" (default: {default})" if default else ""
-            action = self.section(title).add_argument(flag, *aliases, help=text, default=None, **typing | more)
+            action = self.section(title).add_argument(flag, *aliases, help=text, default=None, **how | more)
             self.settings(title, **{action.dest: default})
 
         return add
@@ -300,10 +298,15 @@ class Parser(argparse.ArgumentParser):
                 words[-1] += f",{word}"
             else:
                 words.append(re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), word))
+            if word.startswith("--") and words[-1].split("=")[0] not in self._option_string_actions:
+                self.error(f"{word} is not a flag of this script")
         given = {name: v for name, v in vars(self.parse_intermixed_args(words)).items() if v not in (None, [])}
         for one, other in (("epochs", "total_iter"), ("test", "predict")):
             if one in given and other in given:
                 self.error(f"give --{one} or --{other}, not both")
+        if name := given.get("model"):
+            unknown = f"--model {name} is not supported: choose among {', '.join(self.models.values())}"
+            given["model"] = self.models.get(re.sub(r"[-_.]", "", name.lower())) or self.error(unknown)
         return given
 
     def resolve(self, typed: Record, standard: str, config: Record | None = None) -> Args:
@@ -440,6 +443,9 @@ class Packed:
     def __len__(self) -> int:
         return len(self.ends) - 1
 
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
     def __getitem__(self, index: int) -> Any:
         ends = self.ends.numpy()
         return pickle.loads(self.data.numpy()[ends[index] : ends[index + 1]].data)
@@ -467,7 +473,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module}.{name}".replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
         array = np.zeros(1)
-        allowed = {f"builtins.{kind.__name__}": kind for kind in (bytes, set, list, dict, int, range)} | {
+        allowed: Record = {f"builtins.{kind.__name__}": kind for kind in (bytes, set, list, dict, int, range)} | {
             "numpy.ndarray": np.ndarray,
             "numpy.dtype": np.dtype,
             "numpy.core.multiarray._reconstruct": array.__reduce__()[0],
@@ -827,7 +833,7 @@ def _load(dataset: Any, jobs: Iterable[Any], workers: int, device: torch.device)
     with contextlib.ExitStack() as restore:
         if mask:
             restore.callback(mask, signal.SIG_SETMASK, mask(signal.SIG_BLOCK, STOP_SIGNALS))
-        source = iter(loader)
+        source: Any = iter(loader)
     stream = torch.cuda.Stream() if device.type == "cuda" else None
 
     def to_device(tensor: Tensor) -> Tensor:
@@ -837,16 +843,21 @@ def _load(dataset: Any, jobs: Iterable[Any], workers: int, device: torch.device)
             tensor.record_stream(torch.cuda.current_stream())
         return tensor
 
-    ready = None
-    for batches in itertools.chain(source, [[]]):
-        if isinstance(batches, Exception):
-            raise batches
-        if stream:  # for the last job's copy; the next one then overlaps that job's step
-            torch.cuda.current_stream().wait_stream(stream)
-        ahead = [_map_tensors(to_device, batch) for batch in batches]
-        if ready:
-            yield ready
-        ready = ahead
+    try:
+        ready = None
+        for batches in itertools.chain[Any](source, [[]]):
+            if isinstance(batches, Exception):
+                raise batches
+            if stream:  # for the last job's copy; the next one then overlaps that job's step
+                torch.cuda.current_stream().wait_stream(stream)
+            ahead = [_map_tensors(to_device, batch) for batch in batches]
+            if ready:
+                yield ready
+            ready = ahead
+    finally:  # the workers ignore the SIGTERM with which Python would end them
+        for worker in getattr(source, "_workers", ()):
+            source._shutdown_workers()
+            worker.kill()
 
 
 # ---------------------------------------------------------------- the run
@@ -859,13 +870,13 @@ class Run:
         self.args, self.training = args, not (args.test or args.predict)
         self.step = self._validated = 0  # updates done; and done at the last validation
         self._script = Path(sys._getframe(1).f_code.co_filename)
-        self._window: list[Record] = []  # the losses of each update since the last line of metrics.jsonl
+        self._window: list[tuple[float, Record]] = []  # weights and losses since the last line of metrics.jsonl
         self._unread: list[Any] = []  # the same while they are still on the device
         self._modules: Record = {}
         self._join()
         self.dir = self._find_folder()
         with contextlib.ExitStack() as self._exits:
-            opened = self.from_rank_0(self._open_folder) if needs_weights else (None, {})
+            opened: Any = self.from_rank_0(self._open_folder) if needs_weights else (None, {})
             self.checkpoint, self._saved = opened  # the weights to load, if any; the run to continue, if any
             self._settle_flags()
             self._choose()
@@ -899,7 +910,9 @@ class Run:
         self.device = torch.device(kind, cards[local_rank % len(cards)]) if cards else torch.device("cpu")
         _tune_device(args, self.device)
         self._backend = init_distributed(self.device, self.rank, self.world, url) if self.world > 1 else ""
-        self._side = self._backend and dist.new_group(backend="gloo")  # for objects, which never wait for the device
+        self._side: Any = self._backend and dist.new_group(
+            backend="gloo"
+        )  # for objects, which never wait for the device
         if kind == "cuda" and self._backend == "gloo":
             log(f"warning: ranks share a card, so gloo replaces NCCL; faster: torchrun --nproc_per_node {len(cards)}")
         if kind == "cpu" and args.device == "auto" and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/davinci0"))):
@@ -930,7 +943,7 @@ class Run:
         if args.resume and args.checkpoint and not args.name and (beside / "metrics.jsonl").exists():
             return beside
         data, seed = args.data and Path(os.path.abspath(args.data)).stem, "seed" in args.typed and f"seed{args.seed}"
-        parts = (args.task, args.model, args.recipe or Path(args.config).stem, data, seed)
+        parts: Any = (args.task, args.model, args.recipe or Path(args.config).stem, data, seed)
         return Path(args.save_path, args.name or "_".join(filter(None, parts)))
 
     def _open_folder(self) -> tuple[Record | None, Record]:
@@ -1005,12 +1018,7 @@ class Run:
         if args.workers is None:  # on a CPU each worker takes a core from the model
             args.workers = min(8, cores // 6 if kind == "cpu" else max(1, cores - 1))
         threads = min(torch.get_num_threads(), 10**6 if "OMP_NUM_THREADS" in os.environ else cores - cores // 6)
-        self._chosen: Record = {
-            "device": kind,
-            "world": self.world,
-            "threads": threads,
-            "fused": kind in ("cpu", "cuda"),
-        }
+        self._chosen: Record = dict(device=kind, world=self.world, threads=threads, fused=kind in ("cpu", "cuda"))
         self._chosen["precision"] = "off" if args.use_fp32 else fastest if args.amp == "auto" else args.amp
         self._chosen["channels_last"] = kind == "cpu" or (kind == "cuda" and fastest == "bf16")  # Ampere and later
         if (old := self._saved.get("chosen", {})).get("device") == kind:
@@ -1026,19 +1034,15 @@ class Run:
         if self.checkpoint:
             load_weights(model, self.checkpoint, fresh if self.training and not self._saved else None)
         layout: Record = {"memory_format": torch.channels_last} if self._chosen["channels_last"] else {}
-        self._model, self._spec, size = (
-            model.to(self.device, **layout),
-            spec,
-            sum(map(Tensor.numel, model.parameters())),
-        )
+        self._model, self._spec = model.to(self.device, **layout), spec
+        size = sum(map(Tensor.numel, model.parameters()))
         processes = f"{self.world} processes over {self._backend}" if self.world > 1 else "1 process"
         log(f"model: {self.args.model or type(model).__name__}, {size:,} parameters")
         log(f"device: {self.device}, {processes}, {self._chosen['threads']} threads, {self.args.workers} workers")
-        # find_unused_parameters also fixes the order of the sums, which an exact resume on 3 or more ranks needs
-        distributed = self.training and self.world > 1
-        self._net: Any = (
-            nn.parallel.DistributedDataParallel(model, find_unused_parameters=True) if distributed else model
-        )
+        self._net: Any = model
+        if self.training and self.world > 1:
+            # the option also fixes the order of the sums, for an exact resume on 3 ranks; npu has run only without it
+            self._net = nn.parallel.DistributedDataParallel(model, find_unused_parameters=self.device.type != "npu")
         return torch.compile(self._net) if self.training and self.args.compile else self._net  # type: ignore
 
     def optimizer(self, kind: Any, params: Iterable[Any], **options: Any) -> torch.optim.Optimizer:
@@ -1189,10 +1193,10 @@ class Run:
                 factor, momentum = self._schedule(self.step)
                 for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
                     group["lr"] = peak * factor
-                    if momentum:
-                        group |= (
-                            {"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum}
-                        )
+                    if momentum and "betas" in group:
+                        group["betas"] = (momentum, group["betas"][1])
+                    elif momentum:
+                        group["momentum"] = momentum
                 for micro in range(args.accum):
                     asked, (batch,) = time.perf_counter(), next(source)
                     self._waited += time.perf_counter() - asked
@@ -1230,31 +1234,25 @@ class Run:
         return self._last_micro
 
     def _read_losses(self) -> None:
-        """The one place where training waits for the device. Sums go in a fixed order, so a resume repeats them."""
-        steps: Record = collections.defaultdict(collections.Counter)
+        """The one place where training waits for the device."""
         mine, self._unread = [(*row[:3], row[3].tolist()) for row in self._unread], []
-        for step, share, names, values in itertools.chain(*self._from_all(mine)):
+        for step, share, names, values in sorted(itertools.chain(*self._from_all(mine))):
             if not math.isfinite(values[0]):
                 raise UserError(f"the loss is {values[0]} at step {step + 1}, so {NOT_FINITE}")
-            steps[step].update({name: share * value for name, value in zip(names, values, strict=True)})
-        self._window += map(dict, steps.values())
+            self._window.append((share, dict(zip(names, values, strict=True))))
 
     def _log_window(self, bar: tqdm) -> None:
         self._read_losses()
-        figures = {name: sum(row.get(name, 0) for row in self._window) / len(self._window) for name in self._window[0]}
+        total, names = sum(share for share, _ in self._window), self._window[0][1]
+        figures = {name: sum(share * row.get(name, 0) for share, row in self._window) / total for name in names}
         figures["lr"] = self._optimizer.param_groups[0]["lr"]
         steps, seconds = self.step - self._clock[0], time.perf_counter() - self._clock[1]
         speed, waited = steps * self.batch_size / seconds, 100 * self._waited / seconds
         self._write_metrics("train", figures | {"samples_per_s": speed, "data_wait": waited})
-        status, left = (
-            f"{speed:.1f} samples/s  {waited:.0f}% data wait",
-            (self.total_steps - self.step) * seconds / steps,
-        )
+        status = f"{speed:.1f} samples/s  {waited:.0f}% data wait"
         bar.set_postfix_str(f"loss {figures['loss']:.4g}  {status}")
-        log(
-            f"step {self.step}/{self.total_steps}  {_as_text(figures)}  {status}  {bar.format_interval(left)} left",
-            bar.disable,
-        )
+        left = bar.format_interval((self.total_steps - self.step) * seconds / steps)
+        log(f"step {self.step}/{self.total_steps}  {_as_text(figures)}  {status}  {left} left", show=bool(bar.disable))
         self._window, self._clock, self._waited = [], (self.step, time.perf_counter()), 0.0
 
     def _write_metrics(self, split: str, figures: Record) -> None:

@@ -37,22 +37,13 @@ else:  # installed from the wheel
 
 QUICK = dict(model="resnet8", style="cifar", batch_size=64, lr=0.1, weight_decay=1e-3, warmup=100, amp="auto")
 PYCLS = dict(lr_policy="cos", precise_bn=8192, test_batch_size=100)
+IMAGENET_RUN = dict(PYCLS, epochs=100, batch_size=1024, lr=0.8, weight_decay=5e-5, warmup_epochs=5, lighting=0.1)
+CIFAR_RUN = dict(PYCLS, epochs=200, batch_size=128, lr=0.1, weight_decay=5e-4, precise_bn=1024, style="cifar")
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=600, eval_steps=150),
     "small": dict(QUICK, total_iter=2600, eval_steps=650, label_smoothing=0.1, weight_decay=2e-3),
-    "imagenet": dict(
-        PYCLS,
-        model="regnety_400mf",
-        epochs=100,
-        batch_size=1024,
-        lr=0.8,
-        weight_decay=5e-5,
-        warmup_epochs=5,
-        lighting=0.1,
-    ),
-    "cifar10": dict(
-        PYCLS, model="resnet56", style="cifar", epochs=200, batch_size=128, lr=0.1, weight_decay=5e-4, precise_bn=1024
-    ),
+    "imagenet": dict(IMAGENET_RUN, model="regnety_400mf"),
+    "cifar10": dict(CIFAR_RUN, model="resnet56"),
     "finetune": dict(epochs=10, batch_size=32, lr=0.01, weight_decay=1e-4, warmup=20),
 }
 
@@ -109,9 +100,8 @@ def random_shift(image: np.ndarray, style: Record) -> np.ndarray:
     size, pad = len(image), max(1, len(image) // 8)
     colour = [255 * value for value in style["mean"][::-1]]
     top, left = np.random.randint(2 * pad, size=2)
-    return cv2.copyMakeBorder(image, pad, pad, pad, pad, cv2.BORDER_CONSTANT, value=colour)[
-        top : top + size, left : left + size
-    ]
+    padded = cv2.copyMakeBorder(image, pad, pad, pad, pad, cv2.BORDER_CONSTANT, value=colour)
+    return padded[top : top + size, left : left + size]
 
 
 class Images(torch.utils.data.Dataset):
@@ -174,9 +164,8 @@ def to_input(run: common.Run, pixels: Tensor, style: Record, lighting: float = 0
 
 def find_cifar(data: str | None) -> Path | None:
     folders = [Path(data, name) for name in ("", "cifar-10-batches-py", "cifar-100-python")] if data else []
-    return next(
-        (f for f in folders if any((f / name).is_file() for name in ("data_batch_1", "test_batch", "train"))), None
-    )
+    marks = ("data_batch_1", "test_batch", "train")
+    return next((folder for folder in folders if any((folder / name).is_file() for name in marks)), None)
 
 
 def read_cifar(path: Path, *fields: str) -> list[Any]:
@@ -197,11 +186,8 @@ def load_cifar(root: Path, testing: bool) -> tuple[list[str], Any, Any]:
     ten = not (root / "train").is_file()
     names = read_cifar(root / ("batches.meta" if ten else "meta"), "label_names", "fine_label_names")[0]
     train = [] if testing else [f"data_batch_{n}" for n in range(1, 6)] if ten else ["train"]
-    return (
-        [n.decode() if isinstance(n, bytes) else n for n in names],
-        items(train),
-        items(["test_batch" if ten else "test"]),
-    )
+    names = [name.decode() if isinstance(name, bytes) else name for name in names]
+    return names, items(train), items(["test_batch" if ten else "test"])
 
 
 def class_folders(root: Path) -> list[str]:
@@ -265,9 +251,8 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Images, Images, Re
         names = ["triangle", "square", "circle", "star", "cross", "diamond"]
         train, val = generate_shapes(range(600, 12_600)), generate_shapes(range(600))
     else:
-        args.data = (
-            args.data or f"pycls/datasets/data/{args.dataset or ('cifar10' if args.style == 'cifar' else 'imagenet')}"
-        )
+        usual = args.dataset or ("cifar10" if args.style == "cifar" else "imagenet")
+        args.data = args.data or f"pycls/datasets/data/{usual}"
         if cifar := find_cifar(args.data):
             names, train, val = load_cifar(cifar, args.test)
         else:
@@ -277,10 +262,10 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Images, Images, Re
         raise UserError(f"{args.data}: no {'training' if len(val_items) else 'validation'} images in its class folders")
     if len(set(names)) < max(2, len(names)):
         raise UserError(f"{args.classes or args.data}: two classes or more are needed, each named once")
-    log(
-        f"data: {args.data or 'generated shapes'}, {len(train_items)} to train on, {len(val_items)} to score, {len(names)} classes"
-    )
-    spec = describe(args, checkpoint, names, val_items) | {"data": Path(args.data or "").resolve().name}
+    counts = f"{len(train_items)} to train on, {len(val_items)} to score, {len(names)} classes"
+    log(f"data: {args.data or 'generated shapes'}, {counts}")
+    spec = describe(args, checkpoint, names, val_items)
+    spec["data"] = Path(args.data or "").resolve().name
     return Images(train_items, spec["style"], True), Images(val_items, spec["style"], False, args.test), spec
 
 
@@ -389,12 +374,14 @@ class ResidualBlock(nn.Module):
     def __init__(self, c_in: int, c_out: int, stride: int, layers: Record, act: str) -> None:
         super().__init__()
         self.same = c_in == c_out and stride == 1
-        self.proj, self.bn = conv_bn("proj", c_in, c_out, 1, stride).values() if act and not self.same else (None, None)
+        self.projects = bool(act) and not self.same
+        if self.projects:
+            self.proj, self.bn = list[nn.Module](conv_bn("proj", c_in, c_out, 1, stride).values())
         self.f, self.af = chain(layers), ACTIVATIONS[act]() if act else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.f(x)
-        if self.same or self.proj:
+        if self.same or self.projects:
             y += x if self.same else self.bn(self.proj(x))
         return self.af(y)
 
@@ -462,21 +449,14 @@ class AnyNet(nn.Sequential):
             return ResidualBlock(c_in, c_out, stride, f, "" if "linear" in block_type else act)
 
         stem = conv_bn("conv", 3, stem_w, *STEMS[stem_type], act=activation, bn="bn")
-        parts = {
-            "stem": chain(stem | ({"pool": nn.MaxPool2d(3, 2, 1)} if stem_type in ("res_stem_in", "pool") else {}))
-        }
-        c_in = stem_w
+        stem |= {"pool": nn.MaxPool2d(3, 2, 1)} if stem_type in ("res_stem_in", "pool") else {}
+        parts, c_in = {"stem": chain(stem)}, stem_w
         for stage, (depth, width, stride) in enumerate(zip(depths, widths, strides, strict=True)):
             blocks = {"b1": block(stage, c_in, width, stride)}
-            parts[f"s{stage + 1}"] = chain(
-                blocks | {f"b{i + 1}": block(stage, width, width, 1) for i in range(1, depth)}
-            )
-            c_in = width
-        head = (
-            conv_bn("conv", c_in, head_w, 1, act=activation, bn="" if block_type == "mbconv" else "bn")
-            if head_w
-            else {}
-        )
+            blocks |= {f"b{i + 1}": block(stage, width, width, 1) for i in range(1, depth)}
+            parts[f"s{stage + 1}"], c_in = chain(blocks), width
+        bn_name = "conv_bn" if block_type == "mbconv" else "bn"
+        head = conv_bn("conv", c_in, head_w, 1, act=activation, bn=bn_name) if head_w else {}
         head |= {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "dropout": nn.Dropout(dropout_ratio)}
         head["fc"] = nn.Linear(head_w or c_in, num_classes)
         nn.init.normal_(head["fc"].weight, std=0.01)
@@ -484,6 +464,11 @@ class AnyNet(nn.Sequential):
         super().__init__(OrderedDict(parts | {"head": chain(head)}))
         for norm in batch_norms(self):
             norm.eps, norm.momentum = bn_eps, bn_momentum
+
+
+def build_model(options: Record) -> nn.Module:
+    """From a row of MODELS and "num_classes". A fork's own class needs a row there and a branch here."""
+    return AnyNet(**options)
 
 
 def batch_norms(model: nn.Module) -> list[Any]:
@@ -543,7 +528,7 @@ def describe(args: Args, checkpoint: Record | None, names: list[str] | None, ite
             raise UserError(f"-n {args.recipe} needs a model: give --checkpoint or --model")
         model = MODELS[args.model]
     else:
-        model, args.model = args.network or told_model, None
+        model, args.model = args.network or told_model or {}, None
     style = told_style or args.sizes or STYLES[args.style]
     if (args.model or "").startswith("efficientnet") and not told_style and not style["shift"]:
         style = style | dict(zip(("crop", "resize"), EFFICIENTNETS[int(args.model[-1])][3:], strict=True))
@@ -559,22 +544,21 @@ def describe(args: Args, checkpoint: Record | None, names: list[str] | None, ite
     classes = len(head) if head is not None else (args.network or {}).get("num_classes")
     names = names or [str(label) for label in range(classes or 0)]
     if classes not in (None, len(names)):
-        fix = (
-            f"set MODEL.NUM_CLASSES {len(names)}" if head is None else "list all its classes in order in --classes FILE"
-        )
+        fix = f"set MODEL.NUM_CLASSES {len(names)}" if head is None else "list all of them in order in --classes FILE"
         raise UserError(f"the model has {classes} classes, but {args.classes or args.data} has {len(names)}; {fix}")
-    log(
-        f"input: {'BGR' if style['bgr'] else 'RGB'}, short side {style['resize']} ({style['filter']}), crop {style['crop']}"
-    )
+    order = "BGR" if style["bgr"] else "RGB"
+    log(f"input: {order}, short side {style['resize']} ({style['filter']}), crop {style['crop']}")
     return {"model": model | {"num_classes": len(names)}, "style": style, "names": names}
 
 
-def load_model(source: str) -> AnyNet:
+def load_model(source: str) -> nn.Module:
     """A checkpoint of ours, pycls's, torchvision's or timm's, in eval mode. Its `style` says what input it takes."""
     options, style = read_architecture(checkpoint := common.read_checkpoint(source))
     if not options:
         raise UserError(f"{source} does not tell its architecture; build an AnyNet and call common.load_weights")
-    model: Any = AnyNet(**options | {"num_classes": len(checkpoint["state_dict"]["head.fc.bias"])})
+    if (bias := checkpoint["state_dict"].get("head.fc.bias")) is not None:
+        options["num_classes"] = len(bias)
+    model: Any = build_model(options)
     common.load_weights(model, checkpoint)
     model.style = style
     return model.eval()
@@ -583,27 +567,28 @@ def load_model(source: str) -> AnyNet:
 # ---------------------------------------------------------------- loss and metrics
 
 
-def mix(images: Tensor, mixup: float, cutmix: float) -> tuple[Tensor, Tensor | None, float]:
-    """Mixup or CutMix: the images, each one's partner, and the share that is still its own."""
+def mix(images: Tensor, labels: Tensor, mixup: float, cutmix: float) -> tuple[Tensor, list[tuple[float, Tensor]]]:
+    """Mixup or CutMix: the images, and their labels as (share, labels) pairs."""
     if not (mixup or cutmix):
-        return images, None, 1
+        return images, [(1, labels)]
     cut = cutmix and (not mixup or np.random.rand() < 0.5)
-    share = float(np.random.beta(*[cutmix if cut else mixup] * 2))
-    partners = torch.randperm(len(images), device=images.device)
-    if not cut:
-        return torch.lerp(images[partners], images, share), partners, share
-    size = np.array(images.shape[2:])
-    centre, half = np.random.randint(size), (size * math.sqrt(1 - share)).astype(int) // 2
-    (top, left), (bottom, right) = (centre - half).clip(0, size), (centre + half).clip(0, size)
-    images[:, :, top:bottom, left:right] = images[partners, :, top:bottom, left:right]
-    return images, partners, float(1 - (bottom - top) * (right - left) / size.prod())
+    alpha, partners = cutmix if cut else mixup, torch.randperm(len(images), device=images.device)
+    share = float(np.random.beta(alpha, alpha))
+    if cut:
+        size = np.array(images.shape[2:])
+        centre, half = np.random.randint(size), (size * math.sqrt(1 - share)).astype(int) // 2
+        (top, left), (bottom, right) = (centre - half).clip(0, size), (centre + half).clip(0, size)
+        images[:, :, top:bottom, left:right] = images[partners, :, top:bottom, left:right]
+        share = float(1 - (bottom - top) * (right - left) / size.prod())
+    else:
+        images = torch.lerp(images[partners], images, share)
+    return images, [(share, labels), (1 - share, labels[partners])]
 
 
-def compute_loss(logits: Tensor, labels: Tensor, partners: Tensor | None, share: float, smoothing: float) -> Tensor:
-    loss = F.cross_entropy(logits.float(), labels, label_smoothing=smoothing)
-    if partners is None:
-        return loss
-    return share * loss + (1 - share) * F.cross_entropy(logits.float(), labels[partners], label_smoothing=smoothing)
+def compute_loss(logits: Tensor, targets: list[tuple[float, Tensor]], args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    logits, smoothing = logits.float(), args.label_smoothing
+    losses = [share * F.cross_entropy(logits, labels, label_smoothing=smoothing) for share, labels in targets]
+    return torch.stack(losses).sum(), {}
 
 
 def policy_factor(args: Args, epoch: int, epochs: int) -> float:
@@ -631,16 +616,14 @@ def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
     """With pycls's groups in pycls's order, so that its optimiser state fits."""
     args, groups = run.args, []
     decays = {"bn": args.bn_weight_decay, "bias": args.bias_weight_decay, "": None}
-    for kind, decay in decays.items():
-        params = [p for name, p in model.named_parameters() if next(k for k in decays if k in name) == kind]
+    for word, decay in decays.items():
+        params = [p for name, p in model.named_parameters() if next(w for w in decays if w in name) == word]
         groups.append({"params": params, "weight_decay": args.weight_decay if decay is None else decay})
     if args.optimizer == "sgd":
-        return run.optimizer(
-            torch.optim.SGD, groups, momentum=args.momentum, dampening=args.dampening, nesterov=args.nesterov
-        )
-    return run.optimizer(
-        torch.optim.AdamW if args.optimizer == "adamw" else torch.optim.Adam, groups, betas=tuple(args.betas)
-    )
+        options = dict(momentum=args.momentum, dampening=args.dampening, nesterov=args.nesterov)
+        return run.optimizer(torch.optim.SGD, groups, **options)
+    kind = torch.optim.AdamW if args.optimizer == "adamw" else torch.optim.Adam
+    return run.optimizer(kind, groups, betas=tuple(args.betas))
 
 
 @torch.no_grad()
@@ -682,7 +665,7 @@ def classify(run: common.Run, model: nn.Module, dataset: Images) -> Iterator[tup
         dataset.count_skipped(batch)
         with run.autocast():
             scores = model(to_input(run, batch["image"], dataset.style)).float().softmax(1).cpu().numpy()
-        yield from (pair for *pair, bad in zip(batch["index"], scores, batch["skipped"], strict=True) if not bad)
+        yield from ((i, row) for i, row, bad in zip(batch["index"], scores, batch["skipped"], strict=True) if not bad)
 
 
 def evaluate(run: common.Run, model: nn.Module, dataset: Images, spec: Record) -> Record:
@@ -715,7 +698,7 @@ def predict(run: common.Run) -> None:
     items = common.Packed((path, 0) for path in common.list_inputs(args.predict))
     names = common.read_lines(args.classes) if "classes" in args.typed else checkpoint.get("spec", {}).get("names")
     spec = describe(args, checkpoint, names, items)
-    run.prepare(model := AnyNet(**spec["model"]), spec)
+    run.prepare(model := build_model(spec["model"]), spec)
     scores = classify(run, model, Images(items, spec["style"], train=False, strict=True))
     run.write_predictions(run.gather({i: common.top_classes(items[i][0], row, spec["names"]) for i, row in scores}))
 
@@ -771,7 +754,7 @@ INERT_KEYS = (  # they change no result, or pycls has retired them
 
 def parse_yaml(text: str, source: str) -> Record:
     """-> {"OPTIM.BASE_LR": 0.1, ...}"""
-    yaml, flat = common.require("yaml", source, "pyyaml"), {}
+    yaml, flat = common.require("yaml", source, "pyyaml"), dict[str, Any]()
     try:
         for section, value in yaml.safe_load(text).items():
             flat |= {f"{section}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {section: value}
@@ -830,8 +813,9 @@ def read_config(path: str, overrides: list[str], training: bool) -> Record:
             raise UserError(f"{path}: {key} must be of type {kind.__name__}, not {value!r}")
         if value not in CHOICES.get(key, [value]):
             raise UserError(f"{path}: {key} {value} is not supported; use one of {CHOICES[key]}")
-        if key in DEFAULTS and kind in (int, float) and value < bool(re.search("SIZE|EPOCH$|GPUS|CLASSES", key)):
-            raise UserError(f"{path}: {key} {value} is too small; raise it")
+        least = 1 if re.search("SIZE|EPOCH$|GPUS|CLASSES", key) else 0
+        if key in DEFAULTS and isinstance(value, int | float) and value < least:
+            raise UserError(f"{path}: {key} is {value}; give {least} or more")
     cfg = DEFAULTS | given
     flags = {flag: cfg[key] for flag, key in FLAG_KEYS.items()}
     return flags | dict(
@@ -853,19 +837,14 @@ def read_config(path: str, overrides: list[str], training: bool) -> Record:
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    parser = common.Parser("cls", __doc__, RECIPES)
+    parser = common.Parser("cls", __doc__, RECIPES, MODELS)
     parser.group("data")("--classes", "class names in label order, one a line")
     parser.settings("data", dataset=None, train_folder="train", val_folders=["val", "valid", "validation", "test"])
     parser.group("model")("--im_size", "side of the input; otherwise the weights' or the recipe's", None, common.COUNT)
     parser.settings("model", network=None, sizes=None, style="pycls")
     add = parser.group("training")
     add("--freeze", "train the last layer only", False)
-    add(
-        "--lr_policy",
-        "pycls's schedules, which move once an epoch; in place of --schedule",
-        None,
-        CHOICES["OPTIM.LR_POLICY"],
-    )
+    add("--lr_policy", "pycls's schedules, which move once an epoch, not --schedule", None, CHOICES["OPTIM.LR_POLICY"])
     add("--min_lr", "where cos, lin and exp end, as a share of --lr", 0.0, common.SHARE)
     add("--lr_mult", "the factor of each drop of steps", 0.1, common.AMOUNT)
     add("--warmup_epochs", "of --lr_policy", 0, common.NATURAL)
@@ -890,10 +869,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     typed |= {"test": True} if typed.get("mode") == "test" else {}
     typed |= {"profile": True} if typed.get("profperf") else {}
     typed = {"lr_policy": None} | typed if "schedule" in typed else typed
-    if "model" in typed:
-        typed["model"] = re.sub(r"(?<=\d)_(?=\dgf)", ".", typed["model"].lower().replace("-", "_"))
-        if typed["model"] not in MODELS:
-            raise UserError(f"--model {typed['model']} is not supported; choose among {', '.join(MODELS)}")
     training, config = not typed.keys() & {"test", "predict"}, None
     if "config" in typed:
         config = read_config(typed["config"], typed.get("overrides", []), training)
@@ -901,9 +876,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     elif "overrides" in typed:
         raise UserError(f"{typed['overrides'][0]}: KEY VALUE overrides need --cfg; flags start with --")
     tuning = "checkpoint" in typed and training and "resume" not in typed
-    args = parser.resolve(
-        typed, "finetune" if tuning else "cifar10" if find_cifar(typed.get("data")) else "imagenet", config
-    )
+    standard = "finetune" if tuning else "cifar10" if find_cifar(typed.get("data")) else "imagenet"
+    args = parser.resolve(typed, standard, config)
     if args.lr_policy == "exp" and not args.min_lr:
         raise UserError("the exp policy needs --min_lr (OPTIM.MIN_LR) above 0; OPTIM.GAMMA is retired")
     if not args.lr_policy and args.typed & {"min_lr", "lr_mult", "warmup_epochs", "warmup_factor"}:
@@ -922,7 +896,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.predict:
             return predict(run)
         train_set, val_set, spec = load_data(args, run.checkpoint)
-        model = AnyNet(**spec["model"])
+        model = build_model(spec["model"])
         for name, parameter in model.named_parameters():
             parameter.requires_grad = not args.freeze or name.startswith("head.fc.")
         net = run.prepare(model, spec, fresh=r"head\.")
@@ -930,20 +904,19 @@ def main(argv: Sequence[str] | None = None) -> None:
             return run.write_test({"val": evaluate(run, model, val_set, spec)})
 
         ema = {"val_ema": copy.deepcopy(model)} if args.ema_alpha and args.ema_period else {}
-        if ema and args.resume and "ema_state" in (run.checkpoint or {}):
+        if ema and args.resume and run.checkpoint and "ema_state" in run.checkpoint:  # pycls's
             ema["val_ema"].load_state_dict(common.load_state(run.checkpoint["ema_state"]))
-        for batches in run.rounds(
-            train_set, build_optimizer(run, model), lambda step: schedule(run, step), modules=ema
-        ):
+        optimizer = build_optimizer(run, model)
+        for batches in run.rounds(train_set, optimizer, lambda step: schedule(run, step), modules=ema):
             model.train(not args.freeze)  # a frozen trunk keeps its batch-norm statistics
             for batch in batches:
                 train_set.count_skipped(batch)
                 images = to_input(run, batch["image"], spec["style"], args.lighting)
-                images, partners, share = mix(images, args.mixup, args.cutmix)
+                images, targets = mix(images, batch["label"], args.mixup, args.cutmix)
                 with run.autocast():
                     logits = net(images)
-                stepped = run.update(compute_loss(logits, batch["label"], partners, share, args.label_smoothing))
-                if stepped and ema:
+                loss, terms = compute_loss(logits, targets, args)
+                if run.update(loss, **terms) and ema:
                     update_ema(run, ema["val_ema"], model)
             validate(run, {"val": model} | ema, train_set, val_set, spec)
 

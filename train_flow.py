@@ -32,22 +32,14 @@ else:  # installed from the wheel
 # ---------------------------------------------------------------- recipes
 
 BASE = dict(clip=1.0, weight_decay=1e-4, schedule="onecycle_linear", test_batch_size=1)
-QUICK = dict(
-    BASE,
-    model="raft_small",
-    network=dict(levels=2, thin=2),
-    iters=4,
-    lr=1e-3,
-    amp="auto",
-    loss=["l1", "matching"],
-    loss_weights=[1, 2],
-)
+QUICK = dict(BASE, model="raft_small", network=dict(levels=2, thin=2, relative=True), iters=4, eval_iters=4, amp="auto")
+QUICK |= dict(loss=["l1", "matching"], loss_weights=[1, 2])
 # RAFT's stages. "mix" gives each source's repeats; "zoom" the range of log2 scale.
 STAGE = dict(BASE, total_iter=100_000, eval_steps=5000, spare_steps=100, seed=1234, batch_size=6, lr=1.25e-4)
 LATER = dict(STAGE, freeze_bn=True, weight_decay=1e-5, gamma=0.85, validation=["sintel"])
 RECIPES: dict[str, Record] = {
-    "demo": dict(QUICK, total_iter=1600, eval_steps=400, batch_size=8, lr=2e-3, crop_size=[64, 64], eval_iters=4),
-    "small": dict(QUICK, total_iter=2000, eval_steps=500, batch_size=3, crop_size=[128, 128], eval_iters=6),
+    "demo": dict(QUICK, total_iter=1000, eval_steps=250, batch_size=8, lr=2e-3, crop_size=[64, 64]),
+    "small": dict(QUICK, total_iter=1600, eval_steps=400, batch_size=4, lr=1.5e-3, crop_size=[128, 128]),
     "chairs": dict(STAGE, mix={"chairs": 1}, validation=["chairs"], batch_size=10, lr=4e-4),
     "things": dict(LATER, mix={"things": 1}, crop_size=[400, 720], zoom=[-0.4, 0.8], weight_decay=1e-4, gamma=0.8),
     "sintel": dict(
@@ -66,6 +58,7 @@ RECIPES: dict[str, Record] = {
     "chairs2": dict(
         BASE,
         mix={"chairs2": 1},
+        validation=["chairs2"],
         epochs=200,
         eval_every=5,
         keep_every=5,
@@ -92,9 +85,8 @@ def read_flow(path: str | Path) -> tuple[np.ndarray, np.ndarray]:
         if stored.dtype != np.uint16 or stored.shape[2:] != (3,):
             raise UserError(f"{path}: a flow png has three 16-bit channels; this looks like a picture of the flow")
         valid = stored[..., 0] > 0
-        return (np.dstack([stored[..., 2], stored[..., 1]]) - np.float32(32768)) * (valid / np.float32(64))[
-            ..., None
-        ], valid
+        flow = (np.dstack([stored[..., 2], stored[..., 1]]) - np.float32(32768)) / 64
+        return flow * valid[..., None], valid
     data = Path(path).read_bytes()
     if pfm := re.match(rb"PF\s+(\d+)\s+(\d+)\s+(-?)[\d.]+(?:[eE][-+]?\d+)? *\r?\n", data):
         width, height, start, channels, dtype = int(pfm[1]), int(pfm[2]), pfm.end(), 3, "<f4" if pfm[3] else ">f4"
@@ -125,6 +117,9 @@ def numbers_in(*folders: Path) -> list[int]:
     return sorted({int(n) for folder in folders for n in names_in(folder, r"\D*(\d+)(?:_L)?\.(?:png|flo|pfm)")})
 
 
+# Each list_ function takes a set's folder and a part: "train", "val", "test", or a pass such as "clean".
+
+
 def list_named(folder: Path) -> list[Pair]:
     """Chairs, Chairs2 and a user's own: NAME_img1, NAME_img2 and NAME_flow, with any extensions."""
     files = {Path(name).stem: name for name in names_in(folder)}
@@ -136,7 +131,8 @@ def list_named(folder: Path) -> list[Pair]:
     return pairs
 
 
-def list_chairs(root: Path, held_out: bool, testing: bool) -> list[Pair]:
+def list_chairs(root: Path, part: str) -> list[Pair]:
+    held_out, testing = part != "train", part == "test"
     pairs = list_named(root / "data" if (root / "data").is_dir() else root)
     places = itertools.product((root, root.parent, Path()), ("FlyingChairs_train_val.txt", "chairs_split.txt"))
     path = next((folder / name for folder, name in places if (folder / name).exists()), None)
@@ -152,39 +148,31 @@ def list_chairs(root: Path, held_out: bool, testing: bool) -> list[Pair]:
     return [by_name.get(name) or (f"{root}/data/{name}_img1.ppm",) * 3 for name in names]
 
 
-def list_things(root: Path, style: str) -> Iterator[Pair]:
-    scenes = {
-        p.relative_to(root / top)
-        for top in (f"frames_{style}pass", "optical_flow")
-        for p in (root / top).glob("TRAIN/[ABC]/[0-9]*")
-    }
+def list_things(root: Path, part: str) -> Iterator[Pair]:
+    tops = root / f"frames_{part}pass", root / "optical_flow"
+    scenes = {path.relative_to(top) for top in tops for path in top.glob("TRAIN/[ABC]/[0-9]*")}
     for scene, (way, step) in itertools.product(sorted(scenes), (("Future", 1), ("Past", -1))):
-        frames, truths = (
-            root / f"frames_{style}pass/{scene}/left",
-            root / f"optical_flow/{scene}/into_{way.lower()}/left",
-        )
+        frames, truths = tops[0] / scene / "left", tops[1] / scene / f"into_{way.lower()}/left"
         for n in numbers_in(frames, truths)[::step][:-1]:
-            yield (
-                f"{frames}/{n:04d}.png",
-                f"{frames}/{n + step:04d}.png",
-                f"{truths}/OpticalFlowInto{way}_{n:04d}_L.pfm",
-            )
+            truth = f"{truths}/OpticalFlowInto{way}_{n:04d}_L.pfm"
+            yield f"{frames}/{n:04d}.png", f"{frames}/{n + step:04d}.png", truth
 
 
-def list_sintel(root: Path, style: str) -> Iterator[Pair]:
-    for scene in sorted({*names_in(root / style), *names_in(root / "flow")}):
-        frames, truths = root / style / scene, root / "flow" / scene
+def list_sintel(root: Path, part: str) -> Iterator[Pair]:
+    for scene in sorted({*names_in(root / "training" / part), *names_in(root / "training/flow")}):
+        frames, truths = root / "training" / part / scene, root / "training/flow" / scene
         for n in sorted({*numbers_in(frames)[:-1], *numbers_in(truths)}):
             yield f"{frames}/frame_{n:04d}.png", f"{frames}/frame_{n + 1:04d}.png", f"{truths}/frame_{n:04d}.flo"
 
 
-def list_kitti(root: Path) -> Iterator[Pair]:
+def list_kitti(root: Path, part: str) -> Iterator[Pair]:
+    root = root / ("testing" if part == "submission" else "training")
     frames = next(root / name for name in ("image_2", "colored_0", "image_0") if (root / name).is_dir())
     for n in sorted({n for folder in (frames, root / "flow_occ") for n in names_in(folder, r"(\d+)_10\.png")}):
         yield f"{frames}/{n}_10.png", f"{frames}/{n}_11.png", f"{root}/flow_occ/{n}_10.png"
 
 
-def list_hd1k(root: Path) -> Iterator[Pair]:
+def list_hd1k(root: Path, part: str) -> Iterator[Pair]:
     frames, truths = root / "hd1k_input/image_2", root / "hd1k_flow_gt/flow_occ"
     names = sorted({n for folder in (frames, truths) for n in names_in(folder, r"(\d+_\d+)\.png")})
     for name, later in itertools.pairwise(names):
@@ -192,27 +180,27 @@ def list_hd1k(root: Path) -> Iterator[Pair]:
             yield f"{frames}/{name}.png", f"{frames}/{name[:7]}{int(name[7:]) + 1:04d}.png", f"{truths}/{name}.png"
 
 
-def list_middlebury(root: Path) -> Iterator[Pair]:
+def list_middlebury(root: Path, part: str) -> Iterator[Pair]:
     for name in names_in(root / "other-gt-flow", r"([^.]*)"):
         frames = root / "other-data" / name
         yield f"{frames}/frame10.png", f"{frames}/frame11.png", f"{root}/other-gt-flow/{name}/flow10.flo"
 
 
-def list_own(root: Path, held_out: bool) -> list[Pair]:
-    folders = [root / "val"] * held_out + [root / "train", root]
+def list_own(root: Path, part: str) -> list[Pair]:
+    folders = [root / "val"] * (part != "train") + [root / "train", root]
     return list_named(next(folder for folder in folders if folder.is_dir()))
 
 
-LAYOUTS = {  # what each one is recognised by, in this order
-    "chairs": ["data/*_img1.ppm", "[0-9][0-9][0-9][0-9][0-9]_img1.ppm"],
-    "chairs2": ["train/*-img_0.png", "val/*-img_0.png"],
-    "things": ["frames_*pass", "optical_flow"],
-    "sintel": ["training/clean", "training/final", "training/flow"],
-    "kitti": ["training/image_2"],
-    "kitti2012": ["training/colored_0", "training/image_0"],
-    "hd1k": ["hd1k_input", "hd1k_flow_gt"],
-    "middlebury": ["other-data", "other-gt-flow"],
-    "own": ["*_img1.*", "train/*_img1.*", "val/*_img1.*"],
+LAYOUTS: Record = {  # what lists each one, and what it is recognised by, in this order
+    "chairs": (list_chairs, ["data/*_img1.ppm", "[0-9][0-9][0-9][0-9][0-9]_img1.ppm"]),
+    "chairs2": (list_own, ["train/*-img_0.png", "val/*-img_0.png"]),
+    "things": (list_things, ["frames_*pass", "optical_flow"]),
+    "sintel": (list_sintel, ["training/clean", "training/final", "training/flow"]),
+    "kitti": (list_kitti, ["training/image_2"]),
+    "kitti2012": (list_kitti, ["training/colored_0", "training/image_0"]),
+    "hd1k": (list_hd1k, ["hd1k_input", "hd1k_flow_gt"]),
+    "middlebury": (list_middlebury, ["other-data", "other-gt-flow"]),
+    "own": (list_own, ["*_img1.*", "train/*_img1.*", "val/*_img1.*"]),
 }
 
 
@@ -222,7 +210,7 @@ def find_sets(data: str) -> dict[str, Path]:
     def layouts(folders: list[Path]) -> dict[str, Path]:
         found: dict[str, Path] = {}
         for folder in folders:
-            kind = next((k for k, marks in LAYOUTS.items() if any(any(folder.glob(mark)) for mark in marks)), "")
+            kind = next((k for k, (_, marks) in LAYOUTS.items() if any(any(folder.glob(m)) for m in marks)), "")
             if kind and found.setdefault(kind, folder) != folder:
                 raise UserError(f"{found[kind]} and {folder} have the same layout; give --data one of them")
         return found
@@ -235,35 +223,22 @@ def find_sets(data: str) -> dict[str, Path]:
     return sets
 
 
-def list_sources(sets: dict[str, Path], name: str, held_out: bool, testing: bool = False) -> dict[str, list[Pair]]:
+def list_sources(sets: dict[str, Path], name: str, part: str) -> dict[str, list[Pair]]:
     """The pairs of a set such as "kitti" or "sintel_final"; "sintel" and "things" give both their passes."""
     kind, _, style = name.partition("_")
     if kind not in sets:
         raise UserError(f"--data has no {kind}, only {', '.join(sets)}; add it, or change --stage or --validation")
-    root = sets[kind]
     if kind in ("sintel", "things") and not style:
-        both = [list_sources(sets, f"{kind}_{style}", held_out) for style in ("clean", "final")]
-        return both[0] | both[1]
-    listers: Record = {
-        "chairs": lambda: list_chairs(root, held_out, testing),
-        "things": lambda: list_things(root, style),
-        "sintel": lambda: list_sintel(root / "training", style),
-        "kitti": lambda: list_kitti(root / "training"),
-        "kitti2012": lambda: list_kitti(root / "training"),
-        "hd1k": lambda: list_hd1k(root),
-        "middlebury": lambda: list_middlebury(root),
-    }
-    pairs = list(listers.get(kind, lambda: list_own(root, held_out))())
+        return list_sources(sets, f"{kind}_clean", part) | list_sources(sets, f"{kind}_final", part)
+    pairs = list(LAYOUTS[kind][0](sets[kind], style or part))
     if absent := [frame for pair in pairs for frame in pair[:2] if not os.path.exists(frame)]:
         raise UserError(f"{name} lacks {len(set(absent))} frames, such as {absent[0]}; finish the download")
     whole = [pair for pair in pairs if os.path.exists(pair[2])]
-    example = next((pair[2] for pair in pairs if not os.path.exists(pair[2])), root)
+    example = next((pair[2] for pair in pairs if not os.path.exists(pair[2])), sets[kind])
     if not whole:
-        raise UserError(f"{name} has no pair with truth to {'score' if held_out else 'train on'}; look at {example}")
-    if len(whole) < len(pairs):
-        log(
-            f"warning: {name} lacks the truth of {len(pairs) - len(whole)} pairs, which are left out, such as {example}"
-        )
+        raise UserError(f"{name} has no pair with truth for '{part}'; finish the download, and look at {example}")
+    if lost := len(pairs) - len(whole):
+        log(f"warning: {name} lacks the truth of {lost} pairs, which are left out, such as {example}")
     read_pair(whole[0])  # a fault that all files share shows now, not in mid-run
     return {name: whole}
 
@@ -297,7 +272,7 @@ def jitter_colours(image: np.ndarray, strength: float, hue: float) -> np.ndarray
 
 def draw_crop(size: np.ndarray, crop: np.ndarray, zoom: Sequence[float], sparse: bool) -> tuple[np.ndarray, np.ndarray]:
     """RAFT's random scale, and the crop's corner in the scaled frame. Everything is (x, y)."""
-    scale = np.full(2, 2 ** np.random.uniform(*zoom))
+    scale = np.full(2, 2 ** np.random.uniform(zoom[0], zoom[1]))
     if not sparse and np.random.rand() < 0.8:
         scale *= 2 ** np.random.uniform(-0.2, 0.2, 2)
     scale = np.maximum(scale, ((crop + (1 if sparse else 8)) / size).max())
@@ -309,16 +284,10 @@ def draw_crop(size: np.ndarray, crop: np.ndarray, zoom: Sequence[float], sparse:
 
 
 def augment(
-    frames: list[np.ndarray],
-    flow: np.ndarray,
-    valid: np.ndarray,
-    sparse: bool,
-    crop_size: Sequence[int],
-    zoom: Sequence[float],
-    flip: bool,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    frames: list[np.ndarray], flow: np.ndarray, valid: np.ndarray, sparse: bool, zoom: Sequence[float], args: Args
+) -> Record:
     """RAFT's augmentation. Only the crop is ever resized or recoloured, which is most of the speed."""
-    size, crop = np.array(valid.shape[::-1]), np.array(crop_size[::-1])
+    size, crop = np.array(valid.shape[::-1]), np.array(args.crop_size[::-1])
     if np.random.rand() < 0.5:  # occlusions in frame 2
         colour = cv2.mean(frames[1])[:3]
         for _ in range(np.random.randint(1, 3)):
@@ -334,7 +303,7 @@ def augment(
     if sparse:  # vectors move to their nearest pixel; blending would spread the gaps
         xs, ys = (np.round(np.arange(size[a]) * scale[a]).astype(int) - corner[a] for a in (0, 1))
         y, x = np.nonzero(valid & ((ys >= 0) & (ys < crop[1]))[:, None] & (xs >= 0) & (xs < crop[0]))
-        truth = np.zeros((*crop_size, 3), np.float32)
+        truth = np.zeros((*args.crop_size, 3), np.float32)
         truth[ys[y], xs[x]] = np.column_stack([flow[y, x], np.ones(len(y), np.float32)])
     else:
         truth = cut(cv2.merge([flow, valid.astype(np.float32)]))
@@ -343,10 +312,11 @@ def augment(
     strength, hue = (0.3, 0.3 / 3.14) if sparse else (0.4, 0.5 / 3.14)
     parts = np.split(np.vstack([jitter_colours(part, strength, hue) for part in parts]), 2)
     for axis, chance in enumerate((0.5, 0 if sparse else 0.1)):
-        if flip and np.random.rand() < chance:
+        if args.flip and np.random.rand() < chance:
             parts, truth = [cv2.flip(part, 1 - axis) for part in parts], cv2.flip(truth, 1 - axis)
             scale[axis] *= -1
-    return np.stack(parts), cv2.transform(truth, np.eye(2, 3) * scale[:, None]), truth[..., 2] > 0.999
+    flow = cv2.transform(truth, np.eye(2, 3) * scale[:, None])
+    return {"frames": np.stack(parts), "flow": flow, "valid": truth[..., 2] > 0.999}
 
 
 class Pairs(torch.utils.data.Dataset):
@@ -367,8 +337,7 @@ class Pairs(torch.utils.data.Dataset):
         if not (args := self.args):
             return {"frames": np.stack(frames)[..., ::-1].copy(), "flow": flow, "valid": valid}
         zoom = ZOOM_IN_MIX.get(name, args.zoom) if self.mixed else args.zoom
-        images, flow, valid = augment(frames, flow, valid, pair[2].endswith(".png"), args.crop_size, zoom, args.flip)
-        return {"frames": images, "flow": flow, "valid": valid}
+        return augment(frames, flow, valid, pair[2].endswith(".png"), zoom, args)
 
 
 def generate_texture(rng: np.random.Generator, h: int, w: int) -> np.ndarray:
@@ -407,40 +376,38 @@ class GeneratedPairs(torch.utils.data.Dataset):
             motion = np.column_stack([warp, rng.normal(0, speed, 2) - warp @ centre])
             cv2.copyTo(texture, mask, frames[0])
             cv2.copyTo(cv2.transform(points, motion), mask, flow)
-            moved = [
-                cv2.warpAffine(a, np.eye(2, 3) + motion, (w, h), borderMode=cv2.BORDER_REFLECT) for a in (texture, mask)
-            ]
-            cv2.copyTo(moved[0], moved[1], frames[1])
-        frames = cv2.add(frames.reshape(-1, w), rng.integers(0, rng.integers(1, 5), (6 * h, w), np.uint8)).reshape(
-            frames.shape
-        )
+            layer_and_mask, move = np.dstack([texture, mask]), np.eye(2, 3) + motion
+            moved = cv2.warpAffine(layer_and_mask, move, (w, h), borderMode=cv2.BORDER_REFLECT)
+            cv2.copyTo(moved[..., :3], moved[..., 3], frames[1])
+        grain = rng.integers(0, rng.integers(1, 5), frames.shape, np.uint8)
+        frames += np.minimum(grain, 255 - frames)
         return {"frames": frames, "flow": flow, "valid": np.ones((h, w), bool)}
 
 
-def load_data(args: Args) -> tuple[Any, Record]:
-    """The training set (None in a test) and the validation sets by name."""
+def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, Record, Record]:
+    """The training set, the validation sets by name, and the description of a model for them."""
+    spec = describe(args, checkpoint)
     if not args.data and args.recipe in ("demo", "small"):
         if "validation" in args.typed:
             raise UserError("--validation names sets in --data; give that too")
         log("data: generated pairs of layered textures, 100000 to train on and 48 others to validate")
-        return GeneratedPairs(range(48, 100_048), args.crop_size), {
-            "generated": GeneratedPairs(range(48), args.crop_size)
-        }
+        train_set, val_set = (GeneratedPairs(numbers, args.crop_size) for numbers in (range(48, 100_048), range(48)))
+        return train_set, {"generated": val_set}, spec
     sets = find_sets(args.data or "datasets")
     alone = len(sets) == 1 and (args.data or len(args.mix or ()) < 2)  # one set is used whatever the recipe's mix
     mix = args.mix if args.mix and not alone else dict.fromkeys(sets, 1)
     sources, repeats, val_sets = {}, {}, {}
     for name, times in () if args.test else mix.items():
-        for source, pairs in list_sources(sets, name, held_out=False).items():
+        for source, pairs in list_sources(sets, name, "train").items():
             sources[source], repeats[source] = pairs, times
             log(f"data: {len(pairs)} pairs of {source} to train on" + f", {times} times an epoch" * (times > 1))
     named = "validation" in args.typed or (args.validation and not alone and not args.test)
     for name in args.validation if named else [name for name in sets if name != "things" or alone]:
-        for source, pairs in list_sources(sets, name, held_out=True, testing=args.test).items():
+        for source, pairs in list_sources(sets, name, "test" if args.test else "val").items():
             val_sets[source] = Pairs({source: pairs})
             seen = "; this score is on training data" if pairs[0] in sources.get(source, ()) else ""
             log(f"data: {len(pairs)} pairs of {source} to score{seen}")
-    return Pairs(sources, repeats, args) if sources else None, val_sets
+    return Pairs(sources, repeats, args), val_sets, spec
 
 
 # ---------------------------------------------------------------- model
@@ -537,9 +504,8 @@ class Correlation:
             if self.tiled:
                 found.append(self.look_up_by_tiles(level, centres))
             else:
-                found.append(
-                    sample(self.volumes[i], centres.reshape(-1, 1, 2) + self.window).view(*targets.shape[:3], -1)
-                )
+                points = centres.reshape(-1, 1, 2) + self.window
+                found.append(sample(self.volumes[i], points).view(*targets.shape[:3], -1))
         return torch.cat(found, 3).permute(0, 3, 1, 2)
 
     def look_up_by_tiles(self, level: Tensor, centres: Tensor, tile: int = 24) -> Tensor:
@@ -586,11 +552,8 @@ class GRU(nn.Module):
         terms = []
         for suffix, gates in itertools.product(self.kernels, ("zr", "q")):  # z and r read the same input
             convs = [getattr(self, f"conv{gate}{suffix}") for gate in gates]
-            weight, bias, padding = (
-                torch.cat([c.weight for c in convs]),
-                torch.cat([c.bias for c in convs]),
-                convs[0].padding,
-            )
+            weight, bias = torch.cat([c.weight for c in convs]), torch.cat([c.bias for c in convs])
+            padding = convs[0].padding
             before, own, after = weight.tensor_split([self.hidden, self.hidden + context.shape[1]], 1)
             terms.append((torch.cat([before, after], 1), padding, F.conv2d(context, own, bias, padding=padding)))
         return terms
@@ -608,15 +571,16 @@ class GRU(nn.Module):
 class RAFT(nn.Module):
     """Two (N, 3, H, W) RGB frames in 0..255, of any size -> a dict of tensors; see `forward`.
 
-    Fewer correlation `levels`, and an update block `thin` times narrower, make it quick to train on a CPU.
+    Three options that are not RAFT's make it quick to train on a CPU: fewer correlation `levels`, an update block
+    `thin` times narrower, and `relative` matches: of features of one length, less frame 1's matches with itself.
+    Those are zero where nothing moves and where the picture is flat, which RAFT takes thousands of steps to learn.
     """
 
-    def __init__(self, small: bool = False, levels: int = 4, thin: int = 1, cosine: bool = False) -> None:
+    def __init__(self, small: bool = False, levels: int = 4, thin: int = 1, relative: bool = False) -> None:
         super().__init__()
-        self.cosine = cosine
         widths = (96, 64, 80, 128) if small else (128, 128, 126, 256)
         self.hidden, context, motion, head = (width // thin for width in widths)
-        self.small, self.levels, self.radius = small, levels, 3 if small else 4
+        self.small, self.levels, self.relative, self.radius = small, levels, relative, 3 if small else 4
         self.fnet = Encoder(128 if small else 256, instance_norm, small)
         self.cnet = Encoder(self.hidden + context, nn.Identity if small else nn.BatchNorm2d, small)
         self.update_block: Any = nn.ModuleDict()
@@ -648,18 +612,21 @@ class RAFT(nn.Module):
             frames = F.pad(frames, (across // 2, across - across // 2, down // 2, down - down // 2), "replicate")
         tiled = not torch.is_grad_enabled() and 4 * n * (height * width // 64) ** 2 > VOLUME_BYTES
         features = torch.cat([self.fnet(part) for part in frames.chunk(2 if tiled else 1)]).float()
-        if self.cosine:
+        if self.relative:
             features = F.normalize(features) * features.shape[1] ** 0.5
         context = self.cnet(frames[:n])
         block, hidden = self.update_block, context[:, : self.hidden].tanh()
         terms, grid = block.gru.prepare(context[:, self.hidden :].relu()), pixel_grid(hidden)
         with torch.autocast(frames.device.type, enabled=False):
             correlation = Correlation(features[:n], features[n:], self.levels, self.radius, tiled)
+            itself = self.relative and Correlation(features[:n], features[:n], self.levels, self.radius, tiled)
+            at_rest = itself(grid.expand(n, -1, -1, -1)) if itself else None
         flow, flows = torch.zeros_like(features[:n, :2]) if start is None else start, []
         for iteration in range(1, iters + 1):
             flow = flow.detach()
             with torch.autocast(frames.device.type, enabled=False):
                 matches = correlation(grid + flow.permute(0, 2, 3, 1))
+            matches = matches if at_rest is None else matches - at_rest
             hidden = block.gru(hidden, block.encoder(flow, matches), terms)
             flow = flow + block.flow_head.conv2(block.flow_head.conv1(hidden).relu_())
             if iteration == iters or not last_only:
@@ -683,6 +650,7 @@ def read_architecture(checkpoint: Record) -> Record:
 
 
 def describe(args: Args, checkpoint: Record | None) -> Record:
+    """The model's arguments: from the checkpoint, else from the flags."""
     options = MODELS[args.model or "raft"] | args.network
     if checkpoint:
         options = read_architecture(checkpoint) | (MODELS[args.model] if "model" in args.typed else {})
@@ -761,7 +729,7 @@ def estimate(run: common.Run, model: nn.Module, frames: Tensor, benchmark: str =
 
 
 def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, Record]:
-    results, tiles = {}, []
+    results, tiles = {}, list[Any]()
     for name, dataset in val_sets.items():
         counts, pictures = {}, {}
         for batch in run.eval_batches(dataset):
@@ -771,11 +739,9 @@ def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, R
                 counts[index] = count_errors(flow, truth, valid)
                 if index < max(1, 4 // len(val_sets)):
                     scale, epe = np.hypot(*truth.T).max(), counts[index][1] / max(1, counts[index][0])
-                    frame = batch["frames"][i, 0].flip(2).cpu().numpy()
-                    known = colour_flow(truth, scale) * valid[..., None]
                     pictures[index] = [
-                        (frame, name),
-                        (known, "truth"),
+                        (batch["frames"][i, 0].flip(2).cpu().numpy(), name),
+                        (colour_flow(truth, scale) * valid[..., None], "truth"),
                         (colour_flow(flow, scale), f"predicted, EPE {epe:.2f}"),
                     ]
         results[name] = flow_metrics(np.stack(run.gather(counts)))
@@ -798,9 +764,9 @@ def colour_flow(flow: np.ndarray, scale: float) -> np.ndarray:
     return (255 * np.where(length <= 1, 1 - length * (1 - colour), 0.75 * colour)).astype(np.uint8)
 
 
-def predict(run: common.Run, model: nn.Module) -> None:
-    found: dict[int, Record] = {}
-    model.eval()
+def predict(run: common.Run) -> None:
+    spec, found = describe(run.args, run.checkpoint), dict[int, Record]()
+    run.prepare(model := RAFT(**spec["model"]).eval(), spec)
     for index, ((name, first), (later, second)) in enumerate(itertools.pairwise(common.read_frames(run.args.predict))):
         if first.shape != second.shape:
             raise UserError(f"{later} is {second.shape[:2]}, but {name} is {first.shape[:2]}; give frames of one size")
@@ -823,7 +789,7 @@ def predict(run: common.Run, model: nn.Module) -> None:
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    parser = common.Parser("flow", __doc__, RECIPES)
+    parser = common.Parser("flow", __doc__, RECIPES, MODELS)
     add = parser.group("data")
     add("--validation", f"sets to score, the main one first: {', '.join(LAYOUTS)}", nargs="+", metavar="SET")
     parser.settings("data", mix=None)
@@ -853,20 +819,13 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         typed = meaning | typed if flag in typed else typed
     typed |= {"test": True} if typed.get("mode") == "test" else {}
     typed |= {"max_cards": 1024} if "distributed" in typed else {}
-    if "model" in typed and typed["model"].lower().replace("-", "_") not in MODELS:
-        raise UserError(
-            f"--model {typed['model']} is not supported: use {' or '.join(MODELS)}; weights go in --checkpoint"
-        )
-    typed |= {"model": typed["model"].lower().replace("-", "_")} if "model" in typed else {}
     if "loss" in typed:
         typed["loss"] = [name.replace("L1Loss", "l1") for name in typed["loss"]]
         typed.setdefault("loss_weights", [1] * len(typed["loss"]))
     args = parser.resolve(typed, "chairs")
     args.loss_weights = args.loss_weights or [1] * len(args.loss)
     if set(args.loss) - set(LOSSES) or len(set(args.loss)) != len(args.loss_weights):
-        raise UserError(
-            f"--loss {' '.join(args.loss)}: choose among {', '.join(LOSSES)}, each with one of --loss_weights"
-        )
+        raise UserError(f"--loss {' '.join(args.loss)}: choose among {list(LOSSES)}, each with one of --loss_weights")
     return args
 
 
@@ -877,12 +836,11 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     with common.Run(args) as run:
-        spec = describe(args, run.checkpoint)
-        train_set, val_sets = (None, {}) if args.predict else load_data(args)
+        if args.predict:
+            return predict(run)
+        train_set, val_sets, spec = load_data(args, run.checkpoint)
         model = RAFT(**spec["model"])
         net = run.prepare(model, spec, fresh=r"update_block\.")
-        if args.predict:
-            return predict(run, model)
         if args.test:
             return run.write_test(evaluate(run, model, val_sets))
 

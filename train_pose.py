@@ -33,51 +33,21 @@ else:  # installed from the wheel
 # ---------------------------------------------------------------- recipes
 
 QUICK = dict(model="res_18", batch_size=8, schedule="onecycle_linear", clip=35.0, amp="auto", test_batch_size=8)
+TINY = dict(network=dict(stages=3, width=16, up_width=32, head_conv=32), input_res=96, sigmas=[0.1])
+CROPS = dict(network=dict(stages=3, up_width=64), input_res=128, object_size=56, keep_res=True, rotate=45.0)
+COCO = dict(epochs=140, lr=1.25e-4, schedule="step", lr_step=[90, 120], eval_every=5, seed=317, test_batch_size=8)
 RECIPES: dict[str, Record] = {
-    "demo": dict(
-        QUICK,
-        total_iter=3000,
-        eval_steps=750,
-        lr=5e-3,
-        input_res=96,
-        sigmas=[0.1],
-        network=dict(stages=3, width=16, up_width=32, head_conv=32),
-    ),
-    "small": dict(
-        QUICK,
-        total_iter=1200,
-        eval_steps=300,
-        lr=2e-3,
-        input_res=128,
-        object_size=56,
-        keep_res=True,
-        rotate=45.0,
-        network=dict(stages=3, up_width=64),
-    ),
-    "coco": dict(
-        model="dla_34",
-        epochs=140,
-        lr=1.25e-4,
-        schedule="step",
-        lr_step=[90, 120],
-        eval_every=5,
-        seed=317,
-        test_batch_size=8,
-    ),
+    "demo": dict(QUICK | TINY, total_iter=3000, eval_steps=750, lr=5e-3),
+    "small": dict(QUICK | CROPS, total_iter=1200, eval_steps=300, lr=2e-3),
+    "coco": dict(COCO, model="dla_34"),
 }
 
 # ---------------------------------------------------------------- data
 
 STRIDE = 4  # input pixels to an output cell
 MEAN, STD = (0.40789654, 0.44719302, 0.47026115), (0.28863828, 0.27408164, 0.27809835)  # B, G, R
-LIGHTING = np.array(
-    [
-        [-0.58752847, -0.69563484, 0.41340352],
-        [-0.5832747, 0.00994535, -0.81221408],
-        [-0.56089297, 0.71832671, 0.41158938],
-    ]
-)
-LIGHTING *= [0.2141788, 0.01817699, 0.00341571]  # principal colours, each times its weight
+LIGHTING = np.array([[-0.58753, -0.69563, 0.4134], [-0.58327, 0.00995, -0.81221], [-0.56089, 0.71833, 0.41159]])
+LIGHTING *= [0.21418, 0.01818, 0.00342]  # principal colours, each times its weight
 COCO_PARTS = dict(eye=0.25, ear=0.35, shoulder=0.79, elbow=0.72, wrist=0.62, hip=1.07, knee=0.87, ankle=0.89)
 COCO_NAMES = ["nose"] + [f"{side}_{part}" for part in COCO_PARTS for side in ("left", "right")]
 COCO_SIGMAS = [0.26 / 10] + [sigma / 10 for sigma in COCO_PARTS.values() for _ in "lr"]
@@ -106,9 +76,7 @@ def read_skeleton(coco: Record, source: str) -> Record:
     categories = [c for c in coco.get("categories", []) if c["id"] in used] or [{}]
     named = {tuple(c["keypoints"]) for c in categories if c.get("keypoints")}
     if len(counts | set(map(len, named))) > 1 or len(named) > 1 or min(counts) % 1:
-        raise UserError(
-            f"{source} mixes skeletons, or its names and x, y, v triples disagree; keep one skeleton a file"
-        )
+        raise UserError(f"{source} mixes skeletons, or its names and x, y, v triples disagree; keep to one skeleton")
     count = int(min(counts))
     names = [str(name) for name in (min(named) if named else range(count))]
     edges = np.array(categories[0].get("skeleton") or [], int).reshape(-1, 2)
@@ -146,12 +114,11 @@ def read_coco(path: str | Path) -> tuple[list[Record], Record]:
     """A keypoint json -> one record an image, and the skeleton."""
     coco = read_json(path)
     try:
-        skeleton, by_image = read_skeleton(coco, str(path)), {image["id"]: [] for image in coco["images"]}  # type: ignore[var-annotated]
+        skeleton = read_skeleton(coco, str(path))
+        by_image: dict[Any, list[Record]] = {image["id"]: [] for image in coco["images"]}
         for annotation in coco["annotations"]:
             if annotation["image_id"] not in by_image:
-                raise UserError(
-                    f"{path}: an annotation is of image {annotation['image_id']}, which is not listed; add it"
-                )
+                raise UserError(f"{path}: image {annotation['image_id']} is annotated but not listed; add it")
             if annotation["category_id"] in skeleton["categories"]:
                 by_image[annotation["image_id"]].append(annotation)
         return [
@@ -192,12 +159,7 @@ def find_json(args: Args) -> tuple[Path | None, Path | None]:
     """The training and the validation file."""
     train, val, root = args.train_json, args.val_json, Path(args.data or "data/coco")
     if args.data or not (train or val):
-        files = [root] if root.is_file() else sorted([*root.glob("*.json"), *root.glob("*/*.json")])
-        files = [
-            file
-            for file in files
-            if file == root or not any(p.startswith((".", "__")) for p in file.parts[-2:] if p != "..")
-        ]
+        files = [root] if root.is_file() else sorted([*root.glob("[!.]*.json"), *root.glob("[!._]*/[!.]*.json")])
         files = [file for file in files if "keypoint" in file.name] or files
         if not files:
             raise UserError(f"{root}: no such folder, or no json in it; give --data, or --train_json and --val_json")
@@ -241,8 +203,9 @@ def input_size(args: Args) -> tuple[int, int]:
     return args.input_h or args.input_res, args.input_w or args.input_res
 
 
-def test_window(args: Args, height: int, width: int, zoom: float | None) -> tuple[np.ndarray, Sequence[int]]:
+def test_window(args: Args, image: np.ndarray, zoom: float | None) -> tuple[np.ndarray, Sequence[int]]:
     """The map and the input size for a whole image: fitted into the input, or with --keep_res only padded."""
+    height, width = image.shape[:2]
     if not args.keep_res:
         size = input_size(args)
         return affine((width / 2, height / 2), min(size[0] / height, size[1] / width), size), size
@@ -251,15 +214,12 @@ def test_window(args: Args, height: int, width: int, zoom: float | None) -> tupl
     return affine((width // 2, height // 2), scale, padded), padded
 
 
-def train_window(args: Args, record: Record, height: int, width: int, zoom: float | None) -> tuple[np.ndarray, bool]:
+def train_window(args: Args, record: Record, image: np.ndarray, zoom: float | None) -> tuple[np.ndarray, bool]:
     """A random map, and whether it mirrors. With `zoom`, crops keep the objects' size and mostly hold an object."""
-    size, sides = input_size(args), np.array([width, height])
-    scale = (zoom or min(size[0] / height, size[1] / width)) / np.random.choice(np.arange(6, 14) / 10)
-    border = np.array([next(b for b in (128, 64, 32, 16, 8, 4, 2, 1, 0) if side > 2 * b) for side in sides])
-    centre, boxes = (
-        np.random.randint(border * (not zoom), sides - border * (not zoom)),
-        record["boxes"][~record["ignored"]],
-    )
+    size, sides = input_size(args), np.array(image.shape[1::-1])
+    scale = (zoom or (size[::-1] / sides).min()) / np.random.choice(np.arange(6, 14) / 10)
+    border = np.array([0 if zoom else next(b for b in (128, 64, 32, 16, 8, 4, 2, 1, 0) if s > 2 * b) for s in sides])
+    centre, boxes = np.random.randint(border, sides - border), record["boxes"][~record["ignored"]]
     if zoom and len(boxes) and np.random.rand() < 0.8:
         box = boxes[np.random.randint(len(boxes))]
         centre = box[:2] + box[2:] / 2 + np.random.uniform(-0.3, 0.3, 2) * size[::-1] / scale
@@ -276,7 +236,8 @@ def gaussian(radius: int) -> np.ndarray:
     return np.exp(-(steps + steps[:, None]) / (2 * ((2 * radius + 1) / 6) ** 2)).astype(np.float32)
 
 
-def draw_peak(heat: np.ndarray, x: int, y: int, radius: int) -> None:
+def draw_peak(heat: np.ndarray, cell: np.ndarray, radius: int) -> None:
+    x, y = cell.tolist()
     top, left = max(y - radius, 0), max(x - radius, 0)
     window = heat[top : y + radius + 1, left : x + radius + 1]
     peak = gaussian(radius)[top - y + radius :, left - x + radius :]
@@ -303,17 +264,14 @@ def make_targets(record: Record, matrix: np.ndarray, size: Sequence[int], catego
     # CenterNet's radius. It solves its quadratics wrongly, but the loss was tuned with it.
     total, product = np.ceil(sides).sum(1), np.ceil(sides).prod(1)
     radii = ((np.sqrt(1.96 * total**2 + 3.36 * product) - 1.4 * total) / 2).astype(int).tolist()
-    hm, hm_hp, ignore = (
-        np.zeros((len(categories), h, w), np.float32),
-        np.zeros((count, h, w), np.float32),
-        np.zeros((1, h, w), bool),
-    )
+    hm, hm_hp = (np.zeros((channels, h, w), np.float32) for channels in (len(categories), count))
+    ignore = np.zeros((1, h, w), bool)
     for k in np.flatnonzero(present & ~learnt):
         ignore[0, int(low[k, 1]) : int(high[k, 1]) + 1, int(low[k, 0]) : int(high[k, 0]) + 1] = True
     for k in np.flatnonzero(learnt):
-        draw_peak(hm[categories.index(record["categories"][k])], *cells[k].tolist(), radii[k])
+        draw_peak(hm[categories.index(record["categories"][k])], cells[k], radii[k])
         for j in np.flatnonzero(inside[k]):
-            draw_peak(hm_hp[j], *joint_cells[k, j].tolist(), radii[k])
+            draw_peak(hm_hp[j], joint_cells[k, j], radii[k])
     targets = {"hm": hm, "hm_hp": hm_hp, "ignore": ignore}
     rows = {"ind": cells @ (1, w) * learnt, "reg_mask": learnt, "wh": sides, "reg": centres - cells}
     rows |= {"hp_ind": joint_cells @ (1, w) * inside, "hp_mask": inside}
@@ -360,11 +318,11 @@ class Poses(torch.utils.data.Dataset):
         image = read_picture(record)
         if self.train:
             size: Sequence[int] = input_size(args)
-            matrix, mirrored = train_window(args, record, *image.shape[:2], self.spec["zoom"])
+            matrix, mirrored = train_window(args, record, image, self.spec["zoom"])
             record["joints"] = record["joints"][:, self.mirror] if mirrored else record["joints"]
             sample["colours"] = draw_colours()
         else:
-            matrix, size = test_window(args, *image.shape[:2], self.spec["zoom"])
+            matrix, size = test_window(args, image, self.spec["zoom"])
         if self.train or args.metric == "loss":
             sample |= make_targets(record, matrix, size, self.spec["categories"], self.slots)
         return sample | {"image": cv2.warpAffine(image, matrix, size[::-1]), "matrix": matrix.astype(np.float32)}
@@ -381,10 +339,8 @@ def choose_sigmas(args: Args, names: list[str]) -> list[float]:
 def load_data(args: Args, checkpoint: Record | None) -> tuple[Poses, Poses, Record]:
     """The training and validation sets, and the description of a model for them."""
     if args.recipe == "demo" and not (args.data or args.train_json or args.val_json):
-        source, (train, skeleton), (val, _) = (
-            "generated stick figures",
-            *map(generate_figures, (range(200, 2200), range(200))),
-        )
+        source = "generated stick figures"
+        (train, skeleton), (val, _) = generate_figures(range(200, 2200)), generate_figures(range(200))
     else:
         train_path, val_path = find_json(args)
         if not (train_path or args.test):
@@ -396,7 +352,7 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Poses, Poses, Reco
             raise UserError(f"{source} name different joints; give both the same skeleton")
         for (records, _), path in zip(files, paths, strict=True):
             locate_images(records, path)
-        if len(paths) == 1 and not args.test:
+        if len(paths) == 1 and not (args.test or args.val_json):
             order = np.random.default_rng(0).permutation(len(train))
             train, val = ([train[i] for i in sorted(part)] for part in np.split(order, [max(1, len(order) // 5)])[::-1])
             log("there is no validation file: a fixed, random fifth of the images is held out")
@@ -416,8 +372,8 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Poses, Poses, Reco
 
 # ---------------------------------------------------------------- model
 
+NARROWING = ("stages", "width", "up_width")  # what a recipe may set of a ResNet
 RESNETS = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3], 152: [3, 8, 36, 3]}
-MODELS = [f"{kind}_{depth}" for kind in ("res", "resdcn") for depth in RESNETS] + ["dla_34"]
 
 
 def conv_bn(c_in: int, c_out: int, kernel: int, stride: int = 1) -> list[nn.Module]:
@@ -435,9 +391,8 @@ class ResidualBlock(nn.Module):
         for i, shape in enumerate(shapes, 1):
             for name, layer in zip((f"conv{i}", f"bn{i}"), conv_bn(*shape), strict=True):
                 self.add_module(name, layer)
-        self.downsample = nn.Sequential(
-            *conv_bn(c_in, c_out, 1, stride) if project and (stride > 1 or c_in != c_out) else ()
-        )
+        reshapes = project and (stride > 1 or c_in != c_out)
+        self.downsample = nn.Sequential(*conv_bn(c_in, c_out, 1, stride) if reshapes else ())
 
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
         y = x
@@ -489,22 +444,20 @@ class Upsample(nn.ConvTranspose2d):
 class Tree(nn.Module):
     """A stage of DLA: two blocks, or two such trees, whose outputs are merged with `extra` more channels."""
 
-    def __init__(
-        self, depth: int, c_in: int, c_out: int, stride: int, extra: int = 0, keep_input: bool = False
-    ) -> None:
+    def __init__(self, depth: int, c_in: int, c_out: int, stride: int, extra: int = 0, with_input: int = 0) -> None:
         super().__init__()
-        self.depth, self.stride, self.keep_input = depth, stride, keep_input
-        extra += c_in * keep_input
+        self.depth, self.stride, self.with_input = depth, stride, with_input
+        extra += c_in * with_input
         self.tree1 = Tree(1, c_in, c_out, stride) if depth > 1 else ResidualBlock(c_in, c_out, stride, project=False)
         self.tree2 = Tree(1, c_out, c_out, 1, extra + c_out) if depth > 1 else ResidualBlock(c_out, c_out, 1)
         if depth == 1:
-            self.root = nn.ModuleDict(zip(("conv", "bn"), conv_bn(2 * c_out + extra, c_out, 1), strict=True))  # type: ignore[arg-type]
+            self.root = nn.ModuleDict(dict(zip(("conv", "bn"), conv_bn(2 * c_out + extra, c_out, 1), strict=True)))
         self.project = nn.Sequential(*conv_bn(c_in, c_out, 1) if c_in != c_out else ())
         self.project.requires_grad_(depth == 1)  # otherwise unused, but in CenterNet's checkpoints
 
     def forward(self, x: Tensor, extras: Sequence[Tensor] = ()) -> Tensor:
-        pooled = F.max_pool2d(x, 2) if self.stride > 1 and (self.keep_input or self.depth == 1) else x
-        extras = [*extras, pooled] if self.keep_input else extras
+        pooled = F.max_pool2d(x, 2) if self.stride > 1 and (self.with_input or self.depth == 1) else x
+        extras = [*extras, pooled] if self.with_input else extras
         if self.depth > 1:
             first = self.tree1(x)
             return self.tree2(first, [*extras, first])
@@ -523,20 +476,67 @@ class DeformUnit(nn.Module):
 
 
 class Merge(nn.ModuleDict):
-    """Folds coarser maps, one by one, into a fine one, and returns each intermediate result."""
+    """Folds maps, from fine to coarse, one by one into the first. Gives each stage of that, or just the `last`."""
 
-    def __init__(self, width: int, coarse_widths: Sequence[int], factors: Sequence[int] = (2, 2, 2)) -> None:
+    def __init__(self, widths: Sequence[int], factors: Sequence[int] = (2, 2, 2), last: bool = False) -> None:
         super().__init__()
-        for i, (coarse, factor) in enumerate(zip(coarse_widths, factors, strict=False), 1):
+        self.last, width = last, widths[0]
+        for i, (coarse, factor) in enumerate(zip(widths[1:], factors, strict=False), 1):
             self[f"proj_{i}"] = DeformUnit(coarse, width)
             self[f"up_{i}"] = Upsample(width, width, factor, groups=width)
             self[f"node_{i}"] = DeformUnit(width, width)
 
-    def forward(self, fine: Tensor, *coarser: Tensor) -> list[Tensor]:
-        results = [fine]
-        for i, coarse in enumerate(coarser, 1):
+    def forward(self, maps: list[Tensor]) -> Any:
+        results = maps[:1]
+        for i, coarse in enumerate(maps[1:], 1):
             results.append(self[f"node_{i}"](self[f"up_{i}"](self[f"proj_{i}"](coarse)) + results[-1]))
-        return results[1:]
+        return results[-1] if self.last else results
+
+
+class Levels(nn.ModuleDict):
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [x := layer(x) for name, layer in self.items() if name != "fc"][3:]  # strides 4 to 32
+
+
+class Merges(nn.ModuleDict):
+    def forward(self, levels: list[Tensor]) -> list[Tensor]:
+        merged, found = levels[3:], list[Tensor]()
+        for level, merge in zip(levels[2::-1], self.values(), strict=True):
+            merged = merge([level, *merged])
+            found.insert(0, merged[-1])
+        return found  # strides 4 to 16
+
+
+def dla_34() -> tuple[Record, int]:
+    stem = {"base_layer": (3, 16, 7), "level0": (16, 16, 3), "level1": (16, 32, 3, 2)}
+    base = Levels({name: nn.Sequential(*conv_bn(*shape), nn.ReLU(inplace=True)) for name, shape in stem.items()})
+    for level, depth in enumerate((1, 2, 2, 1), 2):
+        base[f"level{level}"] = Tree(depth, 8 * 2**level, 16 * 2**level, 2, with_input=level > 2)
+    base["fc"] = nn.Conv2d(512, 1000, 1).requires_grad_(False)  # unused, but in CenterNet's checkpoints
+    merges = Merges({f"ida_{i}": Merge([256 >> i] + [512 >> i] * (i + 1)) for i in range(3)})
+    return {"base": base, "dla_up": merges, "ida_up": Merge((64, 128, 256), (2, 4), last=True)}, 64
+
+
+def resnet(depth: int, deform: bool, stages: int = 4, width: int = 64, up_width: int = 256) -> tuple[Record, int]:
+    layers: Record = dict(zip(("conv1", "bn1"), conv_bn(3, width, 7, 2), strict=True))
+    layers |= {"relu": nn.ReLU(inplace=True), "pool": nn.MaxPool2d(3, 2, 1)}
+    c_in, up = width, nn.Sequential()
+    for stage, count in enumerate(RESNETS[depth][:stages]):
+        c_out = width * 2**stage * (4 if depth >= 50 else 1)
+        blocks = [ResidualBlock(c_in, c_out, 2 if stage else 1, depth >= 50)]
+        blocks += [ResidualBlock(c_out, c_out, 1, depth >= 50) for _ in range(count - 1)]
+        layers[f"layer{stage + 1}"], c_in = nn.Sequential(*blocks), c_out
+    for c_out in (256, 128, 64)[4 - stages :] if deform else [up_width] * (stages - 1):
+        if deform:
+            up.extend([DeformConv(c_in, c_out), nn.BatchNorm2d(c_out), nn.ReLU(inplace=True)])
+        up.extend([Upsample(c_out if deform else c_in, c_out, bilinear=deform), nn.BatchNorm2d(c_out), nn.ReLU(True)])
+        c_in = c_out
+    return layers | {"deconv_layers": up}, c_in
+
+
+# A backbone gives its layers by name, which run in turn and end at stride 4, and the channels that come out.
+MODELS: Record = {f"res_{depth}": functools.partial(resnet, depth, False) for depth in RESNETS}
+MODELS |= {f"resdcn_{depth}": functools.partial(resnet, depth, True) for depth in RESNETS} | {"dla_34": dla_34}
 
 
 def neighbourhoods(features: Tensor, cells: Tensor, kernel: int) -> Tensor:
@@ -553,88 +553,34 @@ def neighbourhoods(features: Tensor, cells: Tensor, kernel: int) -> Tensor:
 class CenterNet(nn.Module):
     """(N, 3, H, W) normalised BGR, sides multiples of 32 -> six maps by name, each (N, C, H/4, W/4).
 
-    `stages`, `width` and `up_width` make a res_N shallower and narrower.
+    `sizes` go to the backbone: `stages`, `width` and `up_width` make a res_N shallower and narrower.
     """
 
     def __init__(
-        self,
-        arch: str = "dla_34",
-        joints: int = 17,
-        classes: int = 1,
-        head_conv: int = -1,
-        stages: int = 4,
-        width: int = 64,
-        up_width: int = 256,
+        self, arch: str = "dla_34", joints: int = 17, classes: int = 1, head_conv: int = -1, **sizes: int
     ) -> None:
         super().__init__()
-        self.kind, depth = arch.split("_")
-        channels = self.build_dla() if self.kind == "dla" else self.build_resnet(int(depth), stages, width, up_width)
-        head_conv = head_conv if head_conv >= 0 else 256 if self.kind == "dla" else 64
+        kind, (layers, channels) = arch.split("_")[0], MODELS[arch](**sizes)
+        self.head_conv = head_conv = head_conv if head_conv >= 0 else 256 if kind == "dla" else 64
         heads = {"hm": classes, "wh": 2, "hps": 2 * joints, "reg": 2, "hm_hp": joints, "hp_offset": 2}
-        self.heads = sorted(heads) if self.kind == "res" else list(heads)  # the order of CenterNet's optimiser state
-        self.head_conv = head_conv
+        # the heads are in the order of CenterNet's optimiser state
+        self.trunk, self.heads = list(layers), sorted(heads) if kind == "res" else list(heads)
         for name in self.heads:
-            last: Any = nn.Conv2d(head_conv or channels, heads[name], 1)
-            head = (
-                nn.Sequential(nn.Conv2d(channels, head_conv, 3, padding=1), nn.ReLU(inplace=True), last)
-                if head_conv
-                else last
-            )
-            nn.init.constant_(last.bias, -2.19 if "hm" in name else 0)  # a heat map starts at 0.1
-            if "hm" not in name and self.kind != "dla":
-                for layer in (last, head[0]) if self.kind == "resdcn" and head_conv else (last,):
-                    nn.init.normal_(layer.weight, std=0.001)
-            self.add_module(name, head)
-
-    def build_resnet(self, depth: int, stages: int, width: int, up_width: int) -> int:
-        self.conv1, self.bn1 = conv_bn(3, width, 7, 2)
-        self.stages, channels = stages, width
-        for stage, count in enumerate(RESNETS[depth][:stages]):
-            c_out = width * 2**stage * (4 if depth >= 50 else 1)
-            blocks = [ResidualBlock(channels, c_out, 2 if stage else 1, depth >= 50)]
-            blocks += [ResidualBlock(c_out, c_out, 1, depth >= 50) for _ in range(count - 1)]
-            self.add_module(f"layer{stage + 1}", nn.Sequential(*blocks))
-            channels = c_out
-        self.deconv_layers = nn.Sequential()
-        for c_out in (256, 128, 64)[4 - stages :] if self.kind == "resdcn" else [up_width] * (stages - 1):
-            layers = (
-                [DeformConv(channels, c_out), Upsample(c_out, c_out)]
-                if self.kind == "resdcn"
-                else [Upsample(channels, c_out, bilinear=False)]
-            )
-            for layer in layers:
-                self.deconv_layers.extend([layer, nn.BatchNorm2d(c_out), nn.ReLU(inplace=True)])
-            channels = c_out
-        return channels
-
-    def build_dla(self) -> int:
-        stem = {"base_layer": (3, 16, 7), "level0": (16, 16, 3), "level1": (16, 32, 3, 2)}
-        self.base = nn.ModuleDict(
-            {name: nn.Sequential(*conv_bn(*s), nn.ReLU(inplace=True)) for name, s in stem.items()}
-        )
-        for level, depth in enumerate((1, 2, 2, 1), 2):
-            self.base[f"level{level}"] = Tree(depth, 8 * 2**level, 16 * 2**level, 2, keep_input=level > 2)
-        self.base["fc"] = nn.Conv2d(512, 1000, 1).requires_grad_(False)  # unused, but in CenterNet's checkpoints
-        self.dla_up = nn.ModuleDict({f"ida_{i}": Merge(256 >> i, [512 >> i] * (i + 1)) for i in range(3)})
-        self.ida_up = Merge(64, (128, 256), (2, 4))
-        return 64
-
-    def features(self, x: Tensor) -> Tensor:
-        if self.kind != "dla":
-            x = F.max_pool2d(self.bn1(self.conv1(x)).relu_(), 3, 2, 1)
-            for stage in range(self.stages):
-                x = getattr(self, f"layer{stage + 1}")(x)
-            return self.deconv_layers(x)
-        levels = [x := layer(x) for name, layer in self.base.items() if name != "fc"][3:]  # strides 4 to 32
-        at16 = self.dla_up["ida_0"](levels[2], levels[3])
-        at8 = self.dla_up["ida_1"](levels[1], levels[2], *at16)
-        at4 = self.dla_up["ida_2"](levels[0], levels[1], *at8)
-        return self.ida_up(at4[-1], at8[-1], at16[-1])[-1]
+            convs: Any = [nn.Conv2d(channels, head_conv, 3, padding=1)] if head_conv else []
+            convs.append(nn.Conv2d(head_conv or channels, heads[name], 1))
+            nn.init.constant_(convs[-1].bias, -2.19 if "hm" in name else 0)  # a heat map starts at 0.1
+            for conv in [] if "hm" in name or kind == "dla" else convs if kind == "resdcn" else convs[-1:]:
+                nn.init.normal_(conv.weight, std=0.001)
+            layers[name] = nn.Sequential(convs[0], nn.ReLU(inplace=True), convs[1]) if head_conv else convs[0]
+        for name, layer in layers.items():
+            self.add_module(name, layer)
 
     def forward(self, images: Tensor, only_at: tuple[Tensor, Tensor] | None = None) -> dict[str, Tensor]:
         """The loss reads the four regression maps at a few cells only. Given those, as (N, P) numbers of centre cells
         and of joint cells, just they are computed, each as (N, P, C), with the same gradients."""
-        features = self.features(images)
+        features = images
+        for name in self.trunk:
+            features = getattr(self, name)(features)
         maps = {name: getattr(self, name)(features) for name in (self.heads if only_at is None else ("hm", "hm_hp"))}
         for cells, names in zip(only_at or (), (("wh", "hps", "reg"), ("hp_offset",)), strict=False):
             windows = neighbourhoods(features, cells, 3 if self.head_conv else 1)
@@ -661,17 +607,12 @@ def read_architecture(checkpoint: Record) -> Record:
     if stem not in state:
         raise UserError(f"{source} holds neither a ResNet nor a DLA-34; check --checkpoint")
     arch = f"{'resdcn' if 'deconv_layers.0.bias' in state else 'res'}_{fits[0]}" if fits else "dla_34"
-    if not (heads := {name[:-7].split(".")[0]: len(v) for name, v in state.items() if name.endswith(".weight")}).get(
-        "hm"
-    ):
+    heads = {name.split(".")[0]: len(value) for name, value in state.items() if name.endswith(".weight")}
+    if "hm" not in heads:
         state[stem] = state[stem].flip(1)  # ImageNet weights take RGB
         return {"arch": arch}
-    return {
-        "arch": arch,
-        "head_conv": len(state.get("hm.0.weight", ())),
-        "classes": heads["hm"],
-        "joints": heads.get("hm_hp", 17),
-    }
+    head_conv = len(state.get("hm.0.weight", ()))
+    return {"arch": arch, "head_conv": head_conv, "classes": heads["hm"], "joints": heads.get("hm_hp", 17)}
 
 
 def describe(args: Args, checkpoint: Record | None, skeleton: Record | None) -> Record:
@@ -679,17 +620,14 @@ def describe(args: Args, checkpoint: Record | None, skeleton: Record | None) -> 
     told, ours = read_architecture(checkpoint) if checkpoint else {}, (checkpoint or {}).get("spec", {})
     model = (told if "joints" in told else args.network) | {"arch": told.get("arch", args.model)}
     model |= {"arch": args.model} if "model" in args.typed else {}
+    model = model if model["arch"].startswith("res") else {k: v for k, v in model.items() if k not in NARROWING}
     model |= {"head_conv": args.head_conv} if args.head_conv >= 0 else {}
     args.model, joints, classes = model["arch"], told.get("joints", 17), told.get("classes", 1)
     if args.test or args.predict:
         if skeleton and len(skeleton["names"]) != joints:
             raise UserError(f"the checkpoint has {joints} joints, the data {len(skeleton['names'])}; check both")
-        guess = (
-            {"names": COCO_NAMES, "edges": COCO_EDGES}
-            if joints == 17
-            else {"names": list(map(str, range(joints))), "edges": []}
-        )
-        skeleton = ours or skeleton or guess | {"categories": list(range(1, classes + 1))}
+        names, edges = (COCO_NAMES, COCO_EDGES) if joints == 17 else (list(map(str, range(joints))), [])
+        skeleton = ours or skeleton or {"names": names, "edges": edges, "categories": list(range(1, classes + 1))}
     assert skeleton
     model |= {"joints": len(skeleton["names"]), "classes": len(skeleton["categories"])}
     return {"zoom": None} | skeleton | {"model": model}
@@ -800,7 +738,7 @@ def keypoint_ap(records: Any, detections: Sequence[np.ndarray], sigmas: Sequence
         scores, hits, misses, counts = zip(*parts, strict=True)
         order = np.argsort(-np.concatenate(scores), kind="stable")
         true, false = (np.concatenate(flags, 2)[..., order].cumsum(2) for flags in (hits, misses))
-        for area in np.flatnonzero(totals := sum(counts)):
+        for area in np.flatnonzero(totals := np.sum(counts, 0)):
             precision = np.pad(true[area] / (true[area] + false[area] + np.spacing(1)), ((0, 0), (0, 1)))
             precision, recall = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1], true[area] / totals[area]
             ap = [p[np.searchsorted(r, np.linspace(0, 1, 101))].mean() for p, r in zip(precision, recall, strict=True)]
@@ -829,15 +767,13 @@ def score_results(args: Args) -> Record:
                 by_image[image].append([*box, result["score"], category, *result["keypoints"]])
         detections = [np.array(rows, float).reshape(len(rows), 6 + length) for rows in by_image.values()]
     except (KeyError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{args.results}: not COCO results for these images and joints ({error!r}); check both files"
-        ) from None
+        raise UserError(f"{args.results}: not COCO results for these images and joints ({error!r}); check it") from None
     return keypoint_ap(records, detections, choose_sigmas(args, skeleton["names"])) | {"weights": args.results}
 
 
 @torch.no_grad()
 def evaluate(run: common.Run, model: nn.Module, dataset: Poses, spec: Record) -> Record:
-    found, losses = {}, {}
+    found, losses = dict[int, np.ndarray](), {}
     for batch in run.eval_batches(dataset):
         detections, maps = detect(run, model, batch["image"], batch["matrix"].cpu().numpy(), spec)
         found.update(zip(batch["index"], detections, strict=True))
@@ -908,9 +844,7 @@ def to_picture(rows: np.ndarray, matrix: np.ndarray, categories: list[int]) -> n
 
 
 @torch.no_grad()
-def detect(
-    run: common.Run, model: nn.Module, pixels: Tensor, matrices: Any, spec: Record
-) -> tuple[list[np.ndarray], Record]:
+def detect(run: common.Run, model: nn.Module, pixels: Tensor, matrices: Any, spec: Record) -> tuple[list, Record]:
     """Each image's detection rows, and the raw maps."""
     images, raw = to_input(run, pixels), []
     for view in (images, images.flip(3)) if run.args.flip_test else (images,):
@@ -930,9 +864,7 @@ def draw(image: np.ndarray, people: np.ndarray, spec: Record) -> np.ndarray:
     """Skeletons on a copy of the image, enlarged if it is tiny. Each joint has its own colour."""
     scale, count = max(1, 384 // max(image.shape)), len(spec["names"])
     image, thickness = cv2.resize(image, None, fx=scale, fy=scale), 1 + scale * max(image.shape) // 600
-    colours = (
-        cv2.applyColorMap(np.linspace(30, 225, count).astype(np.uint8), cv2.COLORMAP_TURBO).reshape(-1, 3).tolist()
-    )
+    colours = cv2.applyColorMap(np.linspace([30], [225], count).astype(np.uint8), cv2.COLORMAP_TURBO)[:, 0].tolist()
     for joints in people.reshape(-1, count, 3):
         points = ((joints[:, :2] + 0.5) * scale).clip(-1e5, 1e5).astype(int).tolist()
         shown = joints[:, :2].any(1) & (joints[:, 2] >= 0)
@@ -949,14 +881,11 @@ def predict(run: common.Run) -> None:
     run.prepare(model := CenterNet(**spec["model"]).eval(), spec)
     for index, (name, image) in enumerate(common.read_frames(run.args.predict)):
         if index % run.world == run.rank:
-            matrix, size = test_window(run.args, *image.shape[:2], spec["zoom"])
-            (rows,), _ = detect(
-                run, model, torch.from_numpy(cv2.warpAffine(image, matrix, size[::-1]))[None], [matrix], spec
-            )
-            rows, path = (
-                rows[rows[:, 4] >= run.args.vis_thresh],
-                run.dir / "predictions" / f"{index:06d}_{Path(name).stem}.jpg",
-            )
+            matrix, size = test_window(run.args, image, spec["zoom"])
+            pixels = torch.from_numpy(cv2.warpAffine(image, matrix, size[::-1]))
+            (rows,), _ = detect(run, model, pixels[None], [matrix], spec)
+            rows = rows[rows[:, 4] >= run.args.vis_thresh]
+            path = run.dir / "predictions" / f"{index:06d}_{Path(name).stem}.jpg"
             common.write_image(path, draw(image, rows[:, 6:], spec))
             found[index] = {"input": name, "picture": str(path), "height": image.shape[0], "width": image.shape[1]}
             found[index] |= {"edges": spec["edges"], "detections": list(map(as_result, rows))}
@@ -967,7 +896,7 @@ def predict(run: common.Run) -> None:
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    parser = common.Parser("pose", __doc__, RECIPES)
+    parser = common.Parser("pose", __doc__, RECIPES, MODELS)
     add = parser.group("data")
     add("--train_json", "the training annotations; otherwise found in --data")
     add("--val_json", "the validation annotations")
@@ -1000,17 +929,14 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     parser.alias(arch="model", exp_id="name", num_workers="workers", num_epochs="epochs", val_intervals="eval_every")
     parser.alias(load_model="checkpoint", pretrained_weight_path="checkpoint", device_list="gpus")
     typed = parser.typed(argv)
-    if typed.get("model", MODELS[0]) not in MODELS:
-        raise UserError(f"--model {typed['model']} is not supported; choose among {', '.join(MODELS)}")
     if "results" in typed and "test" not in typed:
         raise UserError("--results scores an existing file; add --test")
     args = parser.resolve(({"recipe": "coco"} if typed.keys() & {"dataset", "centernet_task"} else {}) | typed, "coco")
     if any(side % 32 for side in input_size(args)):
         raise UserError(f"the input is {input_size(args)}: give --input_res, --input_h and --input_w multiples of 32")
     if args.pretrained and not (args.checkpoint or args.resume or args.test or args.predict):
-        args.checkpoint = (
-            "hf:timm/dla34.in1k" if args.model == "dla_34" else f"hf:timm/resnet{args.model.split('_')[1]}.a1_in1k"
-        )
+        trunk = "dla34.in1k" if args.model == "dla_34" else f"resnet{args.model.split('_')[-1]}.a1_in1k"
+        args.checkpoint = f"hf:timm/{trunk}"
     args.keep_epochs = args.lr_step if args.schedule == "step" else []
     args.keep_every = args.keep_every or args.save_all * args.eval_every
     return args

@@ -142,10 +142,8 @@ def random_noise(clip: Record, sigma: float = 0.01, base: str = "frame", shared:
     x = clip["x"][..., : clip["dims"]]
     present = x.any((2, 3), keepdims=True)
     over = (2,) if base == "frame" else (1, 2)
-    high, low = (
-        x.max(over, keepdims=True, where=present, initial=-1e9),
-        x.min(over, keepdims=True, where=present, initial=1e9),
-    )
+    high = x.max(over, keepdims=True, where=present, initial=-1e9)
+    low = x.min(over, keepdims=True, where=present, initial=1e9)
     size = np.linalg.norm(high - low, axis=3, keepdims=True) * present
     shape = (len(x), 1 if shared else x.shape[1], x.shape[2])
     direction = np.random.uniform(-1, 1, (*shape, x.shape[3]))
@@ -323,7 +321,7 @@ def read_annotations(path: str) -> Record:
     if not isinstance(found.get("annotations"), list | tuple) or not found["annotations"]:
         raise UserError(f"{path}: no annotations; it should be a dict of 'split' and 'annotations' (docs/skeleton.md)")
     for index, entry in enumerate(found["annotations"]):
-        shape = np.shape(entry.get("keypoint")) if isinstance(entry, dict) else ()
+        shape = np.shape(entry.get("keypoint", 0)) if isinstance(entry, dict) else ()
         if len(shape) not in (3, 4) or shape[-1] not in (2, 3):
             raise UserError(f"{path}: annotation {index} needs a 'keypoint' array of (M, T, V, 2 or 3), not {shape}")
         entry["id"] = str(entry.get("filename", entry.get("frame_dir", index)))
@@ -335,8 +333,8 @@ def split_annotations(args: Args, data: Record) -> dict[str, list[Record]]:
     entries, splits = data["annotations"], data.get("split")
     if not splits:
         held_out = np.random.default_rng(0).permutation(len(entries)) < len(entries) / 5
-        ids = np.array([entry["id"] for entry in entries])
-        splits = {"train": ids[~held_out], "val": ids[held_out]}
+        every = np.array([entry["id"] for entry in entries])
+        splits = {"train": every[~held_out], "val": every[held_out]}
         log(f"{args.data} has no split: a fixed, random fifth of the clips is held out as val")
     args.train_split = args.train_split or next((name for name in splits if "train" in name), "train")
     twins = [args.train_split.replace("train", word) for word in ("val", "valid", "test")]
@@ -347,14 +345,12 @@ def split_annotations(args: Args, data: Record) -> dict[str, list[Record]]:
         ids = set(map(str, splits.get(name, [])))
         chosen[name] = [entry for entry in entries if entry["id"] in ids]
         if not chosen[name]:
-            raise UserError(
-                f"{args.data}: no clip in a split {name}; --train_split and --val_split take {list(splits)}"
-            )
+            raise UserError(f"{args.data}: no clip in split {name}; --train_split and --val_split take {list(splits)}")
         if lost := ids - {entry["id"] for entry in chosen[name]}:
             log(f"warning: {len(lost)} ids of split {name} have no annotation, such as {min(lost)}")
     for entry in itertools.chain(*chosen.values()):
         label = entry.get("label")
-        if not isinstance(label, int | float | np.number) or not (label >= 0 and label % 1 == 0):
+        if not isinstance(label, int | float | np.number) or not (label >= 0 and float(label).is_integer()):
             raise UserError(f"{args.data}: clip {entry['id']} has the label {label!r}; give one whole number from 0")
         entry["label"] = int(label)
     return chosen
@@ -368,7 +364,7 @@ def generate_annotations(count: int = 1800) -> Record:
     for index in range(count):
         label, time = index % 8, np.linspace(0, 1, rng.integers(24, 60))
         angles = rng.normal(0, 0.2, (17, 1)) + rng.normal(0, 0.4, (17, 1)) * (time - 0.5)
-        limb = [(7, 9), (8, 10), (13, 15), (14, 16)][label // 2]
+        limb = [(7, 9), (13, 15), (8, 10), (14, 16)][label // 2]
         cycles = rng.uniform(0.8, 1.2) * (1 + 2 * (label % 2))
         angles[limb, :] += rng.uniform(0.3, 0.8) * np.sin(2 * np.pi * (cycles * time + rng.random()))
         joints = np.zeros((17, len(time)), complex)
@@ -377,9 +373,7 @@ def generate_annotations(count: int = 1800) -> Record:
         xy = np.stack([joints.T.real, joints.T.imag], -1) * rng.uniform(10, 20) + rng.uniform(100, 180, 2)
         keypoint = (xy + rng.normal(0, 2, xy.shape))[None].astype(np.float32)
         entries.append({"id": str(index), "label": label, "keypoint": keypoint})
-    names = [
-        f"{limb} {pace}" for limb in ("left arm", "right arm", "left leg", "right leg") for pace in ("slow", "fast")
-    ]
+    names = [" ".join(words) for words in itertools.product(("left", "right"), ("arm", "leg"), ("slow", "fast"))]
     return {"annotations": entries, "names": names, "split": {"train": range(400, count), "val": range(400)}}
 
 
@@ -414,27 +408,25 @@ def describe(args: Args, checkpoint: Record | None, data: Record, entries: list[
         layout = args.layout or own_edges or (ours["model"]["layout"] if ours else layout_for(joints))
         if not layout:
             raise UserError(f"{args.data}: no layout has {joints} joints; give --edges, as in 0-1,1-2,1-3")
-        persons = args.num_person or min(
-            2, max(len(e["keypoint"]) if np.ndim(e["keypoint"]) == 4 else 1 for e in entries)
-        )
-        model = MODELS[args.model or "stgcn++"] | model | {"num_person": max(persons, 1)}
+        most = max(len(entry["keypoint"]) if np.ndim(entry["keypoint"]) == 4 else 1 for entry in entries)
+        model = MODELS[args.model or "stgcn++"] | model | {"num_person": args.num_person or (2 if most > 1 else 1)}
         model |= {"layout": layout, "in_channels": channels * len(args.feats)}
         if checkpoint and not args.model:
             model |= ours["model"] if ours else read_architecture(checkpoint)
         if not (args.test or args.predict) or "num_classes" not in model:
             model["num_classes"] = classes
         pipelines = default_pipelines(args, layout, first, model["num_person"])
-    beside = Path(args.data or "").with_name("labels.txt") if args.data else None
+    beside = Path(args.data or "").parent / "labels.txt"
     names = data.get("names") or [str(label) for label in range(model["num_classes"])]
-    if args.classes or (beside and beside.exists() and len(common.read_lines(beside)) == len(names)):
+    if args.classes or (args.data and beside.exists() and len(common.read_lines(beside)) == len(names)):
         names = common.read_lines(args.classes or beside)
     if len(names) != model["num_classes"]:
         raise UserError(f"{args.classes}: {len(names)} names for {model['num_classes']} classes; give one a line")
     return {"model": model, "pipelines": pipelines, "names": names}
 
 
-def load_data(args: Args, checkpoint: Record | None) -> tuple[dict[str, Clips], Record]:
-    """The sets for "train", "val" and "test", and the description of a model for them."""
+def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, dict[str, Clips], Record]:
+    """The training set, the sets for "val" and "test", and the description of a model for them."""
     if not args.data and args.recipe != "demo":
         raise UserError("--data is missing: name a PYSKL pickle")
     data = read_annotations(args.data) if args.data else generate_annotations()
@@ -460,7 +452,7 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[dict[str, Clips], 
     counts = ", ".join(f"{len(clips)} clips in {name}" for name, clips in packed.items())
     log(f"data: {source}, {counts}; {classes} classes, layout {spec['model']['layout']}")
     log(f"input: {persons} persons, {frames} frames, {joints} joints, {channels} channels; {views} views in the test")
-    return sets, spec
+    return sets.pop("train", None), sets, spec
 
 
 # ---------------------------------------------------------------- model
@@ -519,21 +511,15 @@ class GraphConv(nn.Module):
         else:
             self.register_buffer("A", A.clone())
         if adaptive in ("importance", "offset"):
-            self.PA = nn.Parameter(
-                torch.ones_like(A) if adaptive == "importance" else (2 * torch.rand_like(A) - 1) * 1e-6
-            )
+            start = torch.ones_like(A) if adaptive == "importance" else torch.empty_like(A).uniform_(-1e-6, 1e-6)
+            self.PA = nn.Parameter(start)
         self.bn = nn.BatchNorm2d(c_out)
         self.conv = nn.Conv2d(c_in, len(A) * c_out, 1)
         self.down = pointwise(c_in, c_out) if with_res and c_in != c_out else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        A = (
-            self.A * self.PA
-            if self.adaptive == "importance"
-            else self.A + self.PA
-            if self.adaptive == "offset"
-            else self.A
-        )
+        A = self.A * self.PA if self.adaptive == "importance" else self.A
+        A = A + self.PA if self.adaptive == "offset" else A
         n, _, t, v = x.shape
         # with channels last, the sum over joints and subsets is one matmul and needs no copy
         y = self.conv(x).permute(0, 2, 3, 1).reshape(n * t, v * len(A), -1)
@@ -551,13 +537,11 @@ class MultiScaleConv(nn.Module):
         self.widths = [channels - 5 * width] + [width] * 4
         tails: list[nn.Module] = [TemporalConv(w, w, 3, stride, d + 1, bn=False) for d, w in enumerate(self.widths[:4])]
         tails.append(nn.MaxPool2d((3, 1), (stride, 1), (1, 0)))
-        branches = [
-            nn.Sequential(*pointwise(channels, w), nn.ReLU(), t) for w, t in zip(self.widths, tails, strict=True)
-        ]
-        self.branches: Any = nn.ModuleList([*branches, nn.Conv2d(channels, width, 1, (stride, 1))])
-        self.transform = nn.Sequential(
-            nn.BatchNorm2d(channels), nn.ReLU(inplace=True), nn.Conv2d(channels, channels, 1)
-        )
+        self.branches: Any = nn.ModuleList()
+        for w, tail in zip(self.widths, tails, strict=True):
+            self.branches.append(nn.Sequential(*pointwise(channels, w), nn.ReLU(inplace=True), tail))
+        self.branches.append(nn.Conv2d(channels, width, 1, (stride, 1)))
+        self.transform = nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU(True), nn.Conv2d(channels, channels, 1))
         self.bn = nn.BatchNorm2d(channels)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -597,7 +581,7 @@ class CTRTemporalConv(nn.Module):
     def __init__(self, channels: int, stride: int) -> None:
         super().__init__()
         w = channels // 4
-        tails = [[TemporalConv(w, w, 5, stride, dilation)] for dilation in (1, 2)]
+        tails: Any = [[TemporalConv(w, w, 5, stride, dilation)] for dilation in (1, 2)]
         pool = [nn.MaxPool2d((3, 1), (stride, 1), (1, 0)), nn.BatchNorm2d(w)]
         branches = [nn.Sequential(*pointwise(channels, w), nn.ReLU(), *tail) for tail in (*tails, pool)]
         self.branches = nn.ModuleList([*branches, pointwise(channels, channels - 3 * w, stride)])
@@ -667,9 +651,9 @@ class Recognizer(nn.Module):
         self.backbone: Any = nn.ModuleDict({"data_bn": data_bn, self.blocks_name: blocks})
         if ctr:
             self.backbone.register_buffer("A", A)  # unused, but in PYSKL's checkpoints
-        self.cls_head: Any = nn.ModuleDict({"fc_cls": nn.Linear(c_in, num_classes)})
-        nn.init.normal_(self.cls_head.fc_cls.weight, std=0.01)
-        nn.init.zeros_(self.cls_head.fc_cls.bias)
+        self.cls_head: Any = nn.ModuleDict({"fc_cls": (last := nn.Linear(c_in, num_classes))})
+        nn.init.normal_(last.weight, std=0.01)
+        nn.init.zeros_(last.bias)
 
     @staticmethod
     def distinct_persons(clips: Tensor) -> tuple[list[int], list[int]]:
@@ -697,9 +681,7 @@ class Recognizer(nn.Module):
 def read_architecture(checkpoint: Record) -> Record:
     """Recognizer's arguments, as far as the shapes in a PYSKL checkpoint tell. Strides are taken to be the usual."""
     state = checkpoint["state_dict"]
-    widths = [
-        len(v) for k, v in state.items() if re.fullmatch(r"backbone\.(gcn\.\d+\.gcn|net\.\d+\.gcn1)\.bn\.weight", k)
-    ]
+    widths = [len(value) for name, value in state.items() if re.fullmatch(r"backbone\.\w+\.\d+\.gcn1?\.bn\.bias", name)]
     ctr = "backbone.net.0.gcn1.convs.0.conv3.weight" in state
     entry = state.get("backbone.net.0.gcn1.convs.0.conv3.weight", state.get("backbone.gcn.0.gcn.conv.weight"))
     if entry is None or "cls_head.fc_cls.weight" not in state:
@@ -717,18 +699,22 @@ def load_model(source: str) -> Recognizer:
     checkpoint = common.read_checkpoint(source)
     options = checkpoint["spec"]["model"] if "spec" in checkpoint else read_architecture(checkpoint)
     joints = next(value.shape[-1] for name, value in checkpoint["state_dict"].items() if name.endswith(".A"))
-    model = Recognizer(**{"layout": layout_for(joints)} | options)
-    common.load_weights(model, checkpoint)
+    options.setdefault("layout", layout_for(joints))
+    common.load_weights(model := Recognizer(**options), checkpoint)
     return model.eval()
 
 
 # ---------------------------------------------------------------- loss and metrics
 
 
+def compute_loss(logits: Tensor, batch: Record, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    return F.cross_entropy(logits.float(), batch["label"], label_smoothing=args.label_smoothing), {}
+
+
 @torch.no_grad()
 def score_clips(run: common.Run, model: nn.Module, dataset: Clips) -> np.ndarray:
     """(clips, classes) probabilities, averaged over each clip's views."""
-    scores, views = {}, len(dataset[0]["clips"])
+    scores, views = dict[int, np.ndarray](), len(dataset[0]["clips"])
     for batch in run.eval_batches(dataset, max(1, run.args.test_batch_size // views)):
         with run.autocast():
             logits = model(batch["clips"].flatten(0, 1), share_absent=True).float().unflatten(0, (-1, views))
@@ -843,14 +829,12 @@ def read_model_config(model: Record, path: str) -> Record:
     modes = ["spatial", "stgcn_spatial", "binary_adj"]
     graph = take(backbone.pop("graph_cfg"), f"{path}: graph_cfg", "max_hop", layout=list(LAYOUTS), mode=modes)
     loss = [dict(type="CrossEntropyLoss")]
-    head = take(
-        model["cls_head"], f"{path}: cls_head", "num_classes", "in_channels", "dropout", type=["GCNHead"], loss_cls=loss
-    )
+    free = ["num_classes", "in_channels", "dropout"]
+    head = take(model["cls_head"], f"{path}: cls_head", *free, type=["GCNHead"], loss_cls=loss)
     backbone.pop("pretrained", None)
     found = (MODELS["ctrgcn"] if model["backbone"]["type"] == "CTRGCN" else {}) | {"in_channels": 3} | backbone
-    found |= dict(
-        layout=graph.get("layout", "coco"), graph=graph.get("mode", "spatial"), max_hop=graph.get("max_hop", 1)
-    )
+    found |= dict(layout=graph.get("layout", "coco"), max_hop=graph.get("max_hop", 1))
+    found["graph"] = graph.get("mode", "spatial")
     merge = take(model.get("test_cfg") or {}, f"{path}: test_cfg", average_clips=["prob", "score"])
     return {"backbone": found | dict(num_classes=head["num_classes"], dropout=head.get("dropout", 0))} | merge
 
@@ -901,12 +885,9 @@ def read_config(path: str, training: bool) -> Record:
         flags["epochs"] = cfg["total_epochs"]
     except (KeyError, TypeError) as error:
         raise UserError(f"{path}: {error} is missing or malformed; see PYSKL's configs for the form") from None
-    flags["eval_every"] = take(cfg.get("evaluation", {}), f"{path}: evaluation", "interval", "metrics", "topk").get(
-        "interval", 1
-    )
-    flags["keep_every"] = take(cfg.get("checkpoint_config", {}), f"{path}: checkpoint_config", "interval").get(
-        "interval", 0
-    )
+    evaluation = take(cfg.get("evaluation", {}), f"{path}: evaluation", "interval", "metrics", "topk")
+    keeping = take(cfg.get("checkpoint_config", {}), f"{path}: checkpoint_config", "interval")
+    flags |= dict(eval_every=evaluation.get("interval", 1), keep_every=keeping.get("interval", 0))
     flags |= dict(work_dir=cfg.get("work_dir"), fresh=not cfg.get("auto_resume", True))
     if training:
         flags |= dict(checkpoint=cfg.get("resume_from") or cfg.get("load_from"), resume=bool(cfg.get("resume_from")))
@@ -914,16 +895,14 @@ def read_config(path: str, training: bool) -> Record:
         flags["notes"].append("memcached is not needed and not started: all workers share one copy of the skeletons")
     known = """model data optimizer optimizer_config lr_config total_epochs evaluation checkpoint_config work_dir
     auto_resume resume_from load_from memcached mc_cfg log_config log_level find_unused_parameters workflow"""
-    read = {
-        node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)
-    }
+    read = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name) and type(node.ctx) is ast.Load}
     if unused := sorted(set(cfg) - set(known.split()) - read - {"__builtins__", "__doc__"}):
         flags["notes"].append(f"warning: {path} sets {', '.join(unused)}, which nothing here reads")
     return flags
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    parser = common.Parser("skeleton", __doc__, RECIPES)
+    parser = common.Parser("skeleton", __doc__, RECIPES, MODELS)
     add = parser.group("data")
     add("--train_split", "otherwise the first split with 'train' in its name")
     add("--val_split", "otherwise the one that goes with the training split")
@@ -945,8 +924,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     add("--validate", "always done", False)
     parser.settings("PYSKL", notes=[])
     typed = parser.typed(argv)
-    if typed.get("model", "stgcn") not in MODELS:
-        raise UserError(f"--model {typed['model']} is not supported; choose among {', '.join(MODELS)}")
     if "config" not in typed:
         return parser.resolve(typed, "pyskl")
     if clashes := typed.keys() & {"model", "layout", "edges", "feats", "clip_len", "num_person", "recipe"}:
@@ -965,27 +942,28 @@ def main(argv: Sequence[str] | None = None) -> None:
             log(note)
         if args.predict:
             return predict(run)
-        sets, spec = load_data(args, run.checkpoint)
+        train_set, val_sets, spec = load_data(args, run.checkpoint)
         model = Recognizer(**spec["model"])
         net = run.prepare(model, spec, fresh=r"cls_head\.")
         if args.test:
-            return test(run, model, sets["test"], spec)
+            return test(run, model, val_sets["test"], spec)
 
         if args.config and "lr" not in args.typed:
             share = (args.batch_size or args.batch_per_process * run.world) / (8 * args.batch_per_process)
             if share != 1:
                 log(f"warning: PYSKL's configs are meant for 8 GPUs; for this batch, use --lr {args.lr * share:g}")
-        if run.checkpoint and "meta" in run.checkpoint:
+        if run.checkpoint and "meta" in run.checkpoint:  # PYSKL's
             run.checkpoint["epoch"] = run.checkpoint["meta"].get("epoch")
         optimizer = run.optimizer(torch.optim.SGD, model.parameters(), momentum=args.momentum, nesterov=args.nesterov)
-        for batches in run.rounds(sets["train"], optimizer, drop_last=False):
+        for batches in run.rounds(train_set, optimizer, drop_last=False):
             for batch in batches:
                 with run.autocast():
                     logits = net(batch["clips"][:, 0])
-                run.update(F.cross_entropy(logits.float(), batch["label"], label_smoothing=args.label_smoothing))
-            run.report({args.val_split: evaluate(run, model, sets["val"], spec)}, "top1")
+                loss, terms = compute_loss(logits, batch, args)
+                run.update(loss, **terms)
+            run.report({args.val_split: evaluate(run, model, val_sets["val"], spec)}, "top1")
             if run.step == run.total_steps:
-                test(run, model, sets["test"], spec)
+                test(run, model, val_sets["test"], spec)
 
 
 if __name__ == "__main__":

@@ -59,9 +59,10 @@ def test_mixed_labels_weigh_what_the_pixels_weigh(mixup, cutmix):
     for seed in range(10):
         np.random.seed(seed)
         labels, logits = torch.arange(5), torch.randn(5, 5)
-        images, partners, share = tc.mix(torch.eye(5)[..., None, None].repeat(1, 1, 9, 12), mixup, cutmix)
+        images, targets = tc.mix(torch.eye(5)[..., None, None].repeat(1, 1, 9, 12), labels, mixup, cutmix)
         soft = 0.9 * images.mean((2, 3)) + 0.1 / 5  # channel k holds the share of sample k
-        torch.testing.assert_close(tc.compute_loss(logits, labels, partners, share, 0.1), F.cross_entropy(logits, soft))
+        loss, _ = tc.compute_loss(logits, targets, tc.parse_args(["--label_smoothing", "0.1"]))
+        torch.testing.assert_close(loss, F.cross_entropy(logits, soft))
 
 
 def test_weight_decay_groups(tiny, tmp_path):

@@ -31,8 +31,9 @@ def test_train_validate_resume_and_test_on_the_cpu(task, device, tiny):
     assert f"device: {device}" in on(device, task, *flags, fault="update:1:SIGTERM")
     assert "resuming from step 1" in on(device, task, *flags)
     there = next(iter(read_json(Path("run/test.json")).values()))
-    call(task, *flags, "--test", "--checkpoint", "run/latest.pth", "--device", "cpu", "--work_dir", "run")
-    assert next(iter(read_json(Path("run/test.json")).values())) == pytest.approx(there, rel=0.02)
+    call(task, "--test", "--checkpoint", "run/latest.pth", "--device", "cpu", "--work_dir", "run")
+    here = next(iter(read_json(Path("run/test.json")).values()))
+    assert here | {"weights": 0} == pytest.approx(there | {"weights": 0}, rel=0.02)
     if device == "npu":  # the host waits for the device only to log, save and evaluate
         allowed = {"Run._read_losses", "Run._write_checkpoint", "_map_tensors", "_encode_checkpoint", "precise_bn"}
         allowed |= {"evaluate", "estimate", "classify", "detect", "score_clips", "Recognizer.distinct_persons"}

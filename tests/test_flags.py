@@ -63,7 +63,8 @@ def test_help_is_complete_and_no_flag_clashes_with_torchrun(task, capsys):
 def documented_commands():
     texts = [path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.*[dh]"))]
     texts += [path.read_text().split('"""')[1] for path in (*ROOT.glob("train_*.py"), *ROOT.glob("tools/*.py"))]
-    pattern = r"(?:python|torchrun|sbatch|srun)\b[^`\n|]*? (?:plainvision\.)?(train_[a-z]+|tools/\w+|benchmarks/\w+)(?:\.py)?\b([^`\n|;&]*)"
+    pattern = r"(?:python|torchrun|sbatch|srun)\b[^`\n|]*? (?:plainvision\.)?"
+    pattern += r"(train_[a-z]+|tools/\w+|benchmarks/\w+)(?:\.py)?\b([^`\n|;&]*)"
     found = re.findall(pattern, "\n".join(texts).replace("\\\n", " "))
     return sorted({(name, flags.split(" #")[0].strip()) for name, flags in found if name != "train_seg"})
 
@@ -73,7 +74,7 @@ def test_documented_commands_parse(name, flags, monkeypatch):
     class Parsed(Exception):
         pass
 
-    def stop(*_):
+    def stop(*_, **__):
         raise Parsed
 
     def parse_and_stop(parser, argv=None, real=common.argparse.ArgumentParser.parse_args):

@@ -102,7 +102,8 @@ def test_1440p_frames_fit_in_4_gib():
     for name, frame in zip(("a.jpg", "b.jpg"), frames, strict=True):
         tf.cv2.imwrite(name, frame)
     flags = "--checkpoint raft.pth --iters 2 --predict a.jpg b.jpg --work_dir out --device cpu".split()
-    code = f"import train_flow; train_flow.main({flags}); print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    code = f"import train_flow; train_flow.main({flags})\n"
+    code += "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     assert int(python("-c", code, env={"PYTHONPATH": str(ROOT)}).split()[-1]) < 4 * 2**20
     assert tf.read_flow("out/predictions/000000_a.flo")[1].all()
 

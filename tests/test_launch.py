@@ -35,7 +35,7 @@ def test_torchrun_trains_a_script_copied_into_an_empty_folder(task, tiny):
     assert output.count("2 processes over gloo") == 1 and "\r" not in output
     # one process scores these weights as the two did
     together = next(iter(read_json(Path("run/test.json")).values()))
-    call(task, *tiny[task], "--test", "--checkpoint", "run/latest.pth", "--work_dir", "run")
+    call(task, "--test", "--checkpoint", "run/latest.pth", "--work_dir", "run", "--test_batch_size", 2)
     assert next(iter(read_json(Path("run/test.json")).values())) == together
 
 

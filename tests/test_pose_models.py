@@ -105,7 +105,7 @@ def test_decoding_and_the_way_back_to_the_picture():
     rows, found = decoded(golden_maps())
     np.testing.assert_allclose(found, DECODE["dets"][..., :39], atol=1e-4)
     for mode, flags in {"keep_res": ["--keep_res"], "fix_res": ["--input_h", "96", "--input_w", "128"]}.items():
-        matrix, size = tp.test_window(tp.parse_args(flags), *DECODE[f"{mode}_image_hw"], None)
+        matrix, size = tp.test_window(tp.parse_args(flags), np.zeros(DECODE[f"{mode}_image_hw"]), None)
         assert tuple(size) == (96, 128)
         np.testing.assert_allclose(
             in_golden_form(tp.to_picture(rows[0], matrix, [1])), DECODE[f"{mode}_dets"], atol=0.02

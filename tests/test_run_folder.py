@@ -166,7 +166,7 @@ def test_a_typed_batch_must_divide_and_a_recipes_is_rounded_up(tiny, capsys):
     assert "rounded up to 33" in capsys.readouterr().out and os.path.exists("work_dirs/skeleton_demo_clips/best.pth")
 
 
-@pytest.mark.parametrize(("task", "data"), itertools.product(TASKS, ["absent", "empty", "notes.txt"]))
+@pytest.mark.parametrize(("task", "data"), list(itertools.product(TASKS, ["absent", "empty", "notes.txt"])))
 def test_bad_data_ends_in_one_line_that_names_it(task, data, capsys):
     os.mkdir("empty")
     Path("notes.txt").write_text("not data")

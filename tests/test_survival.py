@@ -93,13 +93,14 @@ def test_ranks_agree_on_a_signal_in_a_validation_and_torchrun_restarts(tiny, fin
 
 def test_ranks_agree_on_timed_saves_and_another_number_of_them_goes_on(tiny):
     flags = [word for word in tiny["flow"] if word != "--add_noise"]  # that is drawn by rank
+    flags += ["--lr", 1e-6]  # or rounding differences would grow
     interrupted("flow", [*flags, "--nprocs", 2], "update:4:SIGKILL:1", SAVE_SECONDS="0")
     assert load("run/latest.pth")["step"] in (2, 3)
     call("flow", *flags, "--work_dir", "run")
     call("flow", *flags, "--work_dir", "alone")
     # RAFT-small has no batch norm, so the same samples give the same losses on any number of processes
     losses = [[row["loss"] for row in metrics(Path(run)) if "loss" in row] for run in ("run", "alone")]
-    torch.testing.assert_close(*losses, rtol=0.01, atol=0)
+    torch.testing.assert_close(*losses, rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("what", ["SIGKILL", pytest.param("SIGSTOP", marks=slow)])

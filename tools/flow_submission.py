@@ -48,7 +48,7 @@ def write_sintel(run: common.Run, model: train_flow.RAFT, root: Path) -> int:
 
 
 def write_kitti(run: common.Run, model: train_flow.RAFT, root: Path) -> int:
-    pairs = list(train_flow.list_kitti(root))[run.rank :: run.world]
+    pairs = list(train_flow.list_kitti(root, "submission"))[run.rank :: run.world]
     for first, second, _ in pairs:
         frames = torch.from_numpy(np.stack([common.read_image(first), common.read_image(second)])).flip(3)
         flow = torch.from_numpy(train_flow.estimate(run, model, frames[None], "kitti")[0])
@@ -72,7 +72,7 @@ def main(argv: list[str] | None = None) -> None:
     with common.Run(args) as run:
         assert run.checkpoint
         run.prepare(model := train_flow.RAFT(**train_flow.read_architecture(run.checkpoint)).eval())
-        count = write_sintel(run, model, sintel) if sintel.is_dir() else write_kitti(run, model, kitti)
+        count = write_sintel(run, model, sintel) if sintel.is_dir() else write_kitti(run, model, kitti.parent)
         common.log(f"wrote {sum(run.gather({run.rank: count}))} flow files to {run.dir}")
 
 

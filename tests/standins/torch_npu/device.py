@@ -71,7 +71,8 @@ def compute(op, *args, **kwargs):
 
     def down(value):
         if on_card(value):
-            originals[id(view := on_host(value))] = view, value
+            view = on_host(value)
+            originals[id(view)] = view, value
             return view
         return HOST if isinstance(value, torch.device) else value
 
@@ -84,7 +85,9 @@ def compute(op, *args, **kwargs):
         return value
 
     args, kwargs = tree_map(down, (args, kwargs))
-    if torch.Tag.nondeterministic_seeded in op.tags and any(a.name == "generator" for a in op._schema.arguments):
+    if op._overloadname == "Tensor" and isinstance(args[-1], int | float):  # as in x % 2
+        op = op.overloadpacket
+    elif torch.Tag.nondeterministic_seeded in op.tags and any(a.name == "generator" for a in op._schema.arguments):
         kwargs["generator"] = generator
     with torch.autocast("cpu", enabled=False):
         return tree_map(up, op(*args, **kwargs))
@@ -131,5 +134,6 @@ for name in ("conv1d", "conv2d", "conv_transpose2d.input", "linear", "matmul", "
 # There is no allocator, neither for the card nor for pinned memory, so copies of whole storages go through the host.
 clone_storage = torch.UntypedStorage.clone
 torch.UntypedStorage.clone = lambda storage: relabelled(clone_storage(relabelled(storage, HOST)), storage.device)
+torch.Tensor.double = lambda tensor: tensor.to(torch.float32 if on_card(tensor) else torch.float64)  # as on a card
 torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor.clone()
 torch.Tensor.to, torch.Tensor.contiguous = map(without_channels_last, (torch.Tensor.to, torch.Tensor.contiguous))

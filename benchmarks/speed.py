@@ -1,0 +1,96 @@
+"""Time our steps and loaders beside the peers that pip installs. Each contender has a process of its own.
+
+python benchmarks/speed.py                          # everything, on the fastest device
+python benchmarks/speed.py raft_step ap --device cpu --rounds 7
+"""
+
+import argparse
+import functools
+import multiprocessing
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path[:0] = [str(Path(__file__).resolve().parents[1]), str(Path(__file__).resolve().parent)]
+import workloads
+
+import common
+
+
+def peak_megabytes(device: str) -> float:
+    if device in ("cuda", "npu"):
+        return torch.get_device_module(device).max_memory_allocated() / 2**20
+    status = Path("/proc/self/status")
+    return int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0]) / 1024 if status.exists() else float("nan")
+
+
+def serve(pipe: Any, build: Callable[..., Any], device: str, folder: Path) -> None:
+    """Do the work once for each message."""
+    try:
+        work = build(device, folder)
+    except ImportError as error:
+        return pipe.send(f"skipped: {error}")
+    while pipe.recv():
+        began = time.perf_counter()
+        work()
+        torch.get_device_module(device).synchronize()
+        pipe.send((time.perf_counter() - began, peak_megabytes(device)))
+
+
+def compare(title: str, contenders: dict[str, Callable[..., Any]], device: str, folder: Path, rounds: int) -> None:
+    """The contenders take turns, so that all meet the same noise. The first is ours; the first round is not counted."""
+    pipes, context = {}, multiprocessing.get_context("spawn")
+    for name, build in contenders.items():
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=serve, args=(theirs, build, device, folder)).start()
+        theirs.close()
+    found: dict[str, list[Any]] = {name: [] for name in pipes}
+    for _ in range(rounds + 1):
+        for name, pipe in list(pipes.items()):
+            try:
+                pipe.send(True)
+            except BrokenPipeError:  # it has gone, and left the reason
+                del pipes[name]
+            found[name].append(reply := pipe.recv())
+            if isinstance(reply, str):
+                pipes.pop(name, None)
+                print(f"{title:20} {name:18} {reply}")
+    for name, pipe in pipes.items():
+        pipe.send(False)
+        seconds = [reply[0] for reply in found[name][1:]]
+        ratios = [theirs / ours[0] for theirs, ours in zip(seconds, found["ours"][1:], strict=True)]
+        ratio = f"ours is {statistics.median(ratios):.2f}x as fast ({min(ratios):.2f} to {max(ratios):.2f})"
+        spent = f"{statistics.median(seconds):7.3f} s {found[name][-1][1]:6.0f} MB"
+        print(f"{title:20} {name:18} {spent}  {ratio if name != 'ours' else ''}", flush=True)
+
+
+@common.command()
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help=f"any of: {' '.join(workloads.ALL)}")
+    parser.add_argument("--device", choices=["cpu", "cuda", "npu", "mps"], help="otherwise the fastest")
+    parser.add_argument("--rounds", type=common.COUNT, default=5, help="timed turns of each contender (default: 5)")
+    args = parser.parse_args(argv)
+    if unknown := set(args.names) - set(workloads.ALL):
+        raise common.UserError(f"{min(unknown)} is no benchmark; choose among {' '.join(workloads.ALL)}")
+    present = (kind for kind in ("cuda", "npu", "mps") if hasattr(torch, kind) and getattr(torch, kind).is_available())
+    device = args.device or next(present, "cpu")
+    print(
+        f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads, float32; median time and peak memory"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        time_one = functools.partial(compare, device=device, folder=Path(folder), rounds=args.rounds)
+        for name in args.names or workloads.ALL:
+            workloads.write_data(name, Path(folder))
+            time_one(name, workloads.ALL[name])
+
+
+if __name__ == "__main__":
+    main()

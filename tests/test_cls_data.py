@@ -1,0 +1,187 @@
+"""train_cls.py on folders as people keep them, on pycls's configs, and on other people's weights."""
+
+import shutil
+import struct
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+from support import call, load, read_json, refused, save_pickle, write_class_folders
+
+import common
+import train_cls as tc
+
+QUICK = ["-n", "demo", "--total_iter", 2, "--batch_size", 8, "--im_size", 16, "--seed", 0, "--work_dir", "run"]
+CONFIG = """MODEL:
+  TYPE: regnet
+  NUM_CLASSES: 3
+REGNET:
+  DEPTH: 2
+OPTIM:
+  BASE_LR: 1
+  WEIGHT_DECAY: 5e-5
+  MAX_EPOCH: 2
+TRAIN:
+  BATCH_SIZE: 10
+  IM_SIZE: 32
+TEST:
+  IM_SIZE: 36
+DATA_LOADER:
+  NUM_WORKERS: 0
+OUT_DIR: .
+"""
+
+
+@pytest.fixture
+def photos():
+    write_class_folders(Path("photos/train"), range(20))
+    return write_class_folders(Path("photos/val"), range(20, 26)).parent
+
+
+def loaded(*flags):
+    return tc.load_data(tc.parse_args([str(flag) for flag in flags]), None)
+
+
+def test_labels_hold_without_a_class_in_val_and_among_litter(photos):
+    shutil.rmtree(photos / "val/cat")
+    for name in (".DS_Store", "cat/Thumbs.db", "cat/._1.png", ".ipynb_checkpoints/a.png", "__MACOSX/a.png", "a.txt"):
+        (photos / "train" / name).parent.mkdir(exist_ok=True)
+        (photos / "train" / name).write_text("litter")
+    train_set, val_set, spec = loaded("--data", photos)
+    assert spec["names"] == ["cat", "dog", "eel"] and len(train_set) == 20
+    assert {(Path(file).parent.name, label) for file, label in val_set.items} == {("dog", 1), ("eel", 2)}
+    Path("classes.txt").write_bytes("eel\r\ndog\r\ncat\r\n".encode("utf-16"))
+    assert {label for _, label in loaded("--data", photos, "--classes", "classes.txt")[1].items} == {0, 1}
+
+
+def test_one_folder_of_two_classes_is_split_the_same_way_each_time(capsys):
+    write_class_folders(Path("two"), range(30), ("chien", "猫"))
+    call("cls", *QUICK, "--data", "two")
+    trained = read_json(Path("run/test.json"))
+    assert "held out" in capsys.readouterr().out and (trained["val"]["samples"], trained["val"]["top5"]) == (6, None)
+    call("cls", "--test", "--data", "two", "--checkpoint", "run/latest.pth", "--work_dir", "run")
+    assert read_json(Path("run/test.json")) == trained
+
+
+def test_flat_validation_images_and_unknown_classes_are_refused(photos, capsys):
+    (photos / "val/cat").rename(photos / "val/fox")
+    assert "fox" in refused(capsys, "cls", "--data", photos)
+    (photos / "val/fox").rename("flat")
+    shutil.rmtree(photos / "val")
+    Path("flat").rename(photos / "val")
+    assert "lie flat" in refused(capsys, "cls", "--data", photos)
+
+
+@pytest.mark.parametrize("kind", ["10", "100"])
+def test_cifar_batches(kind):
+    planes = np.random.default_rng(0).integers(0, 256, (4, 3072), np.uint8)
+    fine, files = (b"fine_", ["train", "test"]) if kind == "100" else (b"", ["test_batch"])
+    Path("cifar").mkdir()
+    for name in files + [f"data_batch_{n}" for n in range(1, 6) if kind == "10"]:
+        save_pickle(Path("cifar", name), {b"data": planes, fine + b"labels": [1, 0, 1, 0]})
+    save_pickle(Path("cifar/meta" if fine else "cifar/batches.meta"), {fine + b"label_names": [b"ant", b"bee"]})
+    train_set, val_set, spec = loaded("--data", "cifar")
+    assert (len(train_set), spec["names"], val_set[0]["label"]) == (4 if fine else 20, ["ant", "bee"], 1)
+    assert np.array_equal(val_set[0]["image"][..., 2].ravel(), planes[0, :1024])  # red comes first there
+
+
+@pytest.mark.parametrize("mode", ["L", "CMYK", "RGBA", "P", "turned"])
+def test_photos_of_any_kind_look_as_they_do_in_pillow(mode):
+    picture = Image.fromarray(cv2.resize(np.random.default_rng(0).integers(0, 256, (3, 4, 3), np.uint8), (64, 40)))
+    (exif := Image.Exif())[0x0112] = 6
+    path = "photo.png" if mode in ("RGBA", "P") else "photo.jpg"
+    if mode == "turned":
+        picture.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif, quality=98)
+    else:
+        (picture := picture.convert(mode)).save(path, quality=98)
+    assert np.abs(common.read_image(path)[..., ::-1] - np.array(picture.convert("RGB"), float)).mean() < 4
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 3000), (3000, 4000)])
+@pytest.mark.parametrize("style", tc.STYLES)
+def test_tiny_long_and_huge_photos_give_a_full_crop(size, style):
+    items, side = common.Packed([(np.full((*size, 3), 7, np.uint8), 0)]), tc.STYLES[style]["crop"]
+    assert tc.Images(items, tc.STYLES[style], True)[0]["image"].shape == (side, side, 3)
+    assert np.array_equal(tc.Images(items, tc.STYLES[style], False)[0]["image"], np.full((side, side, 3), 7))
+
+
+def test_an_image_past_the_limit_is_refused_from_its_header():
+    png = bytearray(cv2.imencode(".png", np.zeros((8, 8), np.uint8))[1])
+    jpeg = bytearray(cv2.imencode(".jpg", np.zeros((8, 8), np.uint8))[1])
+    png[16:24] = struct.pack(">II", 20000, 20000)
+    struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, 20000, 20000)
+    for name, content in {"bomb.png": png, "bomb.jpg": jpeg}.items():
+        Path(name).write_bytes(content)
+        with pytest.raises(common.UserError, match=f"{name}: 400,000,000 pixels"):
+            common.read_image(name)
+
+
+def test_a_few_truncated_files_are_skipped_and_many_stop_the_run(photos, capsys):
+    half = cv2.imencode(".jpg", np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))[1].tobytes()[:1500]
+    for name in ("train/cat/half.jpg", "val/cat/half.jpg"):
+        (photos / name).write_bytes(half)
+    call("cls", *QUICK, "--data", photos, "--total_iter", 6)
+    assert "train/cat/half.jpg" in Path("run/train.log").read_text()
+    assert read_json(Path("run/test.json"))["val"]["samples"] == 6
+    assert "half.jpg" in refused(capsys, "cls", "--test", "--work_dir", "run")
+    for number in range(8):
+        (photos / f"train/dog/half{number}.jpg").write_bytes(half)
+    assert "too many" in refused(capsys, "cls", *QUICK, "--data", photos, "--total_iter", 12, "--fresh")
+
+
+def test_a_config_as_people_save_it_with_overrides(photos):
+    Path("net.yaml").write_bytes(b"\xef\xbb\xbf" + CONFIG.replace("\n", "\r\n").encode())
+    call("cls", "--cfg", "net.yaml", "--data", photos, "OPTIM.LR_POLICY", "steps", "OPTIM.STEPS", "[0, 1]")
+    saved = load("work_dirs/cls_net_photos/latest.pth")
+    group = saved["optimizer"]["param_groups"][-1]
+    assert (saved["step"], group["lr"], group["weight_decay"]) == (4, pytest.approx(0.1), 5e-5)
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["MODEL.TYPE vit", "FSDP.ENABLED True", "TRAIN.AUGMENT RandAugment", "OPTIM.BASE_RL 1", "OPTIM.MAX_EPOCH many"],
+)
+def test_keys_that_are_not_honoured_are_refused_by_name(override, capsys):
+    Path("net.yaml").write_text(CONFIG)
+    assert override.split()[0] in refused(capsys, "cls", "--cfg", "net.yaml", *override.split())
+
+
+def test_a_pyth_file_gives_its_better_weights_its_input_and_its_epoch(photos, capsys):
+    Path("net.yaml").write_text(CONFIG)
+    model, ema = (tc.AnyNet(**tc.parse_args(["--cfg", "net.yaml"]).network).state_dict() for _ in range(2))
+    saved = dict(epoch=0, model_state=model, ema_state=ema, test_err=50.0, cfg=yaml.dump(yaml.safe_load(CONFIG)))
+    for error, better in {40.0: ema, 60.0: model}.items():
+        torch.save(saved | {"ema_err": np.float64(error)}, "model.pyth")
+        found = tc.load_model("model.pyth")
+        assert torch.equal(found.state_dict()["head.fc.weight"], better["head.fc.weight"])
+        assert (found.style["bgr"], found.style["crop"], found.style["resize"]) == (True, 32, 36)
+    call("cls", "--cfg", "net.yaml", "--data", photos, "--resume", "--checkpoint", "model.pyth")
+    assert "resuming from step 2, without the optimiser" in capsys.readouterr().out
+
+
+def test_fine_tuning_a_frozen_trunk_on_other_classes_and_predicting(finished, capsys):
+    source = finished("cls") / "latest.pth"
+    write_class_folders(Path("two"), range(20), ("up", "down"))
+    call("cls", "--data", "two", "--checkpoint", source, "--freeze", "--epochs", 2, "--work_dir", "run")
+    before, after = load(source), load("run/latest.pth")
+    assert after["spec"]["style"] == before["spec"]["style"] and len(after["state_dict"]["head.fc.bias"]) == 2
+    moved = [name for name, value in after["state_dict"].items() if not torch.equal(value, before["state_dict"][name])]
+    assert moved == ["head.fc.weight", "head.fc.bias"]
+    call("cls", "--checkpoint", "run/latest.pth", "--predict", "two/up", "two/down/1.png", "--work_dir", "out")
+    found = read_json(Path("out/predictions.json"))
+    assert [Path(entry["input"]).stem for entry in found] == [*map(str, range(0, 20, 2)), "1"]
+    assert {(top["label"], top["name"]) for top in found[0]["top"]} == {(0, "down"), (1, "up")}
+    assert all(entry["top"][0]["score"] >= 0.5 for entry in found)
+
+
+def test_a_1000_class_model_on_a_few_folders_needs_the_class_list(photos, capsys):
+    torch.save(tc.AnyNet(**tc.MODELS["regnetx_200mf"]).state_dict(), "model.pyth")
+    flags = ["--test", "--checkpoint", "model.pyth", "--model", "RegNetX-200MF", "--data", photos, "--work_dir", "run"]
+    assert "--classes" in refused(capsys, "cls", *flags)
+    Path("classes.txt").write_text("\n".join([*map(str, range(997)), "cat", "dog", "eel"]))
+    call("cls", *flags, "--classes", "classes.txt")
+    assert read_json(Path("run/test.json"))["val"]["samples"] == 6
