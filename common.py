@@ -209,8 +209,8 @@ class Parser(argparse.ArgumentParser):
         )
         self.formatter_class = argparse.RawDescriptionHelpFormatter
         self.task, self.recipes, self.section = task, recipes, functools.cache(self.add_argument_group)
-        # for scripts to set: how many cards to take when --gpus does not say, and more epochs to keep
-        self.defaults: Record = {"max_cards": 1, "keep_epochs": []}
+        # for scripts to set: cards to take when --gpus does not say, more epochs to keep, and see `Run._choose`
+        self.defaults: Record = {"max_cards": 1, "keep_epochs": [], "large_maps": False}
         self.group_of: dict[str, str] = {}
         self.group("data")("--data", "the data set; its layout is recognised")
         self.models = {re.sub(r"[-_.]", "", name): name for name in models}  # RegNetY-1.6GF is regnety_1.6gf
@@ -734,9 +734,10 @@ def _tune_device(args: Args, device: torch.device) -> None:
     if args.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)  # cuda has no such backward for grid_sample
-    if device.type == "cpu" and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+    if device.type == "cpu" and sys.platform == "linux" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         for threshold in (-1, -3):  # M_TRIM_ and M_MMAP_: reuse freed activations, and spare their page faults
-            libc.mallopt(threshold, 2**30)
+            with contextlib.suppress(AttributeError):  # musl has no mallopt
+                ctypes.CDLL(None).mallopt(threshold, 2**30)
     if device.type in ("cuda", "npu"):
         torch.get_device_module(device.type).set_device(device)
     if device.type == "npu":
@@ -1020,7 +1021,9 @@ class Run:
         threads = min(torch.get_num_threads(), 10**6 if "OMP_NUM_THREADS" in os.environ else cores - cores // 6)
         self._chosen: Record = dict(device=kind, world=self.world, threads=threads, fused=kind in ("cpu", "cuda"))
         self._chosen["precision"] = "off" if args.use_fp32 else fastest if args.amp == "auto" else args.amp
-        self._chosen["channels_last"] = kind == "cpu" or (kind == "cuda" and fastest == "bf16")  # Ampere and later
+        # without AVX-512, channels_last makes the weight gradients of 3x3 kernels on large maps 3 times as slow
+        slow = args.large_maps and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        self._chosen["channels_last"] = not slow if kind == "cpu" else kind == "cuda" and fastest == "bf16"  # Ampere on
         if (old := self._saved.get("chosen", {})).get("device") == kind:
             self._chosen = old if old["world"] == self.world else old | {"world": self.world, "threads": threads}
         torch.set_num_threads(self._chosen["threads"])

@@ -33,13 +33,13 @@ else:  # installed from the wheel
 
 BASE = dict(clip=1.0, weight_decay=1e-4, schedule="onecycle_linear", test_batch_size=1)
 QUICK = dict(BASE, model="raft_small", network=dict(levels=2, thin=2, relative=True), iters=4, eval_iters=4, amp="auto")
-QUICK |= dict(loss=["l1", "matching"], loss_weights=[1, 2])
+QUICK |= dict(loss=["l1", "matching"], loss_weights=[1, 2], batch_size=4, lr=1.5e-3, crop_size=[128, 128])
 # RAFT's stages. "mix" gives each source's repeats; "zoom" the range of log2 scale.
 STAGE = dict(BASE, total_iter=100_000, eval_steps=5000, spare_steps=100, seed=1234, batch_size=6, lr=1.25e-4)
 LATER = dict(STAGE, freeze_bn=True, weight_decay=1e-5, gamma=0.85, validation=["sintel"])
 RECIPES: dict[str, Record] = {
-    "demo": dict(QUICK, total_iter=1000, eval_steps=250, batch_size=8, lr=2e-3, crop_size=[64, 64]),
-    "small": dict(QUICK, total_iter=1600, eval_steps=400, batch_size=4, lr=1.5e-3, crop_size=[128, 128]),
+    "demo": dict(QUICK, total_iter=800, eval_steps=200),
+    "small": dict(QUICK, total_iter=2000, eval_steps=500),
     "chairs": dict(STAGE, mix={"chairs": 1}, validation=["chairs"], batch_size=10, lr=4e-4),
     "things": dict(LATER, mix={"things": 1}, crop_size=[400, 720], zoom=[-0.4, 0.8], weight_decay=1e-4, gamma=0.8),
     "sintel": dict(
@@ -596,7 +596,7 @@ class RAFT(nn.Module):
             return F.interpolate(8 * flow.contiguous(), (8 * h, 8 * w), mode="bilinear", align_corners=True)
         # each fine pixel is a learnt convex mix of its nine coarse neighbours
         mix = (0.25 * self.update_block.mask(hidden).float()).permute(0, 2, 3, 1).reshape(-1, 9, 64).softmax(1)
-        near = F.unfold(8 * flow, 3, padding=1).transpose(1, 2).reshape(-1, 2, 9)
+        near = F.unfold(8 * flow, 3, padding=1).transpose(1, 2).contiguous().view(-1, 2, 9)
         with torch.autocast(flow.device.type, enabled=False):
             return (near @ mix).view(n, h, w, 2, 8, 8).permute(0, 3, 1, 4, 2, 5).reshape(n, 2, 8 * h, 8 * w)
 
@@ -823,6 +823,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         typed["loss"] = [name.replace("L1Loss", "l1") for name in typed["loss"]]
         typed.setdefault("loss_weights", [1] * len(typed["loss"]))
     args = parser.resolve(typed, "chairs")
+    args.large_maps = min(args.crop_size) >= 256
     args.loss_weights = args.loss_weights or [1] * len(args.loss)
     if set(args.loss) - set(LOSSES) or len(set(args.loss)) != len(args.loss_weights):
         raise UserError(f"--loss {' '.join(args.loss)}: choose among {list(LOSSES)}, each with one of --loss_weights")

@@ -22,6 +22,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as recomputed
 
 if TYPE_CHECKING or not __package__:
     import common
@@ -413,16 +414,21 @@ class DeformConv(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:
-        n, c, h, w = x.shape
         moves = self.conv_offset_mask(x).float()
+        if self.training:  # the taps are nine times the input: sample them again in backward, as DCNv2 does
+            return recomputed(self.convolve, x, moves, use_reentrant=False, preserve_rng_state=False)
+        return self.convolve(x, moves)
+
+    def convolve(self, x: Tensor, moves: Tensor) -> Tensor:
+        n, c, h, w = x.shape
         taps, rows, columns = (torch.arange(size, device=x.device) for size in (9, h, w))
         ys = moves[:, 0:18:2] + (taps // 3 - 1)[:, None, None] + rows[:, None]  # (N, 9, H, W)
         xs = moves[:, 1:18:2] + (taps % 3 - 1)[:, None, None] + columns
         grid = torch.stack([(2 * xs + 1) / w - 1, (2 * ys + 1) / h - 1], -1).reshape(n, 9, h * w, 2)
         sampled = F.grid_sample(x.float().contiguous(), grid, align_corners=False)  # (N, C, 9, H W)
         sampled = sampled * moves[:, 18:].sigmoid().reshape(n, 1, 9, h * w).contiguous()
-        y = sampled.view(n, 9 * c, h * w).transpose(1, 2) @ self.weight.reshape(-1, 9 * c).T.expand(n, -1, -1)
-        return (y + self.bias).view(n, h, w, -1).permute(0, 3, 1, 2)
+        y = self.weight.reshape(1, -1, 9 * c).expand(n, -1, -1) @ sampled.view(n, 9 * c, h * w)
+        return y.view(n, -1, h, w) + self.bias[:, None, None]
 
 
 class Upsample(nn.ConvTranspose2d):
@@ -937,6 +943,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if args.pretrained and not (args.checkpoint or args.resume or args.test or args.predict):
         trunk = "dla34.in1k" if args.model == "dla_34" else f"resnet{args.model.split('_')[-1]}.a1_in1k"
         args.checkpoint = f"hf:timm/{trunk}"
+    args.large_maps = min(input_size(args)) >= 256
     args.keep_epochs = args.lr_step if args.schedule == "step" else []
     args.keep_every = args.keep_every or args.save_all * args.eval_every
     return args
