@@ -506,11 +506,11 @@ class Levels(nn.ModuleDict):
 
 class Merges(nn.ModuleDict):
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
-        merged, found = levels[3:], list[Tensor]()
+        merged, found = levels[3:], []
         for level, merge in zip(levels[2::-1], self.values(), strict=True):
             merged = merge([level, *merged])
-            found.insert(0, merged[-1])
-        return found  # strides 4 to 16
+            found.append(merged[-1])
+        return found[::-1]  # strides 4 to 16
 
 
 def dla_34() -> tuple[Record, int]:

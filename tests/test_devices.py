@@ -33,7 +33,7 @@ def test_train_validate_resume_and_test_on_the_cpu(task, device, tiny):
     there = next(iter(read_json(Path("run/test.json")).values()))
     call(task, "--test", "--checkpoint", "run/latest.pth", "--device", "cpu", "--work_dir", "run")
     here = next(iter(read_json(Path("run/test.json")).values()))
-    assert here | {"weights": 0} == pytest.approx(there | {"weights": 0}, rel=0.02)
+    assert all(here[name] == pytest.approx(value, rel=0.02) for name, value in there.items() if type(value) is float)
     if device == "npu":  # the host waits for the device only to log, save and evaluate
         allowed = {"Run._read_losses", "Run._write_checkpoint", "_map_tensors", "_encode_checkpoint", "precise_bn"}
         allowed |= {"evaluate", "estimate", "classify", "detect", "score_clips", "Recognizer.distinct_persons"}

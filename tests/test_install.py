@@ -1,0 +1,32 @@
+"""The package, installed outside the checkout."""
+
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import ROOT, TASKS, TORCHRUN, launch, load, python
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_commands_train(source, tiny, tmp_path):
+    shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(".*", "golden", "work_dirs", "build", "*.egg-info"))
+    if source == "wheel":
+        python("-m", "pip", "wheel", "--no-deps", "./clone")
+        (package,) = Path().glob("*.whl")
+        names = {name for name in zipfile.ZipFile(package).namelist() if ".dist-info/" not in name}
+        assert names == {"plainvision/common.py", *(f"plainvision/train_{task}.py" for task in TASKS)}
+    else:
+        for words in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m all"):
+            launch("git", "-C", "clone", *words.split())
+        package = f"git+{(tmp_path / 'clone').as_uri()}"
+    python("-m", "pip", "install", "--no-deps", "--target", "site", package)
+    env, short = {"PYTHONPATH": str(tmp_path / "site")}, ["--total_iter", 2]
+    for number, task in enumerate(TASKS):
+        count = 1 + (number + (source == "git")) % 2  # each command meets both counts
+        launch(f"site/bin/train-{task}", *tiny[task], *short, "--nprocs", count, "--work_dir", task, env=env)
+        assert load(f"{task}/latest.pth")["chosen"]["world"] == count
+    command = [*TORCHRUN, "--nproc_per_node", 2, "-m", "plainvision.train_flow", *tiny["flow"], *short]
+    assert "2 processes" in launch(*command, env=env)
