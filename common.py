@@ -204,9 +204,8 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, task: str, doc: str | None, recipes: dict[str, Record], models: Iterable[str] = ()) -> None:
         about, _, examples = (doc or "").partition("\n\n")
         table = "".join(f"  {name}: {_as_text(values)}\n" for name, values in recipes.items())
-        super().__init__(
-            usage="%(prog)s [flags]", description=about, epilog=f"recipes:\n{table}\nexamples:\n{examples}"
-        )
+        super().__init__(usage="%(prog)s [flags]", description=about)
+        self.epilog = f"recipes:\n{table}A recipe or a config replaces the defaults above.\n\nexamples:\n{examples}"
         self.formatter_class = argparse.RawDescriptionHelpFormatter
         self.task, self.recipes, self.section = task, recipes, functools.cache(self.add_argument_group)
         # for scripts to set: cards to take when --gpus does not say, more epochs to keep, and see `Run._choose`
@@ -437,6 +436,8 @@ class Packed:
         for item in items:
             data += pickle.dumps(item, protocol=4)
             ends.append(len(data))
+            if len(ends) % 8192 == 0:  # hand back what the source of `items` has freed
+                _libc("malloc_trim", 0)
         self.data, self.ends = torch.frombuffer(data, dtype=torch.uint8), torch.tensor(ends)
         self.checksum = zlib.crc32(data)
 
@@ -691,9 +692,10 @@ def _spawn(count: int) -> NoReturn:
     sys.exit(code if code >= 0 else 128 - code)
 
 
-def _end_with_parent(signal_name: str) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, getattr(signal, signal_name))  # PR_SET_PDEATHSIG
+def _libc(function: str, *values: int) -> None:
+    """Call what only Linux's C library offers; elsewhere do nothing."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), function):
+        getattr(library, function)(*values)
 
 
 @contextlib.contextmanager
@@ -734,10 +736,9 @@ def _tune_device(args: Args, device: torch.device) -> None:
     if args.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)  # cuda has no such backward for grid_sample
-    if device.type == "cpu" and sys.platform == "linux" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+    if device.type == "cpu" and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         for threshold in (-1, -3):  # M_TRIM_ and M_MMAP_: reuse freed activations, and spare their page faults
-            with contextlib.suppress(AttributeError):  # musl has no mallopt
-                ctypes.CDLL(None).mallopt(threshold, 2**30)
+            _libc("mallopt", threshold, 2**30)
     if device.type in ("cuda", "npu"):
         torch.get_device_module(device.type).set_device(device)
     if device.type == "npu":
@@ -820,7 +821,7 @@ class _BatchReader(torch.utils.data.Dataset):
 
 
 def _start_worker(_: int) -> None:
-    _end_with_parent("SIGKILL")
+    _libc("prctl", 1, 9)  # PR_SET_PDEATHSIG: SIGKILL when the trainer dies
     for signum in STOP_SIGNALS:  # they reach the whole process group, and the trainer needs its workers to the end
         signal.signal(signum, signal.SIG_IGN)
     cv2.setNumThreads(0)
@@ -906,7 +907,7 @@ class Run:
             if count > 1:
                 _spawn(count)
         elif {"PLAINVISION_PARENT", "TORCHELASTIC_RUN_ID"} & set(os.environ):
-            _end_with_parent("SIGTERM")  # if the launcher is killed, save and go
+            _libc("prctl", 1, signal.SIGTERM)  # PR_SET_PDEATHSIG: if the launcher is killed, save and go
         self.rank, self.world, local_rank, url = place or (0, 1, 0, "")
         self.device = torch.device(kind, cards[local_rank % len(cards)]) if cards else torch.device("cpu")
         _tune_device(args, self.device)

@@ -247,6 +247,8 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Images, Images, Re
     """The training and validation sets, and the description of a model for them."""
     ours = checkpoint.get("spec", {}) if checkpoint and (args.test or args.resume) else {}
     given = common.read_lines(args.classes) if args.classes else None
+    if given == []:
+        raise UserError(f"{args.classes} is empty; give one class name a line")
     if not args.data and args.recipe == "demo":
         names = ["triangle", "square", "circle", "star", "cross", "diamond"]
         train, val = generate_shapes(range(600, 12_600)), generate_shapes(range(600))

@@ -142,7 +142,7 @@ def list_chairs(root: Path, part: str) -> list[Pair]:
             log(f"warning: {root} has no FlyingChairs_train_val.txt, so {instead}; that is not the official split")
         return [pair for i, pair in enumerate(pairs) if testing or (i % 36 == 0) == held_out]
     marks, by_name = common.read_text(path).split(), {Path(pair[0]).name.split("_")[0]: pair for pair in pairs}
-    if set(marks) - {"1", "2"}:
+    if not marks or set(marks) - {"1", "2"}:
         raise UserError(f"{path}: each line must be 1 (training) or 2 (validation); copy the file again")
     names = [f"{number:05d}" for number, mark in enumerate(marks, 1) if mark == "12"[held_out]]
     return [by_name.get(name) or (f"{root}/data/{name}_img1.ppm",) * 3 for name in names]

@@ -100,14 +100,15 @@ def read_objects(annotations: list[Record], count: int) -> Record:
     joints = np.array([a.get("keypoints") or [0] * 3 * count for a in annotations], float).reshape(-1, count, 3)
     joints[~np.isfinite(joints).all(2)] = 0
     boxes = np.array([a.get("bbox") or [0] * 4 for a in annotations], float).reshape(-1, 4)
+    boxes[~np.isfinite(boxes).all(1)] = 0
     seen = joints[..., 2] > 0
     for i in np.flatnonzero(~boxes[:, 2:].any(1) & seen.any(1)):
         points = joints[i, seen[i], :2]
         boxes[i] = [*points.min(0), *np.ptp(points, axis=0).clip(1)]
-    crowd = np.array([a.get("iscrowd", 0) for a in annotations], bool)
-    labelled = np.array([a.get("num_keypoints", 1) for a in annotations], bool) & seen.any(1)
-    areas = np.array([a.get("area") or w * h for a, (w, h) in zip(annotations, boxes[:, 2:], strict=True)], float)
-    categories = np.array([a["category_id"] for a in annotations], int)
+    fields = [[a.get("iscrowd"), a.get("num_keypoints", 1), a.get("area"), a["category_id"]] for a in annotations]
+    crowds, counts, areas, categories = np.array(fields, float).reshape(-1, 4).T  # what is missing becomes NaN
+    crowd, labelled, categories = crowds > 0, (counts != 0) & seen.any(1), categories.astype(int)
+    areas = np.where(areas > 0, areas, boxes[:, 2] * boxes[:, 3])
     return dict(joints=joints, boxes=boxes, areas=areas, crowd=crowd, ignored=crowd | ~labelled, categories=categories)
 
 
@@ -115,6 +116,9 @@ def read_coco(path: str | Path) -> tuple[list[Record], Record]:
     """A keypoint json -> one record an image, and the skeleton."""
     coco = read_json(path)
     try:
+        for part, key in (("annotations", "category_id"), ("categories", "id")):
+            for item in coco.get(part, []):
+                item[key] = int(item[key])  # some tools write numbers as text
         skeleton = read_skeleton(coco, str(path))
         by_image: dict[Any, list[Record]] = {image["id"]: [] for image in coco["images"]}
         for annotation in coco["annotations"]:
@@ -124,7 +128,7 @@ def read_coco(path: str | Path) -> tuple[list[Record], Record]:
                 by_image[annotation["image_id"]].append(annotation)
         return [
             {"id": image["id"], "file": image.get("file_name", "").replace("\\", "/")}
-            | {"size": (image.get("height"), image.get("width"))}
+            | {"size": tuple(int(image.get(side) or 0) for side in ("height", "width"))}
             | read_objects(by_image[image["id"]], len(skeleton["names"]))
             for image in sorted(coco["images"], key=lambda image: image["id"])
         ], skeleton

@@ -82,6 +82,16 @@ def test_bad_input_stops_before_training(change, flags, named, capsys):
     assert named in refused(capsys, "pose", *QUICK, *edited(change), *flags)
 
 
+def test_numbers_written_as_text_and_a_box_of_nan():
+    edited()
+    text = Path("set/train.json").read_text()
+    Path("quoted.json").write_text(json.dumps(json.loads(text, parse_int=str, parse_float=str)))
+    (clean, skeleton), (quoted, same) = map(tp.read_coco, ("set/train.json", "quoted.json"))
+    np.testing.assert_equal(([record | {"id": int(record["id"])} for record in quoted], same), (clean, skeleton))
+    annotation = {"keypoints": [1, 2, 2, 4, 7, 2], "category_id": 1, "bbox": [None, 0, 9, float("nan")], "area": None}
+    assert tp.read_objects([annotation], 2)["areas"].tolist() == [15]
+
+
 def test_every_one_of_40_people_is_a_target():
     edited(lambda coco: coco.update(annotations=[coco["annotations"][0]] * 40))
     args = tp.parse_args(["--train_json", "set/train.json", "--val_json", "set/train.json", "--metric", "loss"])
