@@ -208,8 +208,8 @@ class Parser(argparse.ArgumentParser):
         self.epilog = f"recipes:\n{table}A recipe or a config replaces the defaults above.\n\nexamples:\n{examples}"
         self.formatter_class = argparse.RawDescriptionHelpFormatter
         self.task, self.recipes, self.section = task, recipes, functools.cache(self.add_argument_group)
-        # for scripts to set: cards to take when --gpus does not say, more epochs to keep, and see `Run._choose`
-        self.defaults: Record = {"max_cards": 1, "keep_epochs": [], "large_maps": False}
+        # for scripts to set: how many cards to take when --gpus does not say, and more epochs to keep
+        self.defaults: Record = {"max_cards": 1, "keep_epochs": []}
         self.group_of: dict[str, str] = {}
         self.group("data")("--data", "the data set; its layout is recognised")
         self.models = {re.sub(r"[-_.]", "", name): name for name in models}  # RegNetY-1.6GF is regnety_1.6gf
@@ -392,12 +392,13 @@ def stated_size(file: BinaryIO) -> tuple[int, int]:
 
 
 def read_image(path: str | Path, flags: int = cv2.IMREAD_COLOR) -> np.ndarray:
-    """(H, W, 3) uint8 BGR, upright. Not cv2.imread: that completes half a JPEG, and crashes on odd file names."""
-    data = Path(path).read_bytes()
-    if (pixels := math.prod(stated_size(io.BytesIO(data)))) > MAX_PIXELS:
+    """(H, W, 3) uint8 BGR, upright. OpenCV alone would complete half a JPEG, and crash on odd file names."""
+    file = io.BytesIO(data := Path(path).read_bytes())
+    if (pixels := math.prod(stated_size(file))) > MAX_PIXELS:
         raise UserError(f"{path}: {pixels:,} pixels, over the limit of {MAX_PIXELS:,}; shrink or remove it")
+    whole = not data.startswith(b"\xff\xd8") or data.rfind(b"\xff\xd9") >= file.tell()  # a JPEG's end marker
     with contextlib.suppress(cv2.error):
-        if (image := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is not None:
+        if whole and (image := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is not None:
             return image
     raise UserError(f"{path}: truncated, or not an image; replace or remove it")
 
@@ -667,11 +668,12 @@ def _find_rank(args: Args) -> tuple[int, int, int, str] | None:
 def _spawn(count: int) -> NoReturn:
     """Run this command `count` times, pass signals on, and end all when one fails."""
     listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    address, options = listener.getsockname(), dict[str, Any](wait_for_workers=False, use_libuv=False)  # for torch 2.5
+    store = dist.TCPStore(address[0], address[1], is_master=True, master_listen_fd=listener.detach(), **options)
     env = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     env |= os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": str(count)}
     env |= {"PLAINVISION_PARENT": str(os.getpid()), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    env.setdefault("TORCHELASTIC_RESTART_COUNT", "0")  # torch 2.5 reads it
     words = [sys.executable, *sys.orig_argv[1:]]
     ranks = [subprocess.Popen(words, env=env | {"RANK": str(r), "LOCAL_RANK": str(r)}) for r in range(count)]
 
@@ -875,6 +877,7 @@ class Run:
         self._window: list[tuple[float, Record]] = []  # weights and losses since the last line of metrics.jsonl
         self._unread: list[Any] = []  # the same while they are still on the device
         self._modules: Record = {}
+        _log.file = io.StringIO()
         self._join()
         self.dir = self._find_folder()
         with contextlib.ExitStack() as self._exits:
@@ -1022,22 +1025,23 @@ class Run:
         threads = min(torch.get_num_threads(), 10**6 if "OMP_NUM_THREADS" in os.environ else cores - cores // 6)
         self._chosen: Record = dict(device=kind, world=self.world, threads=threads, fused=kind in ("cpu", "cuda"))
         self._chosen["precision"] = "off" if args.use_fp32 else fastest if args.amp == "auto" else args.amp
-        # without AVX-512, channels_last makes the weight gradients of 3x3 kernels on large maps 3 times as slow
-        slow = args.large_maps and torch.backends.cpu.get_cpu_capability() == "AVX2"
-        self._chosen["channels_last"] = not slow if kind == "cpu" else kind == "cuda" and fastest == "bf16"  # Ampere on
         if (old := self._saved.get("chosen", {})).get("device") == kind:
             self._chosen = old if old["world"] == self.world else old | {"world": self.world, "threads": threads}
         torch.set_num_threads(self._chosen["threads"])
 
-    def prepare(self, model: nn.Module, spec: Record | None = None, fresh: str | None = None) -> nn.Module:
+    def prepare(self, model: nn.Module, spec: Record | None = None, fresh: str = "", large: bool = False) -> nn.Module:
         """Load the weights and move `model` to the device; return it wrapped for training (DDP, compile).
 
         `spec` goes into each checkpoint: what the script needs to rebuild the model. When training starts from
-        other weights, tensors whose names match `fresh` (the head) may start anew.
+        other weights, tensors whose names match `fresh` (the head) may start anew. `large` says that it has 3x3 kernels
+        on large maps, whose weight gradients are 3 times as slow in channels_last on a CPU without AVX-512.
         """
         if self.checkpoint:
             load_weights(model, self.checkpoint, fresh if self.training and not self._saved else None)
-        layout: Record = {"memory_format": torch.channels_last} if self._chosen["channels_last"] else {}
+        suits = {"cuda": _fastest_precision(self.device) == "bf16"}  # Ampere and later
+        suits["cpu"] = not large or torch.backends.cpu.get_cpu_capability() != "AVX2"
+        channels_last = self._chosen.setdefault("channels_last", suits.get(self.device.type, False))
+        layout: Record = {"memory_format": torch.channels_last} if channels_last else {}
         self._model, self._spec = model.to(self.device, **layout), spec
         size = sum(map(Tensor.numel, model.parameters()))
         processes = f"{self.world} processes over {self._backend}" if self.world > 1 else "1 process"

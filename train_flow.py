@@ -823,7 +823,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         typed["loss"] = [name.replace("L1Loss", "l1") for name in typed["loss"]]
         typed.setdefault("loss_weights", [1] * len(typed["loss"]))
     args = parser.resolve(typed, "chairs")
-    args.large_maps = min(args.crop_size) >= 256
     args.loss_weights = args.loss_weights or [1] * len(args.loss)
     if set(args.loss) - set(LOSSES) or len(set(args.loss)) != len(args.loss_weights):
         raise UserError(f"--loss {' '.join(args.loss)}: choose among {list(LOSSES)}, each with one of --loss_weights")
@@ -841,7 +840,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return predict(run)
         train_set, val_sets, spec = load_data(args, run.checkpoint)
         model = RAFT(**spec["model"])
-        net = run.prepare(model, spec, fresh=r"update_block\.")
+        net = run.prepare(model, spec, fresh=r"update_block\.", large=min(args.crop_size) >= 256)
         if args.test:
             return run.write_test(evaluate(run, model, val_sets))
 

@@ -947,7 +947,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if args.pretrained and not (args.checkpoint or args.resume or args.test or args.predict):
         trunk = "dla34.in1k" if args.model == "dla_34" else f"resnet{args.model.split('_')[-1]}.a1_in1k"
         args.checkpoint = f"hf:timm/{trunk}"
-    args.large_maps = min(input_size(args)) >= 256
     args.keep_epochs = args.lr_step if args.schedule == "step" else []
     args.keep_every = args.keep_every or args.save_all * args.eval_every
     return args
@@ -966,7 +965,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return predict(run)
         train_set, val_set, spec = load_data(args, run.checkpoint)
         model = CenterNet(**spec["model"])
-        net = run.prepare(model, spec, fresh=fresh_tensors(run.checkpoint, spec))
+        net = run.prepare(model, spec, fresh=fresh_tensors(run.checkpoint, spec), large=min(input_size(args)) >= 256)
         if args.test:
             return run.write_test({"val": evaluate(run, model, val_set, spec)})
 

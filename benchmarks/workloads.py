@@ -125,7 +125,7 @@ def stgcn(training: bool, device: str, folder: Path) -> Work:
 
 def raft(training: bool, device: str, folder: Path) -> Work:
     run, model = start(train_flow, device, folder, "--stage", "chairs"), train_flow.RAFT()
-    run.prepare(model.train(training))
+    run.prepare(model.train(training), large=True)
     frames = torch.randint(256, (2, 1, 368, 496, 3), dtype=torch.uint8, device=run.device)
     truth = torch.randn(1, 368, 496, 2, device=run.device)
     batch = {"flow": truth, "valid": truth[..., 0] < 9}
@@ -151,7 +151,7 @@ def poses(device: str, folder: Path) -> tuple[common.Run, Any]:
 
 def centernet(arch: str, size: int, device: str, folder: Path, plain: bool = False) -> Work:
     (run, dataset), model = poses(device, folder), train_pose.CenterNet(arch)
-    run.prepare(model)
+    run.prepare(model, large=True)
     batch = torch.utils.data.default_collate([dataset[i] for i in range(size)])
     batch = {name: value.to(run.device) for name, value in batch.items()}
 

@@ -2,12 +2,13 @@
 
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import ROOT, call, load, metrics, python, read_json, real_data, refused, save_pickle, skeleton_data
+from support import GOLDEN, ROOT, call, load, metrics, python, read_json, real_data, refused, save_pickle, skeleton_data
 
 import common
 import train_skeleton as ts
@@ -76,6 +77,14 @@ def test_load_from_resume_from_and_auto_resume(capsys):
     assert metrics(Path("resumed"))[0]["lr"] == pytest.approx(0.05)
     call("skeleton", configured(more="auto_resume = False"))
     assert Path("out/b.old1/latest.pth").exists()
+
+
+def test_a_stored_run_of_format_1_opens_and_goes_on(capsys):
+    shutil.copytree(GOLDEN / "format1", "out/b")
+    call("skeleton", configured())
+    assert "resuming from step 5, with the optimiser" in capsys.readouterr().out
+    assert [row["step"] for row in metrics(Path("out/b")) if row["split"] == "train"] == list(range(1, 11))
+    assert ts.load_model(str(GOLDEN / "format1/latest.pth"))(torch.ones(1, 2, 8, 17, 3)).shape == (1, 3)
 
 
 @pytest.mark.parametrize(
