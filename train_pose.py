@@ -56,11 +56,13 @@ COCO_EDGES = [[0, 1], [0, 2], [1, 3], [2, 4], [5, 6], [5, 11], [6, 12], [11, 12]
 COCO_EDGES += [[joint, joint + 2] for joint in (5, 6, 7, 8, 11, 12, 13, 14)]
 
 
-def read_json(path: str | Path) -> Any:
+def read_json(path: str | Path, lazy: bool = False) -> Any:
+    """With `lazy`, each list of keypoints stays text: four fifths of a results file are never looked at."""
     text = common.read_text(path)
+    text = re.sub(r'"keypoints"\s*:\s*(\[[^]]*\])', lambda found: f'"keypoints":"{found[1]}"', text) if lazy else text
     gc.disable()  # millions of new lists would set the collector off again and again
     try:
-        return json.loads(text)
+        return json.loads(text, strict=False)
     except ValueError as error:
         raise UserError(f"{path}: not json ({error}); export it again") from None
     finally:
@@ -701,54 +703,55 @@ OKS_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 AREA_RANGES = np.array([[0, 1e10], [32**2, 96**2], [96**2, 1e10]])  # all, medium, large
 
 
-def keypoint_similarity(rows: np.ndarray, truth: Record, sigmas: np.ndarray) -> np.ndarray:
-    """OKS, (detections, objects). For an object with no labelled joint, distance counts from three times its box."""
-    points, seen = rows[:, 6:].reshape(len(rows), 1, -1, 3)[..., :2], truth["joints"][..., 2] > 0
-    corner, sides, unlabelled = truth["boxes"][:, None, :2], truth["boxes"][:, None, 2:], ~seen.any(1, keepdims=True)
-    nearest = truth["joints"][..., :2]
-    if unlabelled.any():
-        nearest = np.where(unlabelled[..., None], points.clip(corner - sides, corner + 2 * sides), nearest)
-    squares, counted = (points - nearest) ** 2, seen | unlabelled
-    exponent = (squares[..., 0] + squares[..., 1]) / (2 * sigmas) ** 2 / (truth["areas"][:, None] + np.spacing(1)) / 2
-    return (np.exp(-exponent) * counted).sum(2) / counted.sum(1)
+def keypoint_similarity(rows: np.ndarray, joints: np.ndarray, boxes: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """OKS, (images, detections, objects). With no labelled joint, distance counts from three times an object's box."""
+    seen, squares = joints[:, None, ..., 2] > 0, 0
+    unlabelled = ~seen.any(3, keepdims=True)
+    for axis in (0, 1):
+        points, corner, side = rows[:, :, None, 6 + axis :: 3], *(boxes[:, None, :, [axis + k]] for k in (0, 2))
+        nearest = np.where(unlabelled, points.clip(corner - side, corner + 2 * side), joints[:, None, ..., axis])
+        squares += (points - nearest) ** 2
+    return (np.exp(-squares / spread[:, None]) * (seen | unlabelled)).sum(3) / (seen | unlabelled).sum(3)
 
 
 def match(rows: np.ndarray, truth: Record, sigmas: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """COCO's greedy matching in one image, for all area ranges and thresholds at once.
+    """COCO's greedy matching, at once for I images of D detections and equally many objects, 3 ranges, 10 thresholds.
 
-    Returns true and false positives, each (3, 10, detections), and the number of objects that count in each range.
+    Returns true and false positives, each (I D, 3, 10), and the objects that count in each range, (I, 3).
     """
-    low, high = AREA_RANGES.T[..., None]
-    counts = ~truth["ignored"] & (truth["areas"] >= low) & (truth["areas"] <= high)  # (3, objects)
-    hit, matched = np.zeros((2, 3, 10, len(rows)), bool)
-    if len(rows) and (objects := counts.shape[1]):
-        oks, free = keypoint_similarity(rows, truth, sigmas), np.ones((3, 10, objects), bool)
-        ranks = oks.argsort(1, kind="stable").argsort(1) + 1  # on a tie the later object wins
-        for d in np.flatnonzero(oks.max(1) >= 0.5):
-            # any object that counts comes before any that is ignored
-            appeal = (ranks[d] + objects * counts[:, None]) * (free & (oks[d] >= OKS_THRESHOLDS[:, None]))
-            best = appeal.max(2)
-            matched[..., d], hit[..., d] = best > 0, best > objects
-            free &= (appeal != best[..., None]) | (appeal == 0) | truth["crowd"]
-    areas = rows[:, 2] * rows[:, 3]
-    return hit, ~matched & ((areas >= low) & (areas <= high))[:, None], counts.sum(1)
+    (low, high), areas, objects = AREA_RANGES.T[..., None], truth["areas"][:, None], truth["areas"].shape[1]
+    counts = ~truth["ignored"][:, None] & (areas >= low) & (areas <= high)  # (I, 3, objects)
+    spread = 2 * (2 * sigmas) ** 2 * (truth["areas"][..., None] + np.spacing(1))
+    oks = keypoint_similarity(rows, truth["joints"], truth["boxes"], spread)[:, :, None, None]
+    ranks = oks.argsort(4, kind="stable").argsort(4) + 1  # on a tie the later object wins
+    best, free = np.zeros((*rows.shape[:2], 3, 10), int), np.ones((len(rows), 3, 10, objects), bool)
+    for d in range(rows.shape[1]):  # any object that counts comes before any that is ignored
+        appeal = (ranks[:, d] + objects * counts[:, :, None]) * (free & (oks[:, d] >= OKS_THRESHOLDS[:, None]))
+        best[:, d] = appeal.max(3, initial=0)
+        free &= (appeal != best[:, d, ..., None]) | (appeal == 0) | truth["crowd"][:, None, None]
+    best, sizes = best.reshape(-1, 3, 10), (rows[..., 2] * rows[..., 3]).reshape(-1, 1, 1)
+    return best > objects, (best == 0) & (sizes >= low) & (sizes <= high), counts.sum(2)
 
 
 def keypoint_ap(records: Any, detections: Sequence[np.ndarray], sigmas: Sequence[float]) -> Record:
     """COCO's ten figures in percent, from each image's record and its detection rows."""
-    found = collections.defaultdict(list)
-    for record, rows in zip(records, detections, strict=True):
+    groups, found = collections.defaultdict(list), collections.defaultdict(list)
+    fields = ("joints", "boxes", "areas", "crowd", "ignored")
+    for image, (record, rows) in enumerate(zip(records, detections, strict=True)):
         for category in {*record["categories"].tolist(), *rows[:, 5].tolist()}:
-            own = rows[rows[:, 5] == category]
-            own, objects = own[np.argsort(-own[:, 4], kind="stable")[:20]], record["categories"] == category
-            truth = {name: record[name][objects] for name in ("joints", "boxes", "areas", "crowd", "ignored")}
-            found[category].append((own[:, 4], *match(own, truth, np.array(sigmas))))
+            own, objects = np.flatnonzero(rows[:, 5] == category), np.flatnonzero(record["categories"] == category)
+            own = rows[own[np.argsort(-rows[own, 4], kind="stable")[:20]]]
+            groups[category, len(own), len(objects)].append((image, own, *(record[name][objects] for name in fields)))
+    for (category, count, _), group in groups.items():
+        images, rows, *truth = map(np.array, zip(*group, strict=True))
+        flags = match(rows, dict(zip(fields, truth, strict=True)), np.array(sigmas))
+        found[category].append((images.repeat(count), rows[..., 4].ravel(), *flags))
     curves: list[list[Any]] = [[], [], []]  # for each range and category: AP and recall at each threshold
     for parts in found.values():
-        scores, hits, misses, counts = zip(*parts, strict=True)
-        order = np.argsort(-np.concatenate(scores), kind="stable")
-        true, false = (np.concatenate(flags, 2)[..., order].cumsum(2) for flags in (hits, misses))
-        for area in np.flatnonzero(totals := np.sum(counts, 0)):
+        images, scores, hits, misses, counts = map(np.concatenate, zip(*parts, strict=True))
+        order = np.lexsort((images, -scores))
+        true, false = (flags[order].transpose(1, 2, 0).copy().cumsum(2) for flags in (hits, misses))
+        for area in np.flatnonzero(totals := counts.sum(0)):
             precision = np.pad(true[area] / (true[area] + false[area] + np.spacing(1)), ((0, 0), (0, 1)))
             precision, recall = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1], true[area] / totals[area]
             ap = [p[np.searchsorted(r, np.linspace(0, 1, 101))].mean() for p, r in zip(precision, recall, strict=True)]
@@ -764,7 +767,7 @@ def keypoint_ap(records: Any, detections: Sequence[np.ndarray], sigmas: Sequence
 def score_results(args: Args) -> Record:
     """The figures of an existing COCO results file."""
     train_path, val_path = find_json(args)
-    (records, skeleton), results = read_coco(val_path or train_path or ""), read_json(args.results)
+    (records, skeleton), results = read_coco(val_path or train_path or ""), read_json(args.results, lazy=True)
     groups, length = collections.defaultdict(list), 3 * len(skeleton["names"])
     by_image: Record = {record["id"]: [] for record in records}
     try:
@@ -772,9 +775,10 @@ def score_results(args: Args) -> Record:
             groups[result["image_id"], result["category_id"]].append(result)
         for (image, category), group in groups.items():
             for result in sorted(group, key=lambda result: -result["score"])[:20]:
-                xs, ys = result["keypoints"][0::3], result["keypoints"][1::3]
+                joints = json.loads(result["keypoints"])
+                xs, ys = joints[0::3], joints[1::3]
                 box = result["bbox"] if results[0].get("bbox") else [0, 0, max(xs) - min(xs), max(ys) - min(ys)]
-                by_image[image].append([*box, result["score"], category, *result["keypoints"]])
+                by_image[image].append([*box, result["score"], category, *joints])
         detections = [np.array(rows, float).reshape(len(rows), 6 + length) for rows in by_image.values()]
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{args.results}: not COCO results for these images and joints ({error!r}); check it") from None
