@@ -1072,7 +1072,7 @@ class Run:
     def images(self, pixels: Tensor) -> Tensor:
         """(N, H, W, C) of any type -> (N, C, H, W) float32 on the device, in the model's memory layout."""
         images = pixels.to(self.device).permute(0, 3, 1, 2).float()
-        return images if self._chosen["channels_last"] else images.contiguous()
+        return images if self._chosen.get("channels_last") else images.contiguous()
 
     # ---- training
 
