@@ -1039,7 +1039,7 @@ class Run:
         if self.checkpoint:
             load_weights(model, self.checkpoint, fresh if self.training and not self._saved else None)
         suits = {"cuda": _fastest_precision(self.device) == "bf16"}  # Ampere and later
-        suits["cpu"] = not large or torch.backends.cpu.get_cpu_capability() != "AVX2"
+        suits["cpu"] = not (large and self.training) or torch.backends.cpu.get_cpu_capability() != "AVX2"
         channels_last = self._chosen.setdefault("channels_last", suits.get(self.device.type, False))
         layout: Record = {"memory_format": torch.channels_last} if channels_last else {}
         self._model, self._spec = model.to(self.device, **layout), spec

@@ -125,7 +125,7 @@ def stgcn(training: bool, device: str, folder: Path) -> Work:
 
 def raft(training: bool, device: str, folder: Path) -> Work:
     run, model = start(train_flow, device, folder, "--stage", "chairs"), train_flow.RAFT()
-    run.prepare(model.train(training), large=True)
+    run.prepare(model.train(training), large=training)
     frames = torch.randint(256, (2, 1, 368, 496, 3), dtype=torch.uint8, device=run.device)
     truth = torch.randn(1, 368, 496, 2, device=run.device)
     batch = {"flow": truth, "valid": truth[..., 0] < 9}

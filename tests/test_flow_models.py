@@ -141,7 +141,6 @@ def test_warm_start_carries_vectors_to_where_they_point():
     [
         ("Middlebury", {"middlebury": (0.3636, 3.8480)}),
         ("Sintel", {"sintel_clean": (2.0763, 17.4865), "sintel_final": (2.3516, 17.4865)}),
-        ("KITTI", {"kitti": (7.5489, 51.010)}),
         ("KITTI2012", {"kitti2012": (0.2842, 2.840)}),
         ("FlyingChairs_release", {"chairs": (1.8488, 5.2796)}),
     ],
@@ -151,6 +150,17 @@ def test_raft_small_scores_what_it_scores_in_the_original(folder, expected, tmp_
     call("flow", "--test", "--checkpoint", weights, "--data", real_data(f"flow/{folder}"), "--work_dir", ".")
     found = {name: (figures["epe"], figures["zero_epe"]) for name, figures in read_json(tmp_path / "test.json").items()}
     assert found == {name: pytest.approx(values, abs=0.002) for name, values in expected.items()}
+
+
+@pytest.mark.slow
+def test_kitti_2015_scores_what_it_scores_in_the_original_in_float64(tmp_path, monkeypatch):
+    """This pair amplifies rounding: in float32 the original itself gives 7.549 to 7.562, by threads and kernels."""
+    flags = ["--checkpoint", real_data("flow/models/raft-small.pth"), "--data", real_data("flow/KITTI")]
+    monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
+    monkeypatch.setattr(torch, "float32", torch.float64)
+    monkeypatch.setattr(tf, "RAFT", lambda real=tf.RAFT, **options: real(**options).double())
+    call("flow", "--test", *flags, "--device", "cpu", "--work_dir", ".")
+    assert read_json(tmp_path / "test.json")["kitti"]["epe"] == pytest.approx(7.560658, abs=1e-5)
 
 
 @pytest.mark.slow
