@@ -38,7 +38,7 @@ QUICK |= dict(loss=["l1", "matching"], loss_weights=[1, 2], batch_size=4, lr=1.5
 STAGE = dict(BASE, total_iter=100_000, eval_steps=5000, spare_steps=100, seed=1234, batch_size=6, lr=1.25e-4)
 LATER = dict(STAGE, freeze_bn=True, weight_decay=1e-5, gamma=0.85, validation=["sintel"])
 RECIPES: dict[str, Record] = {
-    "demo": dict(QUICK, total_iter=800, eval_steps=200),
+    "demo": dict(QUICK, total_iter=600, eval_steps=150),
     "small": dict(QUICK, total_iter=2000, eval_steps=500),
     "chairs": dict(STAGE, mix={"chairs": 1}, validation=["chairs"], batch_size=10, lr=4e-4),
     "things": dict(LATER, mix={"things": 1}, crop_size=[400, 720], zoom=[-0.4, 0.8], weight_decay=1e-4, gamma=0.8),
