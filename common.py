@@ -208,8 +208,7 @@ class Parser(argparse.ArgumentParser):
         self.epilog = f"recipes:\n{table}A recipe or a config replaces the defaults above.\n\nexamples:\n{examples}"
         self.formatter_class = argparse.RawDescriptionHelpFormatter
         self.task, self.recipes, self.section = task, recipes, functools.cache(self.add_argument_group)
-        # for scripts to set: how many cards to take when --gpus does not say, and more epochs to keep
-        self.defaults: Record = {"max_cards": 1, "keep_epochs": []}
+        self.defaults: Record = {"max_cards": 1}  # how many to take when --gpus does not say
         self.group_of: dict[str, str] = {}
         self.group("data")("--data", "the data set; its layout is recognised")
         self.models = {re.sub(r"[-_.]", "", name): name for name in models}  # RegNetY-1.6GF is regnety_1.6gf
@@ -241,7 +240,7 @@ class Parser(argparse.ArgumentParser):
         add("--fresh", "start over; the old folder is moved aside", False)
         add("--resume", "continue the run in --checkpoint or latest.pth, and fail if there is none", False)
         add("--save_steps", "also write latest.pth every N updates", None, COUNT)
-        add("--keep_every", "keep epoch_N.pth every N epochs", 0, NATURAL)
+        add("--keep_every", "keep epoch_N.pth every N epochs, besides those at --lr_step", 0, NATURAL)
         add("--tensorboard", "also log to TensorBoard", False)
         add("--profile", "trace a few steps and list the top operators", False)
         add = self.group("devices and processes")
@@ -429,7 +428,7 @@ def read_frames(inputs: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
             raise UserError(f"{path}: neither an image nor a video that OpenCV can decode; convert it")
 
 
-class Packed:
+class Packed(Sequence[Any]):
     """A read-only list in one flat tensor that all workers share. Each would copy a plain list, just by reading it."""
 
     def __init__(self, items: Iterable[Any]) -> None:
@@ -445,10 +444,7 @@ class Packed:
     def __len__(self) -> int:
         return len(self.ends) - 1
 
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
-
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: Any) -> Any:
         ends = self.ends.numpy()
         return pickle.loads(self.data.numpy()[ends[index] : ends[index + 1]].data)
 
@@ -456,14 +452,25 @@ class Packed:
 # ---------------------------------------------------------------- pickles and checkpoints
 
 
+_ARRAY = np.zeros(1)  # numpy's rebuilders move between releases, but an array knows its own
+_HARMLESS: Record = {f"builtins.{kind.__name__}": kind for kind in (bytes, set, list, dict, int, range)} | {
+    "numpy.ndarray": np.ndarray,
+    "numpy.dtype": np.dtype,
+    "numpy.core.multiarray._reconstruct": _ARRAY.__reduce__()[0],
+    "numpy.core.multiarray.scalar": _ARRAY[0].__reduce__()[0],
+    "numpy.core.numeric._frombuffer": _ARRAY.__reduce_ex__(5)[0],
+    "_codecs.encode": lambda text, _: text.encode("latin1"),
+    "collections.OrderedDict": collections.OrderedDict,
+    "collections.defaultdict": lambda *_: {},
+}
+
+
 class _Ignored(dict):
     """Takes the place of a foreign object in a checkpoint, so that none of its code is imported or run."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...
-    def __call__(self, *args: Any) -> None: ...
-    def __setstate__(self, state: Any) -> None: ...
-    def extend(self, items: Any) -> None: ...
 
+    __call__ = __setstate__ = extend = __init__
     __hash__ = object.__hash__  # type: ignore[assignment]
 
 
@@ -474,22 +481,11 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module}.{name}".replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
-        array = np.zeros(1)
-        allowed: Record = {f"builtins.{kind.__name__}": kind for kind in (bytes, set, list, dict, int, range)} | {
-            "numpy.ndarray": np.ndarray,
-            "numpy.dtype": np.dtype,
-            "numpy.core.multiarray._reconstruct": array.__reduce__()[0],
-            "numpy.core.multiarray.scalar": array[0].__reduce__()[0],
-            "numpy.core.numeric._frombuffer": array.__reduce_ex__(5)[0],
-            "_codecs.encode": lambda text, _: text.encode("latin1"),
-            "collections.OrderedDict": collections.OrderedDict,
-            "collections.defaultdict": lambda *_: {},
-        }
-        if re.fullmatch(r"torch\._utils\._rebuild_(tensor|tensor_v2|parameter)", path) and not self.strict:
-            return getattr(torch._utils, name)
-        if path not in allowed and self.strict:
+        if self.strict and path not in _HARMLESS:
             raise pickle.UnpicklingError(f"it holds {path}, and loading that could run code")
-        return allowed.get(path, _Ignored)
+        if re.fullmatch(r"torch\._utils\._rebuild_(tensor|tensor_v2|parameter)", path):
+            return getattr(torch._utils, name)
+        return _HARMLESS.get(path, _Ignored)
 
 
 def read_pickle(path: str | Path) -> Any:
@@ -524,7 +520,7 @@ def download(source: str, names: Sequence[str] = ("model.safetensors", "pytorch_
 
 def _encode_checkpoint(checkpoint: Record) -> bytes:
     """torch's zip file, with a checksum of every byte as the zip's comment, which torch.load passes over."""
-    torch.save(_map_tensors(lambda tensor: tensor.detach().cpu().contiguous(), checkpoint), buffer := io.BytesIO())
+    torch.save(_map_tensors(lambda tensor: tensor.cpu().contiguous(), checkpoint), buffer := io.BytesIO())
     data = buffer.getvalue()[:-2] + b"\x0e\0"  # the length of the comment
     return data + b"crc32 %08x" % zlib.crc32(data)
 
@@ -582,12 +578,10 @@ def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return function(value) if torch.is_tensor(value) else value
 
 
-def _load_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> bool:
+def _load_optimizer(optimizer: torch.optim.Optimizer, saved: Record) -> bool:
     """Take the moments, which are stored by position, if they fit; the settings stay ours."""
     params = [p for group in optimizer.param_groups for p in group["params"]]
-    if not isinstance(saved, dict) or "param_groups" not in saved:
-        return False
-    states = [dict(saved["state"].get(i, {})) for group in saved["param_groups"] for i in group["params"]]
+    states = [dict(saved["state"].get(i, {})) for group in saved.get("param_groups", []) for i in group["params"]]
     needed = "momentum_buffer" if "momentum" in optimizer.defaults else "exp_avg"
     if len(states) != len(params):
         return False
@@ -600,44 +594,21 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> bool:
     return True
 
 
-# ---------------------------------------------------------------- class scores, for two of the scripts
-
-
-def accuracy(ranked: np.ndarray, labels: np.ndarray, classes: int) -> Record:
-    """From the best classes of each sample (N, up to 5). Top-5 says nothing with five classes or fewer."""
-    hits = ranked == labels[:, None]
-    top5 = 100 * float(hits[:, :5].any(1).mean()) if classes > 5 else None
-    return {"samples": len(labels), "top1": 100 * float(hits[:, 0].mean()), "top5": top5}
-
-
-def top_classes(name: str, scores: np.ndarray, names: Sequence[str]) -> Record:
-    """An entry of predictions.json."""
-    best = np.argsort(-scores, kind="stable")[:5].tolist()
-    return {"input": name, "top": [{"label": k, "name": names[k], "score": float(scores[k])} for k in best]}
-
-
 # ---------------------------------------------------------------- devices and processes
 
 
 def _find_cards(args: Args) -> tuple[str, list[int]]:
     """The kind of device, and the ids of the cards to use."""
-
-    def count(kind: str) -> int:
-        module = getattr(torch, kind, None)
-        return module.device_count() if module and module.is_available() else 0
-
-    kind = "cuda" if args.device == "gpu" else args.device
-    if kind == "npu":
+    if args.device == "npu":
         require("torch_npu", "--device npu")
-    if kind == "auto":
-        kind = next((kind for kind in ("cuda", "npu", "mps") if count(kind)), "cpu")
-        if kind == "cpu" and args.gpus:
-            raise UserError(f"--gpus: torch {torch.__version__} finds no GPU; add --device cpu to train without one")
-    if kind == "cpu":
-        return kind, []
-    if not count(kind):
-        raise UserError(f"--device {kind}: torch {torch.__version__} finds none; check the driver, or use --device cpu")
-    visible = list(range(count(kind)))
+    kinds = {"auto": ["cuda", "npu", "mps"], "gpu": ["cuda"], "cpu": []}.get(args.device, [args.device])
+    kind = next((kind for kind in kinds if hasattr(torch, kind) and getattr(torch, kind).is_available()), None)
+    if args.device == "cpu" or (args.device == "auto" and not kind and not args.gpus):
+        return "cpu", []
+    if not kind:
+        flag = "--gpus" if args.device == "auto" else f"--device {args.device}"
+        raise UserError(f"{flag}: torch {torch.__version__} finds no such card; check the driver, or use --device cpu")
+    visible = list(range(getattr(torch, kind).device_count()))
     cards = visible if args.gpus in (None, [-1]) else args.gpus
     if not set(cards) <= set(visible):
         raise UserError(f"--gpus {cards}: the visible {kind} ids are {visible}; choose among them")
@@ -915,15 +886,13 @@ class Run:
         self.device = torch.device(kind, cards[local_rank % len(cards)]) if cards else torch.device("cpu")
         _tune_device(args, self.device)
         self._backend = init_distributed(self.device, self.rank, self.world, url) if self.world > 1 else ""
-        self._side: Any = self._backend and dist.new_group(
-            backend="gloo"
-        )  # for objects, which never wait for the device
+        self._side: Any = dist.new_group(backend="gloo") if self.world > 1 else None  # never waits for the device
         if kind == "cuda" and self._backend == "gloo":
             log(f"warning: ranks share a card, so gloo replaces NCCL; faster: torchrun --nproc_per_node {len(cards)}")
         if kind == "cpu" and args.device == "auto" and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/davinci0"))):
             log(f"warning: this machine has a card that torch {torch.__version__} cannot use; running on the CPU")
-        for flag in ["gpus"] * (kind == "cpu") + ["hf32", "bin_mode"] * (kind != "npu"):
-            if getattr(args, flag):
+        for flag, used in {"gpus": kind != "cpu", "hf32": kind == "npu", "bin_mode": kind == "npu"}.items():
+            if getattr(args, flag) and not used:
                 log(f"--{flag} is unused with --device {kind}")
         if not place and args.launcher in ("pytorch", "slurm"):
             log(f"--launcher {args.launcher}: not started by torchrun or srun, so this is one process")
@@ -999,10 +968,11 @@ class Run:
         args, ours, held = self.args, self.checkpoint or {}, self._saved.get("settings", {})
         if ours.get("ours") and (ours["task"] != args.task or ours["format"] > FORMAT):
             raise UserError(f"{ours['source']} is of train_{ours['task']}.py, format {ours['format']}; use that script")
-        for name, value in ours["settings"].items() if ours.get("ours") and (args.resume or not self.training) else ():
-            other_data = args.own_data and not self.training and args.group_of.get(name) == "data"
-            if name not in args.explicit and not other_data:
-                setattr(args, name, value)
+        if ours.get("ours") and (args.resume or not self.training):
+            for name, value in ours["settings"].items():
+                other_data = args.own_data and not self.training and args.group_of.get(name) == "data"
+                if name not in args.explicit and not other_data:
+                    setattr(args, name, value)
         if args.seed is None:
             args.seed = held["seed"] if held else self.from_rank_0(lambda: random.SystemRandom().randrange(10**6))
         names = [name for name, group in args.group_of.items() if group in ("data", "model", "training")]
@@ -1081,21 +1051,24 @@ class Run:
     ) -> Iterator[Iterator[Record]]:
         """Restore the run, then yield the batches from one validation to the next, and save after each such round.
 
-        A sample of `dataset` is a dict of arrays and numbers. `schedule` stands in for `self.schedule`.
-        `modules`, such as an EMA, are saved and restored too.
+        A sample of `dataset` is a dict of arrays and numbers. `schedule`, a function of the step that returns what
+        lr_schedule does, stands in for --schedule. `modules`, such as an EMA, are saved and restored too.
         """
         args, parts = self.args, self.world * self.args.accum
-        self._optimizer, self._modules, self._schedule = optimizer, modules or {}, schedule or self.schedule
-        self._peaks = [group["lr"] for group in optimizer.param_groups]
-        self._scaler = grad_scaler(self.device, self._chosen["precision"] == "fp16")
-        wanted = args.batch_size or args.batch_per_process * self.world
-        if wanted % parts and "batch_size" in args.typed:
-            raise UserError(f"--batch_size {wanted} is the total of {parts} processes x --accum; give a multiple")
-        self.batch_size = self._saved.get("batch_size", wanted + -wanted % parts)  # a resumed run keeps its own
-        if wanted % parts and not self._saved:
-            log(f"warning: batch {wanted} is rounded up to {self.batch_size}, for {parts} processes x --accum")
+        if args.batch_size % parts and "batch_size" in args.typed:
+            raise UserError(
+                f"--batch_size {args.batch_size} is split over {parts} processes x --accum; give a multiple"
+            )
+        self.batch_size = self._saved.get("batch_size") or math.ceil(args.batch_size / parts) * parts
+        if args.batch_size % parts and not self._saved:  # a resumed run keeps its own
+            log(f"warning: batch {args.batch_size} is rounded up to {self.batch_size}, for {parts} processes x --accum")
         self.epoch_steps = max(1, (math.floor if drop_last else math.ceil)(len(dataset) / self.batch_size))
         self.total_steps = args.total_iter or args.epochs * self.epoch_steps
+        total, drops = self.total_steps, [epoch * self.epoch_steps for epoch in args.lr_step]
+        self._schedule = schedule or (lambda step: lr_schedule(args.schedule, step, total, args.warmup, drops))
+        self._optimizer, self._modules = optimizer, modules or {}
+        self._peaks = [group["lr"] for group in optimizer.param_groups]
+        self._scaler = grad_scaler(self.device, self._chosen["precision"] == "fp16")
         self._restore([len(dataset), getattr(dataset, "checksum", None)])
         if self._validated >= self.total_steps:
             log(f"the run in {self.dir} is finished; add --fresh to start over, or ask for a longer one")
@@ -1113,11 +1086,6 @@ class Run:
             self._validated = self.step
             self._save()
         log(f"done: weights, figures and preview.png are in {self.dir}")
-
-    def schedule(self, step: int, spare_steps: int = 0) -> tuple[float, float | None]:
-        """lr_schedule as the flags set it; with `spare_steps`, of a run that much longer."""
-        drops = [epoch * self.epoch_steps for epoch in self.args.lr_step]
-        return lr_schedule(self.args.schedule, step, self.total_steps + spare_steps, self.args.warmup, drops)
 
     def _restore(self, data_checksum: Any) -> None:
         saved, code = self._saved, Path(__file__).read_bytes() + self._script.read_bytes()
@@ -1141,7 +1109,7 @@ class Run:
                 raise UserError(f"--resume: {saved['source']} holds weights but no epoch; leave --resume out")
             self.step = self._validated = saved["epoch"] * self.epoch_steps
         if saved and self._validated < self.total_steps:
-            came = _load_optimizer(self._optimizer, saved.get("optimizer"))
+            came = _load_optimizer(self._optimizer, saved.get("optimizer") or {})
             log(f"resuming from step {self.step}, {'with' if came else 'without'} the optimiser's state")
 
     def _begin(self) -> None:
@@ -1155,9 +1123,10 @@ class Run:
             log("this recipe is made for accelerators; on a CPU, -n small trains in minutes")
         self._signal, self._saved_at, self._resumed_from = 0, time.monotonic(), saved.get("resumed_from")
         self._saved, self.checkpoint = {}, None  # frees their memory
-        for signum in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            before = signal.signal(signum, lambda signum, _: setattr(self, "_signal", signum))
-            self._exits.callback(signal.signal, signum, before)
+        if threading.current_thread() is threading.main_thread():
+            for signum in STOP_SIGNALS:
+                before = signal.signal(signum, lambda signum, _: setattr(self, "_signal", signum))
+                self._exits.callback(signal.signal, signum, before)
         if self.world > 1:
             self._exits.enter_context(_heartbeat())
         if not self.rank:
@@ -1222,7 +1191,8 @@ class Run:
         if self.step % max(1, min(50, self.total_steps // 50)) == 0 or self.step == last:
             self._log_window(bar)
         epoch, position = divmod(self.step, self.epoch_steps)
-        if position == 0 and (epoch in args.keep_epochs or (args.keep_every and epoch % args.keep_every == 0)):
+        drop = args.schedule == "step" and epoch in args.lr_step
+        if position == 0 and (drop or (args.keep_every and epoch % args.keep_every == 0)):
             self._save(f"epoch_{epoch}.pth")
         if self._heed_signals() or (args.save_steps and self.step % args.save_steps == 0 and self.step < last):
             self._save()
@@ -1288,7 +1258,8 @@ class Run:
 
     def _save(self, name: str = "latest.pth") -> None:
         self._read_losses()
-        self._saved_at = time.monotonic() if name == "latest.pth" else self._saved_at
+        if name == "latest.pth":
+            self._saved_at = time.monotonic()
         if not self.rank:
             self._write_checkpoint(name, self._model)
 
@@ -1316,8 +1287,8 @@ class Run:
         chunks = [list(range(at, min(at + size, len(dataset)))) for at in range(0, len(dataset), size)]
         jobs = [((seed,), indices, 1.0) for indices in chunks[self.rank :: self.world]]
         self._set_mode(training=False)
-        for module in (self._model, *self._modules.values()) if self.world > 1 and self.training else ():
-            for buffer in module.buffers():
+        if self.world > 1 and self.training:
+            for buffer in nn.ModuleList([self._model, *self._modules.values()]).buffers():
                 dist.broadcast(buffer, 0)
         with contextlib.closing(_load(dataset, jobs, min(self.args.workers, len(jobs)), self.device)) as source:
             for _ in tqdm(chunks[:: self.world], "evaluating", leave=False, disable=bool(self.rank) or None):
@@ -1352,8 +1323,8 @@ class Run:
         source = self.checkpoint["source"] if self.checkpoint else "latest.pth"
         weights = Path(source).name if Path(source).parent == self.dir else source
         results = {name: {"samples": None, "weights": weights} | figures for name, figures in results.items()}
-        for name, figures in results.items() if show else ():
-            log(f"test {name}: {_as_text(figures)}")
+        for name, figures in results.items():
+            log(f"test {name}: {_as_text(figures)}", show)
         if not self.rank:
             write_json(self.dir / "test.json", results)
 

@@ -259,6 +259,8 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Images, Images, Re
             names, train, val = load_cifar(cifar, args.test)
         else:
             names, train, val = load_folders(args, given or ours.get("names"), ours.get("data"))
+    if given and given != names:
+        raise UserError(f"--classes {args.classes}: this data set names its own classes; leave the flag out")
     train_items, val_items = common.Packed(train), common.Packed(val)
     if not len(val_items) or not (len(train_items) or args.test):
         raise UserError(f"{args.data}: no {'training' if len(val_items) else 'validation'} images in its class folders")
@@ -483,7 +485,8 @@ def from_torchvision(checkpoint: Record) -> tuple[Record, Record]:
     for name, value in checkpoint["state_dict"].items():
         name = re.sub(r"^(conv|bn)1\.", r"stem.\1.", re.sub(r"^fc\.", "head.fc.", name))
         name = re.sub(r"^layer(\d)\.(\d+)", lambda m: f"s{m[1]}.b{int(m[2]) + 1}", name)
-        name = re.sub(r"\.(conv|bn)([123])\.", lambda m: f".f.{'abc'[int(m[2]) - 1]}{'_bn' * (m[1] == 'bn')}.", name)
+        for number, letter in enumerate("abc", 1):
+            name = name.replace(f".conv{number}.", f".f.{letter}.").replace(f".bn{number}.", f".f.{letter}_bn.")
         state[name.replace("downsample.0", "proj").replace("downsample.1", "bn")] = value
     checkpoint["state_dict"] = state
     depths = [sum(bool(re.fullmatch(rf"s{stage}\.b\d+\.f\.a\.weight", name)) for name in state) for stage in "1234"]
@@ -607,11 +610,13 @@ def policy_factor(args: Args, epoch: int, epochs: int) -> float:
     return factor
 
 
-def schedule(run: common.Run, step: int) -> tuple[float, float | None]:
-    if not run.args.lr_policy:
-        return run.schedule(step)
-    factor = policy_factor(run.args, step // run.epoch_steps, math.ceil(run.total_steps / run.epoch_steps))
-    return factor * min(1, (step + 1) / (run.args.warmup + 1)), None
+def schedule(run: common.Run, step: int) -> tuple[float, None]:
+    warm_up, _ = common.lr_schedule("step", step, run.total_steps, run.args.warmup)  # without drops: --warmup alone
+    return warm_up * policy_factor(run.args, step // run.epoch_steps, count_epochs(run)), None
+
+
+def count_epochs(run: common.Run) -> int:
+    return math.ceil(run.total_steps / run.epoch_steps)
 
 
 def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
@@ -632,7 +637,7 @@ def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
 def update_ema(run: common.Run, ema: nn.Module, model: nn.Module) -> None:
     args, (epoch, position) = run.args, divmod(run.step, run.epoch_steps)
     if position % args.ema_period == 0:
-        alpha = args.ema_alpha * run.batch_size * args.ema_period / math.ceil(run.total_steps / run.epoch_steps)
+        alpha = args.ema_alpha * run.batch_size * args.ema_period / count_epochs(run)
         for average, value in zip(ema.state_dict().values(), model.state_dict().values(), strict=True):
             if epoch < args.warmup_epochs or alpha >= 1 or not value.is_floating_point():
                 average.copy_(value)
@@ -644,7 +649,7 @@ def update_ema(run: common.Run, ema: nn.Module, model: nn.Module) -> None:
 def precise_bn(run: common.Run, model: nn.Module, dataset: Images) -> None:
     """Set the running statistics to plain averages over augmented training batches."""
     probe, size = copy.deepcopy(model).train(), max(2, run.batch_size // run.world)  # a stop leaves `model` as it was
-    for norm in batch_norms(probe):
+    for norm in (norms := batch_norms(probe)):
         norm.momentum = 1
     count = max(size, min(run.args.precise_bn, len(dataset)) // size * size)
     order = np.random.default_rng([run.args.seed, run.step]).permutation(len(dataset))[:count].tolist()
@@ -652,33 +657,25 @@ def precise_bn(run: common.Run, model: nn.Module, dataset: Images) -> None:
     for batch in run.eval_batches(torch.utils.data.Subset(dataset, order), size, seed=run.step):
         common.seed_everything(run.args.seed, run.step, batch["index"][0])
         probe(to_input(run, batch["image"], dataset.style, run.args.lighting))
-        statistics = [torch.stack([norm.running_mean, norm.running_var]) for norm in batch_norms(probe)]
+        statistics = [torch.stack([norm.running_mean, norm.running_var]) for norm in norms]
         found[batch["index"][0]] = torch.cat(statistics, 1).cpu()
-    means = torch.stack(run.gather(found)).mean(0).split([norm.num_features for norm in batch_norms(model)], 1)
+    means = torch.stack(run.gather(found)).mean(0).split([norm.num_features for norm in norms], 1)
     for norm, (mean, variance) in zip(batch_norms(model), means, strict=True):
         norm.running_mean.copy_(mean)
         norm.running_var.copy_(variance)
 
 
-@torch.no_grad()
-def classify(run: common.Run, model: nn.Module, dataset: Images) -> Iterator[tuple[int, np.ndarray]]:
-    """(index, probabilities) for this rank's readable images."""
-    for batch in run.eval_batches(dataset):
-        dataset.count_skipped(batch)
-        with run.autocast():
-            scores = model(to_input(run, batch["image"], dataset.style)).float().softmax(1).cpu().numpy()
-        yield from ((i, row) for i, row, bad in zip(batch["index"], scores, batch["skipped"], strict=True) if not bad)
-
-
 def evaluate(run: common.Run, model: nn.Module, dataset: Images, spec: Record) -> Record:
-    found = {i: (i, np.argsort(-p, kind="stable")[:5].copy(), p.max()) for i, p in classify(run, model, dataset)}
+    found = {i: (i, np.argsort(-p, kind="stable")[:5].copy(), p.max()) for i, p in infer(run, model, dataset)}
     indices, ranked, confidence = map(np.array, zip(*run.gather(found), strict=True))
     labels, names, tiles = np.array([dataset.items[index][1] for index in indices]), spec["names"], []
     for i in np.lexsort((-confidence, ranked[:, 0] == labels))[:12]:  # the most confident mistakes come first
         caption = f"{names[labels[i]]} -> {names[ranked[i, 0]]} {confidence[i]:.0%}"
         tiles.append((dataset[indices[i]]["image"], caption))
     run.preview(tiles)
-    return common.accuracy(ranked, labels, len(names))
+    hits = ranked == labels[:, None]
+    top5 = 100 * float(hits.any(1).mean()) if len(names) > 5 else None
+    return {"samples": len(labels), "top1": 100 * float(hits[:, 0].mean()), "top5": top5}
 
 
 def validate(run: common.Run, models: dict[str, nn.Module], train_set: Images, val_set: Images, spec: Record) -> None:
@@ -695,14 +692,28 @@ def validate(run: common.Run, models: dict[str, nn.Module], train_set: Images, v
 # ---------------------------------------------------------------- prediction
 
 
+@torch.no_grad()
+def infer(run: common.Run, model: nn.Module, dataset: Images) -> Iterator[tuple[int, np.ndarray]]:
+    """(index, probabilities) for this rank's readable images."""
+    for batch in run.eval_batches(dataset):
+        dataset.count_skipped(batch)
+        with run.autocast():
+            scores = model(to_input(run, batch["image"], dataset.style)).float().softmax(1).cpu().numpy()
+        yield from ((i, row) for i, row, bad in zip(batch["index"], scores, batch["skipped"], strict=True) if not bad)
+
+
 def predict(run: common.Run) -> None:
     args, checkpoint = run.args, run.checkpoint or {}
     items = common.Packed((path, 0) for path in common.list_inputs(args.predict))
     names = common.read_lines(args.classes) if "classes" in args.typed else checkpoint.get("spec", {}).get("names")
     spec = describe(args, checkpoint, names, items)
     run.prepare(model := build_model(spec["model"]), spec)
-    scores = classify(run, model, Images(items, spec["style"], train=False, strict=True))
-    run.write_predictions(run.gather({i: common.top_classes(items[i][0], row, spec["names"]) for i, row in scores}))
+    found = {}
+    for index, scores in infer(run, model, Images(items, spec["style"], train=False, strict=True)):
+        best = np.argsort(-scores, kind="stable")[:5].tolist()
+        top = [{"label": k, "name": spec["names"][k], "score": float(scores[k])} for k in best]
+        found[index] = {"input": items[index][0], "top": top}
+    run.write_predictions(run.gather(found))
 
 
 # ---------------------------------------------------------------- flags
@@ -909,7 +920,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if ema and args.resume and run.checkpoint and "ema_state" in run.checkpoint:  # pycls's
             ema["val_ema"].load_state_dict(common.load_state(run.checkpoint["ema_state"]))
         optimizer = build_optimizer(run, model)
-        for batches in run.rounds(train_set, optimizer, lambda step: schedule(run, step), modules=ema):
+        policy = (lambda step: schedule(run, step)) if args.lr_policy else None
+        for batches in run.rounds(train_set, optimizer, policy, modules=ema):
             model.train(not args.freeze)  # a frozen trunk keeps its batch-norm statistics
             for batch in batches:
                 train_set.count_skipped(batch)

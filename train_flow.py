@@ -166,7 +166,7 @@ def list_sintel(root: Path, part: str) -> Iterator[Pair]:
 
 
 def list_kitti(root: Path, part: str) -> Iterator[Pair]:
-    root = root / ("testing" if part == "submission" else "training")
+    root = root / "training"
     frames = next(root / name for name in ("image_2", "colored_0", "image_0") if (root / name).is_dir())
     for n in sorted({n for folder in (frames, root / "flow_occ") for n in names_in(folder, r"(\d+)_10\.png")}):
         yield f"{frames}/{n}_10.png", f"{frames}/{n}_11.png", f"{root}/flow_occ/{n}_10.png"
@@ -187,7 +187,7 @@ def list_middlebury(root: Path, part: str) -> Iterator[Pair]:
 
 
 def list_own(root: Path, part: str) -> list[Pair]:
-    folders = [root / "val"] * (part != "train") + [root / "train", root]
+    folders = [root / "train", root] if part == "train" else [root / "val", root / "train", root]
     return list_named(next(folder for folder in folders if folder.is_dir()))
 
 
@@ -226,9 +226,10 @@ def find_sets(data: str) -> dict[str, Path]:
 def list_sources(sets: dict[str, Path], name: str, part: str) -> dict[str, list[Pair]]:
     """The pairs of a set such as "kitti" or "sintel_final"; "sintel" and "things" give both their passes."""
     kind, _, style = name.partition("_")
-    if kind not in sets:
-        raise UserError(f"--data has no {kind}, only {', '.join(sets)}; add it, or change --stage or --validation")
-    if kind in ("sintel", "things") and not style:
+    passes = ("clean", "final") if kind in ("sintel", "things") else ()
+    if kind not in sets or style not in ("", *passes):
+        raise UserError(f"--data has no {name}, only {', '.join(sets)}; add it, or change --stage or --validation")
+    if passes and not style:
         return list_sources(sets, f"{kind}_clean", part) | list_sources(sets, f"{kind}_final", part)
     pairs = list(LAYOUTS[kind][0](sets[kind], style or part))
     if absent := [frame for pair in pairs for frame in pair[:2] if not os.path.exists(frame)]:
@@ -337,7 +338,7 @@ class Pairs(torch.utils.data.Dataset):
         if not (args := self.args):
             return {"frames": np.stack(frames)[..., ::-1].copy(), "flow": flow, "valid": valid}
         zoom = ZOOM_IN_MIX.get(name, args.zoom) if self.mixed else args.zoom
-        return augment(frames, flow, valid, pair[2].endswith(".png"), zoom, args)
+        return augment(frames, flow, valid, pair[2].lower().endswith(".png"), zoom, args)
 
 
 def generate_texture(rng: np.random.Generator, h: int, w: int) -> np.ndarray:
@@ -397,10 +398,12 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, Record, Recor
     alone = len(sets) == 1 and (args.data or len(args.mix or ()) < 2)  # one set is used whatever the recipe's mix
     mix = args.mix if args.mix and not alone else dict.fromkeys(sets, 1)
     sources, repeats, val_sets = {}, {}, {}
-    for name, times in () if args.test else mix.items():
-        for source, pairs in list_sources(sets, name, "train").items():
-            sources[source], repeats[source] = pairs, times
-            log(f"data: {len(pairs)} pairs of {source} to train on" + f", {times} times an epoch" * (times > 1))
+    if not args.test:
+        for name, times in mix.items():
+            for source, pairs in list_sources(sets, name, "train").items():
+                sources[source], repeats[source] = pairs, times
+                often = f", {times} times an epoch" if times > 1 else ""
+                log(f"data: {len(pairs)} pairs of {source} to train on{often}")
     named = "validation" in args.typed or (args.validation and not alone and not args.test)
     for name in args.validation if named else [name for name in sets if name != "things" or alone]:
         for source, pairs in list_sources(sets, name, "test" if args.test else "val").items():
@@ -696,6 +699,12 @@ def compute_loss(output: Record, batch: Record, args: Args) -> tuple[Tensor, dic
     return torch.stack(weighted).sum(), terms | {"epe": (errors * mask).sum() / mask.sum().clamp(min=1)}
 
 
+def schedule(run: common.Run, step: int) -> tuple[float, float | None]:
+    """--schedule, which RAFT's stages lay out for `spare_steps` more than they run."""
+    args, drops = run.args, [epoch * run.epoch_steps for epoch in run.args.lr_step]
+    return common.lr_schedule(args.schedule, step, run.total_steps + args.spare_steps, args.warmup, drops)
+
+
 def count_errors(flow: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> np.ndarray:
     """One pair's sums: valid pixels, EPE, zero flow's EPE, outliers, and errors under 1, 3 and 5 px."""
     error, length = (np.hypot(*vectors[valid].T.astype(np.float64)) for vectors in (flow - truth, truth))
@@ -711,29 +720,12 @@ def flow_metrics(counts: np.ndarray) -> Record:
     return {"samples": len(counts)} | dict(itertools.zip_longest(names, map(float, values)))
 
 
-def iterations(args: Args, benchmark: str) -> int:
-    if "iters" in args.typed and (args.test or args.predict):
-        return args.iters
-    return args.eval_iters or (24 if benchmark.startswith(("chairs", "kitti")) else 32)
-
-
-@torch.no_grad()
-def estimate(run: common.Run, model: nn.Module, frames: Tensor, benchmark: str = "") -> np.ndarray:
-    """(N, 2, H, W, 3) uint8 -> (N, H, W, 2), with the benchmark's own iterations and padding."""
-    height, images = frames.shape[2], [run.images(frame) for frame in frames.unbind(1)]
-    if benchmark.startswith("kitti"):  # all at the bottom; the model itself pads both sides
-        images = [F.pad(image, (0, 0, 0, -height % 8), "replicate") for image in images]
-    with run.autocast():
-        flow = model(*images, iters=iterations(run.args, benchmark), last_only=True)["flows"][-1]
-    return flow[:, :, :height].permute(0, 2, 3, 1).cpu().numpy()
-
-
 def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, Record]:
     results, tiles = {}, list[Any]()
     for name, dataset in val_sets.items():
         counts, pictures = {}, {}
         for batch in run.eval_batches(dataset):
-            flows = estimate(run, model, batch["frames"], name)
+            flows = infer(run, model, batch["frames"], name)
             for i, (index, flow) in enumerate(zip(batch["index"], flows, strict=True)):
                 truth, valid = batch["flow"][i].cpu().numpy(), batch["valid"][i].cpu().numpy()
                 counts[index] = count_errors(flow, truth, valid)
@@ -751,6 +743,23 @@ def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, R
 
 
 # ---------------------------------------------------------------- prediction
+
+
+def iterations(args: Args, benchmark: str) -> int:
+    if "iters" in args.typed and (args.test or args.predict):
+        return args.iters
+    return args.eval_iters or (24 if benchmark.startswith(("chairs", "kitti")) else 32)
+
+
+@torch.no_grad()
+def infer(run: common.Run, model: nn.Module, frames: Tensor, benchmark: str = "") -> np.ndarray:
+    """(N, 2, H, W, 3) uint8 -> (N, H, W, 2), with the benchmark's own iterations and padding."""
+    height, images = frames.shape[2], [run.images(frame) for frame in frames.unbind(1)]
+    if benchmark.startswith("kitti"):  # all at the bottom; the model itself pads both sides
+        images = [F.pad(image, (0, 0, 0, -height % 8), "replicate") for image in images]
+    with run.autocast():
+        flow = model(*images, iters=iterations(run.args, benchmark), last_only=True)["flows"][-1]
+    return flow[:, :, :height].permute(0, 2, 3, 1).cpu().numpy()
 
 
 def colour_flow(flow: np.ndarray, scale: float) -> np.ndarray:
@@ -771,7 +780,7 @@ def predict(run: common.Run) -> None:
         if first.shape != second.shape:
             raise UserError(f"{later} is {second.shape[:2]}, but {name} is {first.shape[:2]}; give frames of one size")
         if index % run.world == run.rank:
-            flow = estimate(run, model, torch.from_numpy(np.stack([first, second])).flip(3)[None])[0]
+            flow = infer(run, model, torch.from_numpy(np.stack([first, second])).flip(3)[None])[0]
             path = run.dir / "predictions" / f"{index:06d}_{Path(name).stem}.flo"
             write_flow(path, flow)
             found[index] = {"input": [name, later], "flow": str(path), "picture": str(path.with_suffix(".png"))}
@@ -799,7 +808,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     add = parser.group("training")
     add("--crop_size", "of training pairs", [368, 496], common.COUNT, nargs=2, metavar=("H", "W"))
     add("--loss", f"a weighted sum of: {', '.join(LOSSES)}", ["l1"], nargs="+")
-    add("--loss_weights", "one a loss; otherwise 1", None, common.AMOUNT, nargs="+")
+    add("--loss_weights", "one a loss; otherwise 1 each", [1], common.AMOUNT, nargs="+")
     add("--gamma", "each earlier iteration's loss counts this much less", 0.8, common.AMOUNT)
     add("--epsilon", "AdamW's", 1e-8, common.AMOUNT)
     add("--add_noise", "Gaussian noise on the frames", False)
@@ -823,7 +832,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         typed["loss"] = [name.replace("L1Loss", "l1") for name in typed["loss"]]
         typed.setdefault("loss_weights", [1] * len(typed["loss"]))
     args = parser.resolve(typed, "chairs")
-    args.loss_weights = args.loss_weights or [1] * len(args.loss)
     if set(args.loss) - set(LOSSES) or len(set(args.loss)) != len(args.loss_weights):
         raise UserError(f"--loss {' '.join(args.loss)}: choose among {list(LOSSES)}, each with one of --loss_weights")
     return args
@@ -845,7 +853,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return run.write_test(evaluate(run, model, val_sets))
 
         optimizer = run.optimizer(torch.optim.AdamW, model.parameters(), eps=args.epsilon)
-        for batches in run.rounds(train_set, optimizer, lambda step: run.schedule(step, args.spare_steps)):
+        for batches in run.rounds(train_set, optimizer, lambda step: schedule(run, step)):
             model.cnet.train(not args.freeze_bn)  # the only part with batch norm
             for batch in batches:
                 frames = [run.images(frame) for frame in batch["frames"].unbind(1)]

@@ -360,8 +360,8 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Poses, Poses, Reco
         for (records, _), path in zip(files, paths, strict=True):
             locate_images(records, path)
         if len(paths) == 1 and not (args.test or args.val_json):
-            order = np.random.default_rng(0).permutation(len(train))
-            train, val = ([train[i] for i in sorted(part)] for part in np.split(order, [max(1, len(order) // 5)])[::-1])
+            order, count = np.random.default_rng(0).permutation(len(train)), max(1, len(train) // 5)
+            train, val = [train[i] for i in sorted(order[count:])], [train[i] for i in sorted(order[:count])]
             log("there is no validation file: a fixed, random fifth of the images is held out")
     train = [] if args.test else [record for record in train if len(record["boxes"])]
     spec = describe(args, checkpoint, skeleton)
@@ -369,7 +369,7 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Poses, Poses, Reco
         sizes = np.concatenate([record["boxes"][~record["ignored"], 2:].max(1) for record in train])
         spec["zoom"] = min(2.0, args.object_size / float(np.median(sizes)))
     if args.flip is None:
-        args.flip = 0.5 * (mirror_order(spec["names"]) != list(range(len(spec["names"]))))
+        args.flip = 0.0 if mirror_order(spec["names"]) == list(range(len(spec["names"]))) else 0.5
     log(f"data: {source}, {len(train)} images to train on, {len(val)} to score")
     mirroring = "mirroring is on" if args.flip else "no mirroring (no left and right in the names, or --flip 0)"
     log(f"skeleton: {len(spec['names'])} joints, {len(spec['categories'])} categories; {mirroring}")
@@ -581,8 +581,9 @@ class CenterNet(nn.Module):
             convs: Any = [nn.Conv2d(channels, head_conv, 3, padding=1)] if head_conv else []
             convs.append(nn.Conv2d(head_conv or channels, heads[name], 1))
             nn.init.constant_(convs[-1].bias, -2.19 if "hm" in name else 0)  # a heat map starts at 0.1
-            for conv in [] if "hm" in name or kind == "dla" else convs if kind == "resdcn" else convs[-1:]:
-                nn.init.normal_(conv.weight, std=0.001)
+            if "hm" not in name and kind != "dla":
+                for conv in convs if kind == "resdcn" else convs[-1:]:
+                    nn.init.normal_(conv.weight, std=0.001)
             layers[name] = nn.Sequential(convs[0], nn.ReLU(inplace=True), convs[1]) if head_conv else convs[0]
         for name, layer in layers.items():
             self.add_module(name, layer)
@@ -650,7 +651,7 @@ def fresh_tensors(checkpoint: Record | None, spec: Record) -> str:
     names = "hm|wh|hps|reg|hm_hp|hp_offset"
     if checkpoint and not any(name.startswith("hm.") for name in checkpoint["state_dict"]):
         names += r"|fc|deconv_layers|dla_up|ida_up|base\.(fc|level[34]\.project)"
-        names += "|layer4" * (spec["model"].get("stages", 4) < 4)
+        names += "|layer4" if spec["model"].get("stages", 4) < 4 else ""
     return rf"({names})\."
 
 
@@ -789,11 +790,12 @@ def score_results(args: Args) -> Record:
 def evaluate(run: common.Run, model: nn.Module, dataset: Poses, spec: Record) -> Record:
     found, losses = dict[int, np.ndarray](), {}
     for batch in run.eval_batches(dataset):
-        detections, maps = detect(run, model, batch["image"], batch["matrix"].cpu().numpy(), spec)
+        detections, maps = infer(run, model, batch["image"], batch["matrix"].cpu().numpy(), spec)
         found.update(zip(batch["index"], detections, strict=True))
-        for i, index in enumerate(batch["index"] if run.args.metric == "loss" else ()):
-            one = {name: value[i : i + 1] for name, value in batch.items() if torch.is_tensor(value)}
-            losses[index] = compute_loss({name: m[i : i + 1] for name, m in maps.items()}, one, run.args)[0].item()
+        if run.args.metric == "loss":
+            for i, index in enumerate(batch["index"]):
+                one = {name: value[i : i + 1] for name, value in batch.items() if torch.is_tensor(value)}
+                losses[index] = compute_loss({name: m[i : i + 1] for name, m in maps.items()}, one, run.args)[0].item()
     detections, tiles = run.gather(found), []
     for record, rows in zip(dataset.records, detections[:4], strict=False):
         image, sure = read_picture(record), rows[rows[:, 4] >= run.args.vis_thresh]
@@ -858,7 +860,7 @@ def to_picture(rows: np.ndarray, matrix: np.ndarray, categories: list[int]) -> n
 
 
 @torch.no_grad()
-def detect(run: common.Run, model: nn.Module, pixels: Tensor, matrices: Any, spec: Record) -> tuple[list, Record]:
+def infer(run: common.Run, model: nn.Module, pixels: Tensor, matrices: Any, spec: Record) -> tuple[list, Record]:
     """Each image's detection rows, and the raw maps."""
     images, raw = to_input(run, pixels), []
     for view in (images, images.flip(3)) if run.args.flip_test else (images,):
@@ -897,7 +899,7 @@ def predict(run: common.Run) -> None:
         if index % run.world == run.rank:
             matrix, size = test_window(run.args, image, spec["zoom"])
             pixels = torch.from_numpy(cv2.warpAffine(image, matrix, size[::-1]))
-            (rows,), _ = detect(run, model, pixels[None], [matrix], spec)
+            (rows,), _ = infer(run, model, pixels[None], [matrix], spec)
             rows = rows[rows[:, 4] >= run.args.vis_thresh]
             path = run.dir / "predictions" / f"{index:06d}_{Path(name).stem}.jpg"
             common.write_image(path, draw(image, rows[:, 6:], spec))
@@ -951,8 +953,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if args.pretrained and not (args.checkpoint or args.resume or args.test or args.predict):
         trunk = "dla34.in1k" if args.model == "dla_34" else f"resnet{args.model.split('_')[-1]}.a1_in1k"
         args.checkpoint = f"hf:timm/{trunk}"
-    args.keep_epochs = args.lr_step if args.schedule == "step" else []
-    args.keep_every = args.keep_every or args.save_all * args.eval_every
+    if args.save_all and not args.keep_every:
+        args.keep_every = args.eval_every
     return args
 
 

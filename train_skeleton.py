@@ -394,37 +394,6 @@ def default_pipelines(args: Args, layout: str, entry: Record, persons: int) -> d
     }
 
 
-def describe(args: Args, checkpoint: Record | None, data: Record, entries: list[Record]) -> Record:
-    """The model's arguments, pipelines and class names: from the config, else the checkpoint, else the data."""
-    ours = checkpoint.get("spec") if checkpoint else None
-    if ours and not args.config and (args.test or args.predict):
-        return ours
-    first, classes = entries[0], max(entry.get("label", 0) for entry in entries) + 1
-    joints, channels = np.shape(first["keypoint"])[-2:]
-    channels += channels == 2 and "keypoint_score" in first
-    model, pipelines = args.backbone, args.pipelines
-    if not args.config:
-        own_edges = args.edges or ",".join(f"{a}-{b}" for a, b in data.get("edges", []))
-        layout = args.layout or own_edges or (ours["model"]["layout"] if ours else layout_for(joints))
-        if not layout:
-            raise UserError(f"{args.data}: no layout has {joints} joints; give --edges, as in 0-1,1-2,1-3")
-        most = max(len(entry["keypoint"]) if np.ndim(entry["keypoint"]) == 4 else 1 for entry in entries)
-        model = MODELS[args.model or "stgcn++"] | model | {"num_person": args.num_person or (2 if most > 1 else 1)}
-        model |= {"layout": layout, "in_channels": channels * len(args.feats)}
-        if checkpoint and not args.model:
-            model |= ours["model"] if ours else read_architecture(checkpoint)
-        if not (args.test or args.predict) or "num_classes" not in model:
-            model["num_classes"] = classes
-        pipelines = default_pipelines(args, layout, first, model["num_person"])
-    beside = Path(args.data or "").parent / "labels.txt"
-    names = data.get("names") or [str(label) for label in range(model["num_classes"])]
-    if args.classes or (args.data and beside.exists() and len(common.read_lines(beside)) == len(names)):
-        names = common.read_lines(args.classes or beside)
-    if len(names) != model["num_classes"]:
-        raise UserError(f"{args.classes}: {len(names)} names for {model['num_classes']} classes; give one a line")
-    return {"model": model, "pipelines": pipelines, "names": names}
-
-
 def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, dict[str, Clips], Record]:
     """The training set, the sets for "val" and "test", and the description of a model for them."""
     if not args.data and args.recipe != "demo":
@@ -694,6 +663,37 @@ def read_architecture(checkpoint: Record) -> Record:
     return plain | MODELS[name] | found
 
 
+def describe(args: Args, checkpoint: Record | None, data: Record, entries: list[Record]) -> Record:
+    """The model's arguments, pipelines and class names: from the config, else the checkpoint, else the data."""
+    ours = checkpoint.get("spec") if checkpoint else None
+    if ours and not args.config and (args.test or args.predict):
+        return ours
+    first, classes = entries[0], max(entry.get("label", 0) for entry in entries) + 1
+    joints, channels = np.shape(first["keypoint"])[-2:]
+    channels += channels == 2 and "keypoint_score" in first
+    model, pipelines = args.backbone, args.pipelines
+    if not args.config:
+        own_edges = args.edges or ",".join(f"{a}-{b}" for a, b in data.get("edges", []))
+        layout = args.layout or own_edges or (ours["model"]["layout"] if ours else layout_for(joints))
+        if not layout:
+            raise UserError(f"{args.data}: no layout has {joints} joints; give --edges, as in 0-1,1-2,1-3")
+        most = max(len(entry["keypoint"]) if np.ndim(entry["keypoint"]) == 4 else 1 for entry in entries)
+        model = MODELS[args.model or "stgcn++"] | model | {"num_person": args.num_person or (2 if most > 1 else 1)}
+        model |= {"layout": layout, "in_channels": channels * len(args.feats)}
+        if checkpoint and not args.model:
+            model |= ours["model"] if ours else read_architecture(checkpoint)
+        if not (args.test or args.predict) or "num_classes" not in model:
+            model["num_classes"] = classes
+        pipelines = default_pipelines(args, layout, first, model["num_person"])
+    beside = Path(args.data or "").parent / "labels.txt"
+    names = data.get("names") or [str(label) for label in range(model["num_classes"])]
+    if args.classes or (args.data and beside.exists() and len(common.read_lines(beside)) == len(names)):
+        names = common.read_lines(args.classes or beside)
+    if len(names) != model["num_classes"]:
+        raise UserError(f"{args.classes}: {len(names)} names for {model['num_classes']} classes; give one a line")
+    return {"model": model, "pipelines": pipelines, "names": names}
+
+
 def load_model(source: str) -> Recognizer:
     """A checkpoint of ours or of PYSKL's, in eval mode."""
     checkpoint = common.read_checkpoint(source)
@@ -711,28 +711,20 @@ def compute_loss(logits: Tensor, batch: Record, args: Args) -> tuple[Tensor, dic
     return F.cross_entropy(logits.float(), batch["label"], label_smoothing=args.label_smoothing), {}
 
 
-@torch.no_grad()
-def score_clips(run: common.Run, model: nn.Module, dataset: Clips) -> np.ndarray:
-    """(clips, classes) probabilities, averaged over each clip's views."""
-    scores, views = dict[int, np.ndarray](), len(dataset[0]["clips"])
-    for batch in run.eval_batches(dataset, max(1, run.args.test_batch_size // views)):
-        with run.autocast():
-            logits = model(batch["clips"].flatten(0, 1), share_absent=True).float().unflatten(0, (-1, views))
-        merged = logits.softmax(2).mean(1) if run.args.average_clips == "prob" else logits.mean(1).softmax(1)
-        scores.update(zip(batch["index"], merged.cpu().numpy(), strict=True))
-    return np.stack(run.gather(scores))
-
-
 def class_metrics(scores: np.ndarray, labels: np.ndarray) -> Record:
-    ranked = np.argsort(-scores, axis=1, kind="stable")[:, :5]
-    # as in PYSKL, a class that is only ever predicted counts as 0
-    seen = np.union1d(labels, ranked[:, 0])
-    recalls = [((ranked[:, 0] == k) & (labels == k)).sum() / max(1, (labels == k).sum()) for k in seen]
-    return common.accuracy(ranked, labels, scores.shape[1]) | {"mean_class": 100 * float(np.mean(recalls))}
+    hits = np.argsort(-scores, axis=1, kind="stable")[:, :5] == labels[:, None]
+    seen = np.union1d(labels, scores.argmax(1))  # as in PYSKL, a class that is only ever predicted counts as 0
+    recalls = [hits[labels == k, 0].sum() / max(1, (labels == k).sum()) for k in seen]
+    return {
+        "samples": len(labels),
+        "top1": 100 * float(hits[:, 0].mean()),
+        "top5": 100 * float(hits.any(1).mean()) if scores.shape[1] > 5 else None,
+        "mean_class": 100 * float(np.mean(recalls)),
+    }
 
 
 def evaluate(run: common.Run, model: nn.Module, dataset: Clips, spec: Record, save_as: str = "") -> Record:
-    scores = score_clips(run, model, dataset)
+    scores = infer(run, model, dataset)
     ids, labels = zip(*((clip["id"], clip["label"]) for clip in dataset.clips), strict=True)
     if save_as and not run.rank:
         np.savez(buffer := io.BytesIO(), ids=ids, labels=labels, scores=scores)
@@ -760,6 +752,18 @@ def test(run: common.Run, model: nn.Module, dataset: Clips, spec: Record) -> Non
 # ---------------------------------------------------------------- prediction
 
 
+@torch.no_grad()
+def infer(run: common.Run, model: nn.Module, dataset: Clips) -> np.ndarray:
+    """(clips, classes) probabilities, averaged over each clip's views."""
+    scores, views = dict[int, np.ndarray](), len(dataset[0]["clips"])
+    for batch in run.eval_batches(dataset, max(1, run.args.test_batch_size // views)):
+        with run.autocast():
+            logits = model(batch["clips"].flatten(0, 1), share_absent=True).float().unflatten(0, (-1, views))
+        merged = logits.softmax(2).mean(1) if run.args.average_clips == "prob" else logits.mean(1).softmax(1)
+        scores.update(zip(batch["index"], merged.cpu().numpy(), strict=True))
+    return np.stack(run.gather(scores))
+
+
 def draw(clip: Record, layout: str, right: bool, size: int = 256) -> np.ndarray:
     """Five moments of a clip, from pale to dark: green if the prediction is right, else red."""
     x = clip["x"].astype(np.float32)[:, np.linspace(0, clip["x"].shape[1] - 1, 5).astype(int)]
@@ -782,8 +786,11 @@ def predict(run: common.Run) -> None:
     pipeline = spec["pipelines"]["test"]
     dataset = Clips(pack(entries, pipeline, spec, " ".join(run.args.predict)), pipeline, test=True)
     run.prepare(model := Recognizer(**spec["model"]), spec)
-    scores = score_clips(run, model, dataset)
-    found = [common.top_classes(entry["id"], row, spec["names"]) for entry, row in zip(entries, scores, strict=True)]
+    found = []
+    for entry, scores in zip(entries, infer(run, model, dataset), strict=True):
+        best = np.argsort(-scores, kind="stable")[:5].tolist()
+        top = [{"label": k, "name": spec["names"][k], "score": float(scores[k])} for k in best]
+        found.append({"input": entry["id"], "top": top})
     run.write_predictions(found)
 
 
@@ -901,6 +908,16 @@ def read_config(path: str, training: bool) -> Record:
     return flags
 
 
+def follow_pyskl(run: common.Run) -> None:
+    """A config's batch is per process and its learning rate for eight of them. A checkpoint's epoch is in "meta"."""
+    if (args := run.args).config:
+        args.batch_size = args.batch_size or args.batch_per_process * run.world
+        if (share := args.batch_size / (8 * args.batch_per_process)) != 1 and "lr" not in args.typed:
+            log(f"warning: PYSKL's configs are meant for 8 GPUs; for this batch, use --lr {args.lr * share:g}")
+    if run.checkpoint and "meta" in run.checkpoint:
+        run.checkpoint["epoch"] = run.checkpoint["meta"].get("epoch")
+
+
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     parser = common.Parser("skeleton", __doc__, RECIPES, MODELS)
     add = parser.group("data")
@@ -948,12 +965,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.test:
             return test(run, model, val_sets["test"], spec)
 
-        if args.config and "lr" not in args.typed:
-            share = (args.batch_size or args.batch_per_process * run.world) / (8 * args.batch_per_process)
-            if share != 1:
-                log(f"warning: PYSKL's configs are meant for 8 GPUs; for this batch, use --lr {args.lr * share:g}")
-        if run.checkpoint and "meta" in run.checkpoint:  # PYSKL's
-            run.checkpoint["epoch"] = run.checkpoint["meta"].get("epoch")
+        follow_pyskl(run)
         optimizer = run.optimizer(torch.optim.SGD, model.parameters(), momentum=args.momentum, nesterov=args.nesterov)
         for batches in run.rounds(train_set, optimizer, drop_last=False):
             for batch in batches:

@@ -82,9 +82,8 @@ def main(argv: list[str] | None = None) -> None:
         raise common.UserError(f"{min(unknown)} is no benchmark; choose among {' '.join(workloads.ALL)}")
     present = (kind for kind in ("cuda", "npu", "mps") if hasattr(torch, kind) and getattr(torch, kind).is_available())
     device = args.device or next(present, "cpu")
-    print(
-        f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads, float32; median time, peak memory"
-    )
+    threads = torch.get_num_threads()
+    print(f"torch {torch.__version__} on {device}, {threads} threads, float32; median time, peak memory")
     with tempfile.TemporaryDirectory() as folder:
         time_one = functools.partial(compare, device=device, folder=Path(folder), rounds=args.rounds)
         for name in args.names or workloads.ALL:

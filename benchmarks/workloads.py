@@ -60,13 +60,15 @@ def write_data(name: str, folder: Path) -> None:
         ]
         split = {"train": [entry["frame_dir"] for entry in entries], "val": ["0"]}
         common.write_file(folder / "ntu.pkl", pickle.dumps({"annotations": entries, "split": split}))
-    for i in range(16) if name == "flow_loader" else ():
-        for frame in (1, 2):
-            common.write_image(folder / f"pairs/{i}_img{frame}.ppm", photo(rng, 384, 512))
-        train_flow.write_flow(folder / f"pairs/{i}_flow.flo", rng.normal(size=(384, 512, 2)))
-    for i in range(200) if name == "imagenet_loader" else ():
-        for part in ("train", "val")[: 1 + (i < 2)]:
-            common.write_image(folder / f"photos/{part}/n0000000{i % 2}/{i}.jpg", photo(rng, 375, 500))
+    if name == "flow_loader":
+        for i in range(16):
+            for frame in (1, 2):
+                common.write_image(folder / f"pairs/{i}_img{frame}.ppm", photo(rng, 384, 512))
+            train_flow.write_flow(folder / f"pairs/{i}_flow.flo", rng.normal(size=(384, 512, 2)))
+    if name == "imagenet_loader":
+        for part, count in {"train": 200, "val": 2}.items():
+            for i in range(count):
+                common.write_image(folder / f"photos/{part}/n0000000{i % 2}/{i}.jpg", photo(rng, 375, 500))
     if name in ("pose_loader", "res_18_step", "dla_34_step"):
         common.write_json(folder / "people/train.json", people(rng, 32))
         for i in range(1, 33):

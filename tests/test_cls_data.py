@@ -77,7 +77,7 @@ def test_flat_validation_images_and_unknown_classes_are_refused(photos, capsys):
 
 
 @pytest.mark.parametrize("kind", ["10", "100"])
-def test_cifar_batches(kind):
+def test_cifar_batches(kind, capsys):
     planes = np.random.default_rng(0).integers(0, 256, (4, 3072), np.uint8)
     fine, files = (b"fine_", ["train", "test"]) if kind == "100" else (b"", ["test_batch"])
     Path("cifar").mkdir()
@@ -87,6 +87,8 @@ def test_cifar_batches(kind):
     train_set, val_set, spec = loaded("--data", "cifar")
     assert (len(train_set), spec["names"], val_set[0]["label"]) == (4 if fine else 20, ["ant", "bee"], 1)
     assert np.array_equal(val_set[0]["image"][..., 2].ravel(), planes[0, :1024])  # red comes first there
+    Path("classes.txt").write_text("bee\nant")
+    assert "--classes" in refused(capsys, "cls", "--data", "cifar", "--classes", "classes.txt")
 
 
 @pytest.mark.parametrize("mode", ["L", "CMYK", "RGBA", "P", "turned"])

@@ -36,7 +36,7 @@ def test_train_validate_resume_and_test_on_the_cpu(task, device, tiny):
     assert all(here[name] == pytest.approx(value, rel=0.02) for name, value in there.items() if type(value) is float)
     if device == "npu":  # the host waits for the device only to log, save and evaluate
         allowed = {"Run._read_losses", "Run._write_checkpoint", "_map_tensors", "_encode_checkpoint", "precise_bn"}
-        allowed |= {"evaluate", "estimate", "classify", "detect", "score_clips", "Recognizer.distinct_persons"}
+        allowed |= {"evaluate", "infer", "Recognizer.distinct_persons"}
         assert set(read_json(Path("npu.json"))["reads"]) <= allowed
 
 

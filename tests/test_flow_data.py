@@ -113,6 +113,8 @@ def test_pairs_go_by_name_and_what_is_missing_is_named(datasets, capsys):
     assert "frame_0001.flo" in capsys.readouterr().out
     backward = tf.list_sources(sets, "things_clean", "train")["things_clean"][-1]
     assert [Path(path).name for path in backward] == ["0002.png", "0001.png", "OpticalFlowIntoPast_0002_L.pfm"]
+    for name in ("sintel_albedo", "chairs_train"):
+        assert f"no {name}" in refused(capsys, "flow", "--validation", name)
     (datasets / "KITTI/training/image_2/0_11.png").unlink()
     assert "0_11.png" in refused(capsys, "flow", "--stage", "kitti")
     shutil.rmtree(datasets / "KITTI")
@@ -166,6 +168,18 @@ def test_dense_truth_with_a_mask_stays_dense_when_enlarged():
     train_set, _, _ = tf.load_data(tf.parse_args(["--data", "pairs", "--crop_size", "120", "144"]), None)
     np.random.seed(0)
     assert 0.65 < train_set[0]["valid"].mean() < 0.85
+
+
+def test_png_truth_is_sparse_whatever_the_case_of_its_name():
+    samples = []
+    for folder, name in {"lower": "0_flow.png", "upper": "0_flow.PNG"}.items():
+        write(f"{folder}/0_img1.png", f"{folder}/0_img2.png", "flow_occ/0.png")
+        Path("flow_occ/0.png").rename(Path(folder, name))
+        train_set, _, _ = tf.load_data(tf.parse_args(["--data", folder, "--crop_size", "72", "96"]), None)
+        np.random.seed(0)
+        samples.append(train_set[0])
+    np.testing.assert_equal(*samples)
+    assert samples[0]["valid"].mean() < 0.2
 
 
 @pytest.mark.parametrize(("key", "named"), [("init_conv.weight", "SEA-RAFT"), ("enet.conv1.weight", "DCEIFlow")])

@@ -68,6 +68,25 @@ EDITS = {
 }
 
 
+SECTIONS = {  # as docs/forking.md lists them
+    "recipes": [],
+    "data": ["load_data"],
+    "model": ["read_architecture", "describe", "load_model"],
+    "loss and metrics": ["compute_loss", "evaluate"],
+    "prediction": ["infer", "predict"],
+    "flags": ["parse_args"],
+    "main": ["main"],
+}
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_scripts_have_the_same_sections_and_names(task):
+    _, *parts = re.split(r"^# -{20,} (.*)$", (ROOT / f"train_{task}.py").read_text(), flags=re.M)
+    assert parts[::2] == list(SECTIONS)
+    for text, names in zip(parts[1::2], SECTIONS.values(), strict=True):
+        assert [name for name in re.findall(r"^def (\w+)", text, re.M) if name in names] == names
+
+
 def own_data(task):
     """Flags that name data in a format which only the edited script reads."""
     if task == "flow":

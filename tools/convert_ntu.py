@@ -87,10 +87,9 @@ def main(argv: list[str] | None = None) -> None:
         if path.stem in skipped or not (tracks := read_tracks(path)):
             print(f"left out {path.name}: {'listed in --skip' if path.stem in skipped else 'nobody in it'}")
             continue
-        (setup, camera, subject, action), keypoint = map(int, fields.groups()), pack_tracks(tracks).astype(np.float16)
-        annotations.append(
-            dict(frame_dir=path.stem, label=action - 1, keypoint=keypoint, total_frames=keypoint.shape[1])
-        )
+        setup, camera, subject, action = map(int, fields.groups())
+        joints = pack_tracks(tracks).astype(np.float16)
+        annotations.append(dict(frame_dir=path.stem, label=action - 1, keypoint=joints, total_frames=joints.shape[1]))
         for name, trains in dict(xsub=subject in TRAINING_SUBJECTS, xview=camera != 1, xset=setup % 2 == 0).items():
             splits.setdefault(f"{name}_{'train' if trains else 'val'}", []).append(path.stem)
     if not annotations:

@@ -17,6 +17,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
 import train_flow
 
+KITTI_FRAMES = ("image_2", "colored_0", "image_0")  # 2015; 2012 in colour and in grey
+
 
 def project_forward(coarse: Tensor) -> Tensor:
     """The warm start (1, 2, h, w): each vector moves to where it points, and each cell takes the nearest one."""
@@ -48,13 +50,15 @@ def write_sintel(run: common.Run, model: train_flow.RAFT, root: Path) -> int:
 
 
 def write_kitti(run: common.Run, model: train_flow.RAFT, root: Path) -> int:
-    pairs = list(train_flow.list_kitti(root, "submission"))[run.rank :: run.world]
-    for first, second, _ in pairs:
+    folder = next(root / name for name in KITTI_FRAMES if (root / name).is_dir())
+    firsts = sorted(folder.glob("[0-9]*_10.png"))[run.rank :: run.world]
+    for first in firsts:
+        second = first.with_name(first.name.replace("_10.", "_11."))
         frames = torch.from_numpy(np.stack([common.read_image(first), common.read_image(second)])).flip(3)
-        flow = torch.from_numpy(train_flow.estimate(run, model, frames[None], "kitti")[0])
+        flow = torch.from_numpy(train_flow.infer(run, model, frames[None], "kitti")[0])
         stored = F.pad((flow * 64 + 32768).round().clamp(0, 65535), (0, 1), value=1).flip(2)  # valid, v, u
-        common.write_image(run.dir / "flow" / Path(first).name, stored.numpy().astype(np.uint16))
-    return len(pairs)
+        common.write_image(run.dir / "flow" / first.name, stored.numpy().astype(np.uint16))
+    return len(firsts)
 
 
 @common.command()
@@ -67,12 +71,12 @@ def main(argv: list[str] | None = None) -> None:
     if not (args.data and args.checkpoint):
         raise common.UserError("give --checkpoint, and --data: the Sintel or the KITTI folder")
     sintel, kitti = Path(args.data, "test"), Path(args.data, "testing")
-    if not (sintel.is_dir() or any(kitti.glob("*_[02]"))):
+    if not (sintel.is_dir() or any((kitti / name).is_dir() for name in KITTI_FRAMES)):
         raise common.UserError(f"{args.data} has neither Sintel's test nor KITTI's testing images; download them")
     with common.Run(args) as run:
         assert run.checkpoint
         run.prepare(model := train_flow.RAFT(**train_flow.read_architecture(run.checkpoint)).eval())
-        count = write_sintel(run, model, sintel) if sintel.is_dir() else write_kitti(run, model, kitti.parent)
+        count = write_sintel(run, model, sintel) if sintel.is_dir() else write_kitti(run, model, kitti)
         common.log(f"wrote {sum(run.gather({run.rank: count}))} flow files to {run.dir}")
 
 

@@ -25,8 +25,10 @@ def link(frames: list[common.Record], joints: int, persons: int) -> np.ndarray:
     for time, frame in enumerate(frames):
         pairs, found = [], dict(enumerate(frame["detections"]))
         for t, track in enumerate(tracks):
+            if time - max(track) > MAX_GAP:
+                continue
             last = track[max(track)]
-            for d, detection in found.items() if time - max(track) <= MAX_GAP else ():
+            for d, detection in found.items():
                 moves = np.subtract(detection["keypoints"], last["keypoints"]).reshape(-1, 3)[:, :2]
                 pairs.append((np.hypot(*moves.T).mean() / max(*last["bbox"][2:], 1), t, d))
         for distance, t, d in sorted(pairs):
@@ -56,27 +58,23 @@ def main(argv: list[str] | None = None) -> None:
             clips[video if number.isdigit() else str(Path(entry["input"]).parent)].append(entry)
         joints = next(len(found["keypoints"]) // 3 for entry in entries for found in entry["detections"])
     except (KeyError, TypeError, AttributeError, StopIteration):
-        raise common.UserError(
-            f"{args.predictions}: no detections of train_pose.py's; lower its --vis_thresh"
-        ) from None
+        fix = "give train_pose.py's predictions.json, or lower its --vis_thresh"
+        raise common.UserError(f"{args.predictions} holds no detections; {fix}") from None
     names, annotations = sorted({Path(name).parent.name for name in clips}), []
     for name, frames in clips.items():
         clip = link(frames, joints, args.num_person)
         annotation = dict(frame_dir=name, total_frames=len(frames), img_shape=(frames[0]["height"], frames[0]["width"]))
         annotation |= dict(keypoint=clip[..., :2], keypoint_score=clip[..., 2])
-        annotations.append(
-            annotation | ({"label": names.index(Path(name).parent.name)} if args.label_by_folder else {})
-        )
-    # COCO's joints have a layout of their own in train_skeleton.py
-    edges = (
-        {}
-        if joints == 17 and [0, 1] in entries[0]["edges"] and [13, 15] in entries[0]["edges"]
-        else {"edges": entries[0]["edges"]}
-    )
-    common.write_file(
-        args.out,
-        pickle.dumps({"annotations": annotations} | edges | ({"names": names} if args.label_by_folder else {})),
-    )
+        if args.label_by_folder:
+            annotation["label"] = names.index(Path(name).parent.name)
+        annotations.append(annotation)
+    data: common.Record = {"annotations": annotations}
+    edges = entries[0]["edges"]
+    if args.label_by_folder:
+        data["names"] = names
+    if not (joints == 17 and [0, 1] in edges and [13, 15] in edges):  # COCO's have a layout in train_skeleton.py
+        data["edges"] = edges
+    common.write_file(args.out, pickle.dumps(data))
     print(f"wrote {len(annotations)} clips to {args.out}")
 
 
