@@ -1055,6 +1055,8 @@ class Run:
         lr_schedule does, stands in for --schedule. `modules`, such as an EMA, are saved and restored too.
         """
         args, parts = self.args, self.world * self.args.accum
+        if not self.training:  # going on would overwrite a run that was opened only for reading
+            raise UserError(f"{self._script.name} has no --{'test' if args.test else 'predict'}; add it to its main")
         if args.batch_size % parts and "batch_size" in args.typed:
             raise UserError(
                 f"--batch_size {args.batch_size} is split over {parts} processes x --accum; give a multiple"

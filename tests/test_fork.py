@@ -126,6 +126,10 @@ def test_the_fifth_task_learns_and_resumes_exactly_on_two_processes():
     shutil.copytree("whole", "resumed", ignore=shutil.ignore_patterns("latest.pth", "test.json"))
     assert "resuming from step 50" in python(*flags, "resumed")
     assert_same_run(Path("resumed"), Path("whole"))
+    assert "error: train_seg.py has no --predict" in python(
+        "train_seg.py", "--work_dir", "whole", "--predict", "a", ok=False
+    )
+    assert_same_run(Path("resumed"), Path("whole"))
 
 
 IMPORTS = """

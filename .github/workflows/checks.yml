@@ -11,5 +11,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - name: Install the CPU build of torch, which the stand-in npu needs
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install uv
+          .venv/bin/uv pip install --torch-backend cpu torch==2.13.0
       # as root, so that it can start the one-node Slurm
-      - run: sudo env "PATH=$PATH" PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu bash .ci/run
+      - run: sudo env "PATH=$PATH" bash .ci/run
