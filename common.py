@@ -268,7 +268,7 @@ class Parser(argparse.ArgumentParser):
 
         def add(flag: str, text: str, default: Any = None, kind: Any = str, *aliases: str, **more: Any) -> None:
             how = {"action": "store_true"} if default is False else {"choices" if type(kind) is list else "type": kind}
-            text += f" (default: {default})" if default else ""
+            text += f" (default: {default})" if default or type(default) in (int, float) else ""
             action = self.section(title).add_argument(flag, *aliases, help=text, default=None, **how | more)
             self.settings(title, **{action.dest: default})
 
@@ -918,7 +918,12 @@ class Run:
             return beside
         data, seed = args.data and Path(os.path.abspath(args.data)).stem, "seed" in args.typed and f"seed{args.seed}"
         parts: Any = (args.task, args.model, args.recipe or Path(args.config).stem, data, seed)
-        return Path(args.save_path, args.name or "_".join(filter(None, parts)))
+        folder = Path(args.save_path, args.name or "_".join(filter(None, parts)))
+        named = {"name", "recipe", "config"} & args.typed or beside.resolve() == folder.resolve()
+        if self.training or named or not args.checkpoint:
+            return folder
+        # the default recipe says nothing of these weights, and its folder may hold another run's results
+        return folder.with_name("_".join(filter(None, (args.task, Path(args.checkpoint).stem, data))))
 
     def _open_folder(self) -> tuple[Record | None, Record]:
         args, folder = self.args, self.dir.resolve()

@@ -44,7 +44,7 @@ RECIPES: dict[str, Record] = {
     "small": dict(QUICK, total_iter=2600, eval_steps=650, label_smoothing=0.1, weight_decay=2e-3),
     "imagenet": dict(IMAGENET_RUN, model="regnety_400mf"),
     "cifar10": dict(CIFAR_RUN, model="resnet56"),
-    "finetune": dict(epochs=10, batch_size=32, lr=0.01, weight_decay=1e-4, warmup=20),
+    "finetune": dict(epochs=10, optimizer="adamw", schedule="onecycle", lr=3e-4, head_lr=30.0, weight_decay=0.01),
 }
 
 # ---------------------------------------------------------------- data
@@ -621,11 +621,14 @@ def count_epochs(run: common.Run) -> int:
 
 def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
     """With pycls's groups in pycls's order, so that its optimiser state fits."""
-    args, groups = run.args, []
+    args, groups, named = run.args, [], dict(model.named_parameters())
+    head = [named.pop(name) for name in list(named) if name.startswith("head.fc.") and args.head_lr != 1]
     decays = {"bn": args.bn_weight_decay, "bias": args.bias_weight_decay, "": None}
     for word, decay in decays.items():
-        params = [p for name, p in model.named_parameters() if next(w for w in decays if w in name) == word]
+        params = [p for name, p in named.items() if next(w for w in decays if w in name) == word]
         groups.append({"params": params, "weight_decay": args.weight_decay if decay is None else decay})
+    if head:  # at the trunk's rate, a new last layer would not learn in the few steps that a small set gives
+        groups.append({"params": head, "lr": args.lr * args.head_lr})
     if args.optimizer == "sgd":
         options = dict(momentum=args.momentum, dampening=args.dampening, nesterov=args.nesterov)
         return run.optimizer(torch.optim.SGD, groups, **options)
@@ -871,6 +874,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     add("--ema_alpha", "an EMA update moves by ALPHA x batch x period / epochs; 0 is off", 0.0, common.AMOUNT)
     add("--ema_period", "steps between EMA updates", 32, common.NATURAL)
     add("--precise_bn", "samples for new batch-norm statistics before each validation", 0, common.NATURAL)
+    parser.settings("training", head_lr=1.0)  # the last layer's learning rate, as a multiple of --lr
     parser.settings("training", optimizer="sgd", momentum=0.9, dampening=0.0, nesterov=True, betas=[0.9, 0.999])
     add = parser.group("pycls and its Ascend port")
     add("--cfg", "a pycls config", dest="config")

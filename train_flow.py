@@ -657,6 +657,7 @@ def describe(args: Args, checkpoint: Record | None) -> Record:
     options = MODELS[args.model or "raft"] | args.network
     if checkpoint:
         options = read_architecture(checkpoint) | (MODELS[args.model] if "model" in args.typed else {})
+        args.model = "raft_small" if options["small"] else "raft"
     return {"model": options}
 
 

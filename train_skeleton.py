@@ -685,6 +685,7 @@ def describe(args: Args, checkpoint: Record | None, data: Record, entries: list[
         if not (args.test or args.predict) or "num_classes" not in model:
             model["num_classes"] = classes
         pipelines = default_pipelines(args, layout, first, model["num_person"])
+    args.model = args.model or next((name for name, row in MODELS.items() if row.items() <= model.items()), None)
     beside = Path(args.data or "").parent / "labels.txt"
     names = data.get("names") or [str(label) for label in range(model["num_classes"])]
     if args.classes or (args.data and beside.exists() and len(common.read_lines(beside)) == len(names)):

@@ -3,6 +3,7 @@
 import csv
 import json
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -108,3 +109,16 @@ def test_timm_resnet18_predicts_what_timm_predicts(tmp_path):
     assert agreeing >= 198
     call("cls", *weights, "--test", "--data", root, "--classes", root / "synsets.txt")
     assert read_json(tmp_path / "test.json")["val"]["top1"] == pytest.approx(78, abs=1)
+
+
+@pytest.mark.slow
+def test_the_fine_tuning_recipe_learns_from_twelve_pictures_a_class(tmp_path):
+    names, *splits = tc.load_cifar(real_data("cls/cifar10_subset"), testing=False)
+    for split, items, count in zip(("train", "val"), splits, (12, 30), strict=True):
+        for label in range(3):
+            (folder := tmp_path / "few" / split / names[label]).mkdir(parents=True)
+            for number, image in enumerate([image for image, its in items if its == label][:count]):
+                cv2.imwrite(str(folder / f"{number}.png"), image)
+    flags = ["--freeze", "--im_size", 160, "--eval_every", 0, "--seed", 0, "--work_dir", "run"]
+    call("cls", "--data", "few", "--checkpoint", "hf:timm/resnet18.a1_in1k", *flags)
+    assert read_json(tmp_path / "run/test.json")["val"]["top1"] > 66  # twice chance

@@ -56,6 +56,7 @@ def test_help_is_complete_and_no_flag_clashes_with_torchrun(task, capsys):
     assert all(
         part in text for part in ("run folder:", "(default: ", "recipes:\n  demo", f"examples:\npython train_{task}.py")
     )
+    assert "linear warm-up (default: 0)" in " ".join(text.split())
     for flag in set(re.findall(r"(?<![\w-])--?[a-zA-Z]\w*", text.split("recipes:")[0])) - {"-h", "--help"}:
         assert get_args_parser().parse_args(["script.py", flag]).training_script_args == [flag]
 

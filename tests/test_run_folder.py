@@ -166,6 +166,17 @@ def test_a_typed_batch_must_divide_and_a_recipes_is_rounded_up(tiny, capsys):
     assert "rounded up to 33" in capsys.readouterr().out and os.path.exists("work_dirs/skeleton_demo_clips/best.pth")
 
 
+def test_testing_other_weights_leaves_the_default_runs_figures_alone(tiny, finished):
+    data = tiny["skeleton"][-4:]
+    call("skeleton", *data, "--total_iter", 1, "--batch_size", 4)
+    (own,) = Path("work_dirs").iterdir()
+    before = contents(own)
+    call("skeleton", *data, "--test", "--checkpoint", shutil.copy(finished("skeleton") / "best.pth", "other.pth"))
+    assert contents(own) == before and os.path.exists("work_dirs/skeleton_other_clips/test.json")
+    call("skeleton", *data, "--test", "--checkpoint", own.resolve() / "best.pth")
+    assert [figures["weights"][-8:] for figures in read_json(own / "test.json").values()] == ["best.pth"]
+
+
 @pytest.mark.parametrize(("task", "data"), list(itertools.product(TASKS, ["absent", "empty", "notes.txt"])))
 def test_bad_data_ends_in_one_line_that_names_it(task, data, capsys):
     os.mkdir("empty")
