@@ -953,6 +953,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if args.pretrained and not (args.checkpoint or args.resume or args.test or args.predict):
         trunk = "dla34.in1k" if args.model == "dla_34" else f"resnet{args.model.split('_')[-1]}.a1_in1k"
         args.checkpoint = f"hf:timm/{trunk}"
+    if args.results and not args.name:  # the default folder's test.json is about a run's own weights
+        args.name = f"pose_{Path(args.results).stem}"
     if args.save_all and not args.keep_every:
         args.keep_every = args.eval_every
     return args

@@ -61,8 +61,9 @@ def test_what_a_file_leaves_out_is_derived_and_results_score_the_same_again(caps
     assert all(record["boxes"].min() >= 0 for record in tp.read_coco("set/train.json")[0])
     assert {result["category_id"] for result in read_json(Path("run/results.json"))} <= {0, 7}
     assert COCO("set/train.json").loadRes("run/results.json").anns
-    call("pose", "--test", "--results", "run/results.json", *files[2:], "--sigmas", 0.1, "--work_dir", "again")
-    trained, again = (read_json(Path(run, "test.json"))["val"] | {"weights": ""} for run in ("run", "again"))
+    call("pose", "--test", "--results", "run/results.json", *files[2:], "--sigmas", 0.1)
+    folders = ("run", "work_dirs/pose_results")
+    trained, again = (read_json(Path(run, "test.json"))["val"] | {"weights": ""} for run in folders)
     assert trained == again
 
 
