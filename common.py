@@ -867,6 +867,7 @@ class Run:
                 log(f"error: {error}", show=False)
         if self.world > 1 and not error:
             self._from_all(None)  # rank 0 may hold the store
+            time.sleep(0.2)  # torch 2.5 deadlocks below if a gloo thread still waits for the GIL to free a tensor
             dist.destroy_process_group()
 
     # ---- set-up
