@@ -594,8 +594,10 @@ class CenterNet(nn.Module):
         features = images
         for name in self.trunk:
             features = getattr(self, name)(features)
-        maps = {name: getattr(self, name)(features) for name in (self.heads if only_at is None else ("hm", "hm_hp"))}
-        for cells, names in zip(only_at or (), (("wh", "hps", "reg"), ("hp_offset",)), strict=False):
+        if only_at is None:
+            return {name: getattr(self, name)(features) for name in self.heads}
+        maps = {name: getattr(self, name)(features) for name in ("hm", "hm_hp")}
+        for cells, names in zip(only_at, (("wh", "hps", "reg"), ("hp_offset",)), strict=True):
             windows = neighbourhoods(features, cells, 3 if self.head_conv else 1)
             for name in names:
                 head = getattr(self, name)

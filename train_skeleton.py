@@ -636,7 +636,8 @@ class Recognizer(nn.Module):
         """`share_absent` is for eval mode, where an all-zero person's features depend only on the slot."""
         n, m, t, v, c = clips.shape
         data_bn = self.backbone.data_bn
-        x = data_bn(clips.permute(0, 1, 3, 4, 2).reshape(-1, data_bn.num_features, t))
+        x = clips.permute(0, 1, 3, 4, 2).contiguous()  # a strided batch norm exports wrongly on torch 2.5
+        x = data_bn(x.view(-1, data_bn.num_features, t))
         x = x.view(n * m, v, c, t).permute(0, 3, 1, 2).contiguous()  # (N M, T, V, C)
         if share_absent:
             distinct, spread = self.distinct_persons(clips)
