@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,7 @@ def test_the_documented_sbatch_file_requeues_and_resumes(tiny, finished):
     wait_for(Path("run/metrics.jsonl").exists)
     launch("scancel", "--signal=USR1", job)  # what the time limit sends
     wait_for(lambda: state() == "PENDING")
+    time.sleep(2)  # Slurm kills a job that starts again in the second in which its credential was revoked
     launch("scontrol", "update", f"JobId={job}", "StartTime=now")  # skips a wait of two minutes
     wait_for(lambda: not state(), 240)
     assert "SIGUSR1: saved step" in (output := Path("out").read_text()) and "resuming from step" in output
