@@ -621,14 +621,15 @@ def count_epochs(run: common.Run) -> int:
 
 def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
     """With pycls's groups in pycls's order, so that its optimiser state fits."""
-    args, groups, named = run.args, [], dict(model.named_parameters())
-    head = [named.pop(name) for name in list(named) if name.startswith("head.fc.") and args.head_lr != 1]
+    args, groups = run.args, []
+    head = {name: p for name, p in model.named_parameters() if args.head_lr != 1 and name.startswith("head.fc.")}
+    rest = {name: p for name, p in model.named_parameters() if name not in head}
     decays = {"bn": args.bn_weight_decay, "bias": args.bias_weight_decay, "": None}
     for word, decay in decays.items():
-        params = [p for name, p in named.items() if next(w for w in decays if w in name) == word]
+        params = [p for name, p in rest.items() if next(w for w in decays if w in name) == word]
         groups.append({"params": params, "weight_decay": args.weight_decay if decay is None else decay})
     if head:  # at the trunk's rate, a new last layer would not learn in the few steps that a small set gives
-        groups.append({"params": head, "lr": args.lr * args.head_lr})
+        groups.append({"params": list(head.values()), "lr": args.lr * args.head_lr})
     if args.optimizer == "sgd":
         options = dict(momentum=args.momentum, dampening=args.dampening, nesterov=args.nesterov)
         return run.optimizer(torch.optim.SGD, groups, **options)
