@@ -1,0 +1,131 @@
+"""Kernels and peak memory at full size. These are dry runs of the stand-in: tensors get memory, but no values."""
+
+import gc
+import json
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from driving import Enough, watch
+from fake_cuda import kernels, runtime
+from support import save_pickle, write_coco, write_flow_pairs
+
+import common
+import train_flow
+
+GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def dry(monkeypatch):
+    monkeypatch.setattr(kernels, "dry", True)
+    gc.collect()
+    kernels.seen.clear()
+    torch.cuda.reset_peak_memory_stats()
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """A batch or more of each recipe's data. Pictures may be small, as the scripts resize them."""
+    root = tmp_path_factory.mktemp("full_size")
+
+    keypoint = np.random.default_rng(0).normal(size=(2, 30, 25, 3)).astype(np.float32)
+    clips = [dict(frame_dir=str(i), label=i % 60, keypoint=keypoint) for i in range(60)]
+    split = {"train": [clip["frame_dir"] for clip in clips], "val": ["0"]}
+    save_pickle(root / "skeleton", {"annotations": clips, "split": split})
+
+    for part, count in {"train": 20, "val": 1}.items():
+        write_flow_pairs(root / "flow" / part, range(count))
+
+    for part, count in {"train": 1024, "val": 2}.items():
+        for i in range(count):
+            (folder := root / "cls" / part / f"class{i % 2}").mkdir(parents=True, exist_ok=True)
+            cv2.imwrite(str(folder / f"{i}.png"), np.full((32, 32, 3), i % 256, np.uint8))
+
+    for part, count in {"train": 32, "val": 1}.items():
+        coco = write_coco(root / "pose", part, range(count))
+        coco["categories"][0]["keypoints"] = [f"joint{i}" for i in range(17)]
+        for annotation in coco["annotations"]:
+            annotation["keypoints"] = (annotation["keypoints"] * 3)[: 17 * 3]
+        (root / "pose" / f"{part}.json").write_text(json.dumps(coco))
+    return root
+
+
+def flags_of(task, words, data):
+    return [*words.split(), "--data", data / task, "--device", "cuda", "--workers", 0, "--work_dir", "run"]
+
+
+def measure(task, flags):
+    """--accum, the kernels of a micro-step with an update, and peak GiB until the optimiser has had its state."""
+    counts, accum = [], []
+
+    def note(run):
+        counts.append(kernels.seen.kernels.total())
+        accum.append(run.args.accum)
+        if len(counts) > run.args.accum:
+            raise Enough
+
+    watch(task, flags, note)
+    return accum[0], counts[-1] - counts[-2], torch.cuda.max_memory_allocated() / GIB
+
+
+# script, flags: the default --accum on one GPU, the most kernels in a micro-step, and the most GiB
+BUDGETS = {
+    ("skeleton", "-n pyskl --model stgcn"): (8, 1, 1),
+    ("skeleton", "-n pyskl --model stgcn++"): (8, 1, 1),
+    ("skeleton", "-n pyskl --model ctrgcn"): (8, 1, 1),
+    ("flow", "-n chairs"): (2, 1, 1),
+    ("flow", "-n things"): (2, 1, 1),
+    ("flow", "-n sintel"): (2, 1, 1),
+    ("flow", "-n kitti"): (2, 1, 1),
+    ("flow", "-n chairs2"): (1, 1, 1),
+    ("flow", "-n chairs --amp fp16 --accum 1"): (1, 1, 8.8),  # RAFT's own peak
+    ("cls", "-n imagenet"): (8, 1, 1),
+    ("cls", "-n imagenet --model resnet50"): (8, 1, 1),
+    ("cls", "-n cifar10"): (1, 1, 1),
+    ("pose", "-n coco"): (1, 1, 1),
+    ("pose", "-n coco --model res_18"): (1, 1, 1),
+}
+
+
+@pytest.mark.parametrize(("task", "words"), BUDGETS)
+def test_a_papers_recipe_keeps_to_its_budget(task, words, data):
+    accum, count, peak = measure(task, flags_of(task, words, data))
+    print(f"\nBUDGET train_{task}.py {words}: --accum {accum}, {count} kernels, {peak:.2f} GiB")
+    expected_accum, most_kernels, most_memory = BUDGETS[task, words]
+    assert accum == expected_accum
+    assert count <= most_kernels
+    assert 0.8 * most_memory < peak <= most_memory  # a far lower figure is a wrong measurement, or news for the docs
+
+
+def test_precise_batch_norm_needs_no_more_memory_than_training(data, monkeypatch):
+    def report(*args, **options):
+        raise Enough
+
+    peaks = []
+    monkeypatch.setattr(common.Run, "report", report)
+    flags = flags_of("cls", "-n imagenet --model regnetx_200mf --total_iter 1 --accum 8", data)
+    watch("cls", flags, lambda run: peaks.append(torch.cuda.max_memory_allocated()))
+    assert torch.cuda.max_memory_allocated() == peaks[-1]
+
+
+@torch.no_grad()
+def flow_at_1080p(iters):
+    model, frames = train_flow.RAFT().eval().cuda(), torch.empty(2, 1, 3, 1080, 1920, device="cuda")
+    kernels.seen.clear()
+    assert model(*frames, iters=iters, last_only=True)["flows"][-1].shape == (1, 2, 1080, 1920)
+    return torch.cuda.max_memory_allocated() / GIB
+
+
+def test_a_1080p_pair_is_not_tiled_where_it_fits(monkeypatch):
+    monkeypatch.setattr(runtime.gpu, "memory", 16 * GIB)
+    peak = flow_at_1080p(iters=32)
+    print(f"\nBUDGET RAFT on a 1080p pair: {kernels.seen.kernels.total()} kernels, {peak:.2f} GiB")
+    assert not kernels.seen.waits
+    assert kernels.seen.kernels.total() <= 3300 and peak <= 6.0
+
+
+def test_a_1080p_pair_fits_a_gpu_of_4_gib(monkeypatch):
+    monkeypatch.setattr(runtime.gpu, "memory", 4 * GIB)
+    assert flow_at_1080p(iters=1) < 4
