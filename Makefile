@@ -1,12 +1,12 @@
 # `make demo` and `make test` set up .venv by themselves.
 PYTHON ?= python3
 SCRIPT ?= train_flow.py
-# The stand-in npu of the tests needs this release. For another: make demo TORCH=torch
+# The stand-in devices of the tests need this release. For another: make demo TORCH=torch
 TORCH ?= torch==2.13.0
 BIN = .venv/bin
 PYTEST = $(BIN)/pytest --numprocesses 2 -q -rs
 
-.PHONY: demo test test-slow test-slurm lint
+.PHONY: demo test test-slow test-slurm test-gpu lint
 
 demo: .venv/installed
 	$(BIN)/python $(SCRIPT)
@@ -20,6 +20,9 @@ test-slow: .venv/installed-tests
 
 test-slurm: .venv/installed-tests
 	bash tests/standins/with_slurm.sh $(BIN)/pytest -q -rs -m slurm
+
+test-gpu: .venv/installed-tests
+	$(BIN)/pytest -q -rs --tb=short --show-capture=no --durations=5 tests/on_cuda/check_gpu.py
 
 lint: .venv/installed-tests
 	$(BIN)/ruff check

@@ -13,7 +13,7 @@ needs_stand_in = pytest.mark.skipif(
 )
 DEVICES = [
     pytest.param("npu", marks=needs_stand_in),
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card")),
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")),
     pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device")),
 ]
 
@@ -27,17 +27,15 @@ def on(device, task, *flags, fault="nowhere:0:"):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("task", TASKS)
 def test_train_validate_resume_and_test_on_the_cpu(task, device, tiny):
-    flags = [*tiny[task], "--total_iter", 3, "--eval_steps", 2, "--amp", "off"]
+    flags = [*tiny[task], "--total_iter", 4, "--eval_steps", 3, "--amp", "off"]
     assert f"device: {device}" in on(device, task, *flags, fault="update:1:SIGTERM")
     assert "resuming from step 1" in on(device, task, *flags)
     there = next(iter(read_json(Path("run/test.json")).values()))
     call(task, "--test", "--checkpoint", "run/latest.pth", "--device", "cpu", "--work_dir", "run")
     here = next(iter(read_json(Path("run/test.json")).values()))
     assert all(here[name] == pytest.approx(value, rel=0.02) for name, value in there.items() if type(value) is float)
-    if device == "npu":  # the host waits for the device only to log, save and evaluate
-        allowed = {"Run._read_losses", "Run._write_checkpoint", "_map_tensors", "_encode_checkpoint", "precise_bn"}
-        allowed |= {"evaluate", "infer", "Recognizer.distinct_persons"}
-        assert set(read_json(Path("npu.json"))["reads"]) <= allowed
+    if device == "npu":  # from update 2 to update 3 nothing is saved or validated, so the host only reads the loss
+        assert read_json(Path("npu.json"))["waits"][1] == ["copy_"]
 
 
 @needs_stand_in

@@ -13,7 +13,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Install the CPU build of torch, which the stand-in npu needs
+      - name: Install the CPU build of torch, which the stand-in devices need
         run: |
           python -m venv .venv
           .venv/bin/pip install uv

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import types
 
@@ -105,3 +106,4 @@ torch.Tensor.record_stream = nothing
 torch.Tensor.pin_memory = pin_memory
 torch.Tensor.is_pinned = lambda tensor: hasattr(tensor.untyped_storage(), "pinned")
 torch.UntypedStorage.clone = clone_storage
+torch.compile = functools.partial(torch.compile, backend="eager")  # it traces, but generates no Triton kernels

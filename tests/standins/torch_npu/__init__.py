@@ -1,8 +1,8 @@
 """A stand-in for torch_npu: `import torch_npu` gives an "npu" device and an "hccl" backend that compute on the CPU.
 
-It shows that tensors are on the right device and that what Ascend cards lack is avoided; nothing of real kernels or
+It shows that tensors are on the right device and that what Ascend NPUs lack is avoided; nothing of real kernels or
 speed. It rests on private interfaces of torch 2.13 and cannot be unloaded, so use it in a subprocess only.
-With NPU_REPORT=FILE, the options that were set and the number of reads by the host are written there at exit.
+With NPU_REPORT=FILE, the options that were set and the host's waits before each update are written there at exit.
 """
 
 import atexit
@@ -11,6 +11,7 @@ import os
 import types
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import device, hccl, optim  # noqa: F401
 
@@ -33,10 +34,16 @@ class GradScaler(torch.amp.GradScaler):
 def report():
     chosen = options | {name: vars(getattr(torch.npu, name)) for name in ("conv", "matmul", "config")}
     with open(os.environ["NPU_REPORT"] + os.environ.get("RANK", ""), "w") as file:
-        json.dump(chosen | {"reads": device.reads}, file)
+        json.dump(chosen | {"waits": waits}, file)
 
 
-options = {}
+def note_waits(optimizer, args, kwargs):
+    waits.append(device.waits.copy())
+    device.waits.clear()
+
+
+options, waits = {}, []
+register_optimizer_step_post_hook(note_waits)
 torch.npu.amp = types.SimpleNamespace(GradScaler=GradScaler)
 torch.npu.conv, torch.npu.matmul, torch.npu.config = (types.SimpleNamespace() for _ in range(3))
 torch.npu.set_option = torch.npu.set_compile_mode = options.update

@@ -1,17 +1,16 @@
 """The device "npu": tensors that are labelled so, while their bytes lie in CPU memory and CPU kernels work on them."""
 
-import collections
 import functools
-import sys
 import types
 
+import relabel
 import torch
+from relabel import CPU_KEYS, HOST, on_device, on_host, operator, point_at, relabelled
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-MAY_MIX_DEVICES = {"copy_", "_copy_from", "index", "index_put_", "_index_put_impl_"}
-reads = collections.Counter()  # each time the host waits for the device, by the function of ours that caused it
+MAY_MIX_DEVICES = {"copy_", "_copy_from", *relabel.INDEXING}
+waits = []  # each operator for which the host had to wait
 generator = torch.Generator()
 
 module = types.ModuleType("torch.npu")
@@ -21,48 +20,23 @@ module.synchronize = lambda *_: None
 module.manual_seed = module.manual_seed_all = generator.manual_seed
 module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
 _setup_privateuseone_for_python_backend("npu", backend_module=module)
-CARD, HOST = torch.device("npu", 0), torch.device("cpu")
-
-
-def on_card(value):
-    return isinstance(value, torch.Tensor) and value.device.type == "npu"
-
-
-def relabelled(storage, device):
-    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
-    alias.owner = storage  # keeps the bytes alive
-    return alias
-
-
-def point_at(tensor, source):
-    place = relabelled(source.untyped_storage(), tensor.device), source.storage_offset(), source.size(), source.stride()
-    torch.ops.aten.set_.source_Storage_storage_offset.redispatch(CPU_KEYS, tensor, *place)
-    return tensor
-
-
-def on_host(tensor):
-    blank = torch.empty(0, dtype=tensor.dtype)
-    return point_at(blank, tensor) if tensor.numel() else blank.new_empty(tensor.shape)
 
 
 def check(name, args, kwargs):
-    """Refuse what a real card refuses, and count what makes the host wait."""
+    """Refuse what a real NPU refuses, and count what makes the host wait."""
     tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
-    dtypes = {tensor.dtype for tensor in tensors if on_card(tensor)} | {kwargs.get("dtype")}
-    if name not in MAY_MIX_DEVICES and any(tensor.dim() and not on_card(tensor) for tensor in tensors):
+    dtypes = {tensor.dtype for tensor in tensors if on_device(tensor)} | {kwargs.get("dtype")}
+    if name not in MAY_MIX_DEVICES and any(tensor.dim() and not on_device(tensor) for tensor in tensors):
         raise RuntimeError(f"{name}: tensors on the npu and on the cpu")
     if torch.float64 in dtypes:
         raise RuntimeError(f"{name}: the npu has no float64")
     lacks_bf16 = name.startswith(("grid_sampler", "replication_pad")) or (name == "convolution" and args[6])
     if torch.bfloat16 in dtypes and lacks_bf16:
         raise RuntimeError(f"{name}: the npu has no bf16 here")
-    masked = name.startswith(("index", "_index")) and any(t.dtype == torch.bool and on_card(t) for t in tensors[1:])
-    to_host = name == "copy_" and not on_card(args[0])
-    if masked or to_host or name in ("_local_scalar_dense", "nonzero", "masked_select", "equal"):
-        frame = sys._getframe()
-        while frame.f_back and not frame.f_globals["__name__"].startswith(("common", "train_", "__main__")):
-            frame = frame.f_back
-        reads[frame.f_code.co_qualname.split(".<")[0]] += 1
+    masked = name.startswith(("index", "_index")) and any(t.dtype == torch.bool and on_device(t) for t in tensors[1:])
+    to_host = name == "copy_" and not on_device(args[0])
+    if masked or to_host or name in relabel.READ_A_VALUE:
+        waits.append(name)
 
 
 def compute(op, *args, **kwargs):
@@ -70,7 +44,7 @@ def compute(op, *args, **kwargs):
     originals = {}
 
     def down(value):
-        if on_card(value):
+        if on_device(value):
             view = on_host(value)
             originals[id(view)] = view, value
             return view
@@ -100,19 +74,14 @@ def resize(tensor, size, memory_format=None):
 def cast(op, dtype, *args, **kwargs):
     dtype = dtype or torch.get_autocast_dtype("npu")
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
-        args, kwargs = tree_map(lambda t: t.to(dtype) if on_card(t) and t.is_floating_point() else t, (args, kwargs))
+        args, kwargs = tree_map(lambda t: t.to(dtype) if on_device(t) and t.is_floating_point() else t, (args, kwargs))
         return op(*args, **kwargs)
-
-
-def operator(name):
-    base, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, base), overload or "default")
 
 
 def without_channels_last(method):
     def checked(tensor, *args, **kwargs):
         result = method(tensor, *args, **kwargs)
-        if on_card(result) and kwargs.get("memory_format") == torch.channels_last:
+        if on_device(result) and kwargs.get("memory_format") == torch.channels_last:
             raise RuntimeError("the npu has no channels_last")
         return result
 
@@ -120,20 +89,21 @@ def without_channels_last(method):
 
 
 kernels, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
-for name in (name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")):
-    composite = name in ("convolution", "convolution_backward", "copy_", "native_batch_norm")
-    if composite or torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CPU"):
-        op = operator(name)
-        only_metadata = op.is_view or name.startswith("set_.") or name == "is_set_to"
-        kernel = functools.partial(op.redispatch, CPU_KEYS) if only_metadata else functools.partial(compute, op)
-        kernels.impl(name, resize if name == "resize_" else kernel, "PrivateUse1")
+for name in relabel.device_operators():
+    op = operator(name)
+    if name == "resize_":
+        kernels.impl(name, resize, "PrivateUse1")
+    elif relabel.only_metadata(name):
+        kernels.impl(name, functools.partial(op.redispatch, CPU_KEYS), "PrivateUse1")
+    else:
+        kernels.impl(name, functools.partial(compute, op), "PrivateUse1")
 fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 for name in ("conv1d", "conv2d", "conv_transpose2d.input", "linear", "matmul", "mm", "bmm", "addmm"):
     kernels.impl(name, functools.partial(cast, operator(name), None), "AutocastPrivateUse1")
 
-# There is no allocator, neither for the card nor for pinned memory, so copies of whole storages go through the host.
+# There is no allocator, neither for the NPU nor for pinned memory, so copies of whole storages go through the host.
 clone_storage = torch.UntypedStorage.clone
 torch.UntypedStorage.clone = lambda storage: relabelled(clone_storage(relabelled(storage, HOST)), storage.device)
-torch.Tensor.double = lambda tensor: tensor.to(torch.float32 if on_card(tensor) else torch.float64)  # as on a card
+torch.Tensor.double = lambda tensor: tensor.to(torch.float32 if on_device(tensor) else torch.float64)  # as on an NPU
 torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor.clone()
 torch.Tensor.to, torch.Tensor.contiguous = map(without_channels_last, (torch.Tensor.to, torch.Tensor.contiguous))

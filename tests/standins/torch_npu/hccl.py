@@ -2,20 +2,16 @@
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _create_work_from_future
-
-from .device import on_card, on_host
+from relabel import finished_work, on_device, on_host
 
 
 def completed(work, result):
     work.wait()
-    future = torch.futures.Future()
-    future.set_result(result)
-    return _create_work_from_future(future)
+    return finished_work(result)
 
 
 def host_views(tensors):
-    if not all(map(on_card, tensors)):
+    if not all(map(on_device, tensors)):
         raise RuntimeError("hccl takes npu tensors only")
     return list(map(on_host, tensors))
 

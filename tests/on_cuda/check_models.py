@@ -1,0 +1,175 @@
+"""Every model trains, validates, resumes and predicts on the stand-in GPU, in each precision."""
+
+import functools
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import torchgen
+import yaml
+from driving import Enough, all_models, stop_after_one_step, train_flags, watch
+from fake_cuda import kernels, runtime
+from support import TASKS, assert_same_run, call, load, metrics, read_json
+
+import train_cls
+import train_pose
+
+PRECISIONS = {"off": "float32", "bf16": "bfloat16", "fp16": "float16"}
+QUICK = {("skeleton", "stgcn++"): "off", ("flow", "raft"): "bf16", ("cls", "regnety_200mf"): "fp16"}
+QUICK["pose", "resdcn_18"] = "bf16"
+
+
+def every_model_and_precision():
+    for task, model in all_models():
+        for amp in PRECISIONS:
+            yield pytest.param(task, model, amp, marks=[] if QUICK.get((task, model)) == amp else pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def afresh():
+    kernels.seen.clear()
+    torch.backends.cudnn.allow_tf32 = True  # as torch starts
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def slim(monkeypatch):
+    """At full size the classifiers hold a billion weights. Keep each one's kinds of block, but few and narrow."""
+    for name, options in train_cls.MODELS.items():
+        stages = len(options["depths"])
+        small = dict(depths=[2] + [1] * (stages - 1), widths=[16] * stages, group_ws=[4] * stages)
+        monkeypatch.setitem(train_cls.MODELS, name, options | {key: small[key] for key in small if options.get(key)})
+
+    for depth, blocks in train_pose.RESNETS.items():
+        monkeypatch.setitem(train_pose.RESNETS, depth, [min(count, 1) for count in blocks])
+
+
+def inputs_of(task, tiny):
+    data = Path(tiny[task][tiny[task].index("--data") + 1])
+    return [data] if task == "skeleton" else sorted(data.glob("val/**/*.png"))[:2]
+
+
+# ---------------------------------------------------------------- what Apple's GPUs can run
+
+
+@functools.cache
+def operator_table():
+    """torch's own list of its operators, with the devices that each has a kernel for."""
+    path = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    return {entry["func"].partition("(")[0]: entry for entry in yaml.load(path.read_text(), yaml.CSafeLoader)}
+
+
+def runs_on_mps(name):
+    entry = operator_table()[name]
+    if "structured_delegate" in entry and runs_on_mps(entry["structured_delegate"]):
+        return True
+    return any("MPS" in devices or "Composite" in devices for devices in entry.get("dispatch", {}))
+
+
+def test_the_table_tells_what_mps_has_and_lacks():
+    assert runs_on_mps("add.Tensor") and runs_on_mps("convolution")
+    assert not runs_on_mps("fractional_max_pool2d") and not runs_on_mps("mode")
+
+
+def assert_mps_could_do_the_same():
+    assert [name for name in kernels.seen.kernels if not runs_on_mps(name)] == []
+    assert torch.float64 not in kernels.seen.dtypes
+    assert kernels.seen.unpinned == []  # there, such a copy can read memory that has been freed
+
+
+# ---------------------------------------------------------------- all models
+
+
+@pytest.mark.parametrize(("task", "model", "amp"), list(every_model_and_precision()))
+def test_train_validate_resume_and_predict(task, model, amp, tiny):
+    flags = [*train_flags(task, model, tiny), "--amp", amp]
+    call(task, *flags, "--work_dir", "whole")
+    losses = [row["loss"] for row in metrics(Path("whole")) if row["split"] == "train"]
+    assert len(losses) == 2 and all(map(math.isfinite, losses))
+    assert load("whole/latest.pth")["chosen"]["device"] == "cuda"
+    assert ("convolution_backward", PRECISIONS[amp].replace("float32", "tf32")) in kernels.seen.products
+
+    stop_after_one_step(task, *flags)
+    assert load("run/latest.pth")["step"] == 1
+    call(task, *flags)
+    assert_same_run(Path("run"), Path("whole"))
+
+    kernels.seen.products.clear()
+    inputs = inputs_of(task, tiny)
+    call(task, "--checkpoint", "run/latest.pth", "--predict", *inputs, "--amp", amp, "--work_dir", "predicted")
+    assert len(read_json(Path("predicted/predictions.json"))) == {"skeleton": 27, "flow": 1}.get(task, 2)
+    assert ("convolution", PRECISIONS[amp]) in kernels.seen.products
+
+    if amp == "off":
+        assert_mps_could_do_the_same()
+
+
+# ---------------------------------------------------------------- waiting for the GPU
+
+# For each update. Without a fused optimiser, GradScaler reads whether a gradient overflowed; SGD in fp16 is not fused.
+ALLOWED_WAITS = {("skeleton", "fp16"): 1, ("cls", "fp16"): 1}
+
+
+@pytest.mark.parametrize(("task", "model", "amp"), list(every_model_and_precision()))
+def test_between_two_log_lines_the_host_does_not_wait_for_the_gpu(task, model, amp, tiny, monkeypatch):
+    def note(run):
+        if not micro_steps:
+            kernels.seen.clear()  # the set-up may wait
+        micro_steps.append(run.step)
+        if len(micro_steps) == 5:
+            raise Enough
+
+    micro_steps = []
+    monkeypatch.setattr(kernels, "dry", True)
+    flags = ["--amp", amp, "--accum", 2, "--batch_size", 4, "--clip", 1, "--total_iter", 10_000, "--eval_steps", 5000]
+    watch(task, [*train_flags(task, model, tiny), *flags], note)
+
+    assert micro_steps == [0, 0, 1, 1, 2]
+    assert len(kernels.seen.waits) <= 2 * ALLOWED_WAITS.get((task, amp), 0), kernels.seen.waits
+
+
+# ---------------------------------------------------------------- precision
+
+
+def precisions_seen(*operators):
+    return {precision for name, precision in kernels.seen.products if not operators or name in operators}
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_test_and_predict_use_no_tf32(task, tiny, finished):
+    weights = ["--checkpoint", finished(task, "--device", "cpu", "--total_iter", 1) / "latest.pth"]
+    for flags in (["--test"], ["--predict", *inputs_of(task, tiny)]):
+        kernels.seen.clear()
+        torch.backends.cudnn.allow_tf32 = True
+        call(task, *weights, *flags, "--workers", 0, "--work_dir", "run")
+        assert precisions_seen() == {"float32"}
+
+
+def first_step(task, tiny, *flags):
+    def stop(run):
+        raise Enough
+
+    watch(task, [*tiny[task], "--workers", 0, *flags], stop)
+
+
+def test_fp32_trains_without_tf32(tiny):
+    first_step("cls", tiny, "--amp", "off", "--fp32")
+    assert precisions_seen() == {"float32"}
+
+
+@pytest.mark.parametrize("amp", ["off", "fp16"])
+def test_rafts_correlation_and_upsampling_stay_float32_in_training(amp, tiny, monkeypatch):
+    def backward(*args, **options):
+        raise Enough  # only the forward pass
+
+    monkeypatch.setattr(torch.Tensor, "backward", backward)
+    first_step("flow", tiny, "--model", "raft", "--amp", amp)
+    assert precisions_seen("bmm") == {"float32"}
+
+
+@pytest.mark.parametrize(("capability", "precision"), [((6, 1), "tf32"), ((7, 5), "float16"), ((8, 0), "bfloat16")])
+def test_amp_auto_follows_the_gpus_generation(capability, precision, tiny, monkeypatch):
+    monkeypatch.setattr(runtime.gpu, "capability", capability)
+    first_step("cls", tiny, "--amp", "auto")
+    assert precisions_seen("convolution") == {precision}
