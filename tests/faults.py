@@ -55,14 +55,23 @@ def replace(source, target, real=os.replace):
         strike()
 
 
+def install():
+    common.Run.update = update
+    common.Run.eval_batches = eval_batches
+    common.write_file = write_file
+    common.run_rank = run_rank
+    os.replace = replace
+    if os.environ.get("RANK", RANK) == RANK:  # one rank's clock decides for all
+        common.SAVE_SECONDS = float(os.environ.get("SAVE_SECONDS", common.SAVE_SECONDS))
+
+
+def run_rank(rank, *job, real=common.run_rank):
+    os.environ["RANK"] = str(rank)
+    install()
+    real(rank, *job)
+
+
 if __name__ == "__main__":
     multiprocessing.set_start_method(os.environ.get("START_METHOD"))
-    common.Run.update, common.Run.eval_batches, common.write_file, os.replace = (
-        update,
-        eval_batches,
-        write_file,
-        replace,
-    )
-    if "RANK" not in os.environ or os.environ["RANK"] == RANK:  # one rank's clock decides for all
-        common.SAVE_SECONDS = float(os.environ.get("SAVE_SECONDS", common.SAVE_SECONDS))
+    importlib.import_module("faults").install()  # by its name, under which spawned ranks find it too
     importlib.import_module(f"train_{sys.argv[1]}").main(sys.argv[2:])

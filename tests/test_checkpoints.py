@@ -97,7 +97,7 @@ def test_a_file_that_is_no_checkpoint_is_refused_by_name(content, capsys):
 
 @given(st.data())
 def test_any_changed_byte_of_ours_is_noticed(data):
-    content = bytearray(common._encode_checkpoint({"state_dict": STATE}))
+    content = bytearray(common.encode_checkpoint({"state_dict": STATE}))
     place = data.draw(st.integers(0, len(content) - 1) | st.integers(len(content) - 40, len(content) - 1))
     content[place] ^= data.draw(st.integers(1, 255))
     Path("latest.pth").write_bytes(content)
@@ -113,7 +113,7 @@ def test_training_takes_another_head_or_a_backbone_but_a_test_does_not(tiny, fin
         flags = [*tiny["skeleton"], "--model", "stgcn++", "--checkpoint", f"{name}.pth", "--work_dir", name]
         assert "does not fit" in refused(capsys, "skeleton", *flags, "--test")
         call("skeleton", *flags, "--total_iter", 1, "--lr", 0)
-        assert "starting fresh in cls_head" in capsys.readouterr().out
+        assert "reinitialised cls_head" in capsys.readouterr().out
         key = "backbone.gcn.0.gcn.conv.weight"
         assert torch.equal(load(f"{name}/latest.pth")["state_dict"][key], backbone[key])
     assert "does not fit" in refused(

@@ -99,11 +99,11 @@ def cards(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
 
     def chosen(*flags):
-        def stop(*values):
-            raise StopIteration(values[-1])
+        def stop(value):
+            raise StopIteration(value)
 
-        monkeypatch.setattr(common, "_tune_device", stop)
-        monkeypatch.setattr(common, "_spawn", stop)
+        monkeypatch.setattr(common, "tune_device", lambda args, device: stop(device))
+        monkeypatch.setattr(common, "spawn_ranks", lambda count, *_: stop(count))
         with pytest.raises(StopIteration) as stopped:
             common.Run(train_flow.parse_args(flags))
         return str(stopped.value.value)
@@ -147,5 +147,7 @@ def test_slurm_across_nodes_meets_at_the_first_node(nodes, first, monkeypatch):
     )
     for name, value in values.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert common._find_rank(train_cls.parse_args([])) == (3, 4, 1, f"tcp://{first}:18456")
-    assert common._find_rank(train_cls.parse_args(["--launcher", "none"])) is None
+    assert common.find_place(train_cls.parse_args([])) == (3, 4, 1, f"tcp://{first}:18456")
+    assert common.find_place(train_cls.parse_args(["--launcher", "none"])) is None
+    monkeypatch.setenv("SLURM_PTY_PORT", "4000")  # the shell of `srun -n 4 --pty bash` has no peers
+    assert common.find_place(train_cls.parse_args([])) is None
