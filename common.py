@@ -103,7 +103,7 @@ def seed_everything(*position: int) -> None:
 
 
 def init_distributed(
-    device: torch.device, rank: int = -1, world_size: int = -1, url: str = "env://", store: Any = None
+    device: torch.device, rank: int = -1, world_size: int = -1, url: str = "env://", store: dist.Store | None = None
 ) -> str:
     """Join the processes at `url` (by default torchrun's), or in `store`. Returns the backend: nccl, hccl or gloo."""
     if store is None:
@@ -613,7 +613,7 @@ class Run:
     def predictions(self) -> Predictions:
         """`with run.predictions() as out`: the frames of --predict, and a store for their results."""
         self._ranks.start_heartbeat(self._exits)
-        flags = settings_of(self.args, "model", "testing") | {"amp": self.args.amp}
+        flags = settings_of(self.args, "data", "model", "testing") | {"amp": self.args.amp}
         origin = [weights_checksum(self.checkpoint), flags]
         return Predictions(self.dir, self.args.predict, origin, self._ranks)
 
