@@ -10,6 +10,7 @@ import torch
 from support import ROOT, TORCHRUN, finish, free_port, launch, metrics, python, script, started, wait_for
 
 STAND_IN = {"PYTHONPATH": str(ROOT / "tests/standins/fake_cuda/site")}
+REUSE_MEMORY = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**30))  # fewer page faults
 pytestmark = pytest.mark.skipif(
     not (sys.platform == "linux" and re.fullmatch(r"2\.13\.\d+\+cpu", torch.__version__) and shutil.which("g++")),
     reason="the stand-in GPU needs Linux, g++ and the CPU build of torch 2.13",
@@ -19,7 +20,7 @@ slow = pytest.mark.slow
 
 def check(name, marks):
     options = ["-q", "--tb=short", "--show-capture=no", "--basetemp=checks", "-p", "no:cacheprovider", "-m", marks]
-    output = python("-m", "pytest", ROOT / "tests/on_cuda" / name, *options, env=STAND_IN, timeout=1200)
+    output = python("-m", "pytest", ROOT / "tests/on_cuda" / name, *options, env=STAND_IN | REUSE_MEMORY, timeout=1200)
     assert "skipped" not in output.splitlines()[-1]
     return output
 

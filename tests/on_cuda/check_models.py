@@ -16,14 +16,34 @@ import train_cls
 import train_pose
 
 PRECISIONS = {"off": "float32", "bf16": "bfloat16", "fp16": "float16"}
-QUICK = {("skeleton", "stgcn++"): "off", ("flow", "raft"): "bf16", ("cls", "regnety_200mf"): "fp16"}
-QUICK["pose", "resdcn_18"] = "bf16"
+QUICK = [
+    ("skeleton", "stgcn++", "off"),
+    ("flow", "raft_small", "off"),
+    ("cls", "regnety_200mf", "fp16"),
+    ("pose", "resdcn_18", "bf16"),
+]
 
 
-def every_model_and_precision():
+def slimmed(options):
+    """A classifier with the same kinds of block, but few and narrow ones. At full size they hold a billion weights."""
+    stages = len(options["depths"])
+    small = dict(depths=[2] + [1] * (stages - 1), widths=[16] * stages, group_ws=[4] * stages, stem_w=16, head_w=16)
+    return options | {key: value for key, value in small.items() if options.get(key)}
+
+
+def distinct_models():
+    """All models, less the classifiers that are the same network as an earlier one once both are slimmed."""
+    first = {}
     for task, model in all_models():
-        for amp in PRECISIONS:
-            yield pytest.param(task, model, amp, marks=[] if QUICK.get((task, model)) == amp else pytest.mark.slow)
+        own_classifier = task == "cls" and model in train_cls.MODELS
+        network = str(slimmed(train_cls.MODELS[model])) if own_classifier else model
+        first.setdefault((task, network), (task, model))
+    return list(first.values())
+
+
+def cases(models, precisions=PRECISIONS):
+    rows = [(task, model, amp) for task, model in models for amp in precisions]
+    return [pytest.param(*row, marks=[] if row in QUICK else pytest.mark.slow) for row in rows]
 
 
 @pytest.fixture(autouse=True)
@@ -33,16 +53,12 @@ def afresh():
     torch.backends.cuda.matmul.allow_tf32 = False
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def slim(monkeypatch):
-    """At full size the classifiers hold a billion weights. Keep each one's kinds of block, but few and narrow."""
     for name, options in train_cls.MODELS.items():
-        stages = len(options["depths"])
-        small = dict(depths=[2] + [1] * (stages - 1), widths=[16] * stages, group_ws=[4] * stages)
-        monkeypatch.setitem(train_cls.MODELS, name, options | {key: small[key] for key in small if options.get(key)})
-
-    for depth, blocks in train_pose.RESNETS.items():
-        monkeypatch.setitem(train_pose.RESNETS, depth, [min(count, 1) for count in blocks])
+        monkeypatch.setitem(train_cls.MODELS, name, slimmed(options))
+    for depth in train_pose.RESNETS:
+        monkeypatch.setitem(train_pose.RESNETS, depth, [2, 1, 1, 1])
 
 
 def inputs_of(task, tiny):
@@ -81,8 +97,8 @@ def assert_mps_could_do_the_same():
 # ---------------------------------------------------------------- all models
 
 
-@pytest.mark.parametrize(("task", "model", "amp"), list(every_model_and_precision()))
-def test_train_validate_resume_and_predict(task, model, amp, tiny):
+@pytest.mark.parametrize(("task", "model", "amp"), cases(distinct_models()))
+def test_train_validate_resume_and_predict(task, model, amp, tiny, slim):
     flags = [*train_flags(task, model, tiny), "--amp", amp]
     call(task, *flags, "--work_dir", "whole")
     losses = [row["loss"] for row in metrics(Path("whole")) if row["split"] == "train"]
@@ -111,13 +127,17 @@ def test_train_validate_resume_and_predict(task, model, amp, tiny):
 ALLOWED_WAITS = {("skeleton", "fp16"): 1, ("cls", "fp16"): 1}
 
 
-@pytest.mark.parametrize(("task", "model", "amp"), list(every_model_and_precision()))
+@pytest.mark.parametrize(
+    ("task", "model", "amp"), cases(all_models(), ["fp16"]) + cases([row[:2] for row in QUICK], ["off", "bf16"])
+)
 def test_between_two_log_lines_the_host_does_not_wait_for_the_gpu(task, model, amp, tiny, monkeypatch):
+    """A dry run, of each model at its own depth and width."""
+
     def note(run):
         if not micro_steps:
             kernels.seen.clear()  # the set-up may wait
         micro_steps.append(run.step)
-        if len(micro_steps) == 5:
+        if len(micro_steps) == 3:
             raise Enough
 
     micro_steps = []
@@ -125,8 +145,8 @@ def test_between_two_log_lines_the_host_does_not_wait_for_the_gpu(task, model, a
     flags = ["--amp", amp, "--accum", 2, "--batch_size", 4, "--clip", 1, "--total_iter", 10_000, "--eval_steps", 5000]
     watch(task, [*train_flags(task, model, tiny), *flags], note)
 
-    assert micro_steps == [0, 0, 1, 1, 2]
-    assert len(kernels.seen.waits) <= 2 * ALLOWED_WAITS.get((task, amp), 0), kernels.seen.waits
+    assert micro_steps == [0, 0, 1]
+    assert len(kernels.seen.waits) <= ALLOWED_WAITS.get((task, amp), 0), kernels.seen.waits
 
 
 # ---------------------------------------------------------------- precision

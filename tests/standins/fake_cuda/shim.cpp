@@ -36,7 +36,7 @@ C10_REGISTER_GUARD_IMPL(CUDA, Guard);
 
 // Pages of a large block exist only once they are written, so a dry run can hold more than this machine has.
 struct Block {
-  static constexpr size_t large = 1 << 22;
+  static constexpr size_t large = 1 << 24;
   size_t size;
   void* data;
 
