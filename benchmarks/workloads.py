@@ -106,7 +106,7 @@ def loader(dataset: Any) -> Work:
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
     jobs = [((0,), list(range(at, at + 8)), 1.0) for at in range(0, len(dataset), 8)]
-    return lambda: sum(len(common._BatchReader(dataset)[job]) for job in jobs)
+    return lambda: sum(len(common.BatchReader(dataset)[job]) for job in jobs)
 
 
 def clips(count: int, device: Any) -> Tensor:
@@ -127,7 +127,7 @@ def stgcn(training: bool, device: str, folder: Path) -> Work:
 
 def raft(training: bool, device: str, folder: Path) -> Work:
     run, model = start(train_flow, device, folder, "--stage", "chairs"), train_flow.RAFT()
-    run.prepare(model.train(training), large=training)
+    run.prepare(model.train(training))
     frames = torch.randint(256, (2, 1, 368, 496, 3), dtype=torch.uint8, device=run.device)
     truth = torch.randn(1, 368, 496, 2, device=run.device)
     batch = {"flow": truth, "valid": truth[..., 0] < 9}
@@ -153,7 +153,7 @@ def poses(device: str, folder: Path) -> tuple[common.Run, Any]:
 
 def centernet(arch: str, size: int, device: str, folder: Path, plain: bool = False) -> Work:
     (run, dataset), model = poses(device, folder), train_pose.CenterNet(arch)
-    run.prepare(model, large=True)
+    run.prepare(model)
     batch = torch.utils.data.default_collate([dataset[i] for i in range(size)])
     batch = {name: value.to(run.device) for name, value in batch.items()}
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 from support import ROOT, TASKS, call, load, metrics, python, read_json, script
 
+import common
+
 STAND_IN = {"PYTHONPATH": str(ROOT / "tests/standins"), "NPU_REPORT": "npu.json"}
 needs_stand_in = pytest.mark.skipif(
     not torch.__version__.startswith("2.13") or torch.cuda.is_available(),
@@ -49,6 +51,14 @@ def test_two_ranks_over_hccl_equal_two_on_the_cpu(tiny, finished):
 
 
 @needs_stand_in
+@pytest.mark.slow
+def test_two_ranks_on_one_npu_are_refused_before_hccl_would_fail(tiny):
+    flags = [*tiny["skeleton"], "--device", "npu", "--gpus", 0, "--nprocs", 2]
+    output = python(*script("skeleton"), *flags, env=STAND_IN, ok=False)
+    assert output.count("error: ranks share an NPU") == 1 and "--accum" in output and "Traceback" not in output
+
+
+@needs_stand_in
 def test_fp16_takes_the_npus_own_scaler_and_fused_adam_also_from_a_cpu_run(tiny):
     flags = [*tiny["pose"], "--amp", "fp16", "--total_iter", 2]
     call("pose", *flags, "--total_iter", 1, "--work_dir", "run")
@@ -75,3 +85,8 @@ def test_the_ports_float32_flags(tiny):
 def test_the_other_models_in_bf16_avoid_what_the_npu_lacks(task, model, tiny):
     on("npu", task, *tiny[task], "--model", model, "--amp", "bf16", "--total_iter", 1, "--eval_steps", 1)
     assert load("run/latest.pth")["chosen"]["precision"] == "bf16"
+
+
+def test_fp16_on_mps_scales_the_loss():
+    assert common.grad_scaler(torch.device("mps"), fp16=True).get_scale() == 2**16
+    assert common.grad_scaler(torch.device("mps"), fp16=False).get_scale() == 1

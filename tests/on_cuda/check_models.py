@@ -31,13 +31,19 @@ def slimmed(options):
     return options | {key: value for key, value in small.items() if options.get(key)}
 
 
+def slimmed_network(task, model):
+    """Equal for models that `slim` makes the same network."""
+    if task == "cls" and model in train_cls.MODELS:
+        return str(slimmed(train_cls.MODELS[model]))
+    if task == "pose":
+        return model.replace("_34", "_18").replace("_101", "_50").replace("_152", "_50")
+    return model
+
+
 def distinct_models():
-    """All models, less the classifiers that are the same network as an earlier one once both are slimmed."""
     first = {}
     for task, model in all_models():
-        own_classifier = task == "cls" and model in train_cls.MODELS
-        network = str(slimmed(train_cls.MODELS[model])) if own_classifier else model
-        first.setdefault((task, network), (task, model))
+        first.setdefault((task, slimmed_network(task, model)), (task, model))
     return list(first.values())
 
 
