@@ -7,7 +7,10 @@ python train_flow.py --test --checkpoint raft-things.pth --data datasets/Sintel
 python train_flow.py --checkpoint raft-things.pth --predict video.mp4
 """
 
+import argparse
+import contextlib
 import itertools
+import json
 import math
 import os
 import re
@@ -32,18 +35,45 @@ else:  # installed from the wheel
 # ---------------------------------------------------------------- recipes
 
 BASE = dict(clip=1.0, weight_decay=1e-4, schedule="onecycle_linear", test_batch_size=1)
-QUICK = dict(BASE, model="raft_small", network=dict(levels=2, thin=2, relative=True), iters=4, eval_iters=4, amp="auto")
-QUICK |= dict(loss=["l1", "matching"], loss_weights=[1, 2], batch_size=4, lr=1.5e-3, crop_size=[128, 128])
-# RAFT's stages. "mix" gives each source's repeats; "zoom" the range of log2 scale.
-STAGE = dict(BASE, total_iter=100_000, eval_steps=5000, spare_steps=100, seed=1234, batch_size=6, lr=1.25e-4)
-LATER = dict(STAGE, freeze_bn=True, weight_decay=1e-5, gamma=0.85, validation=["sintel"])
+
+# A variant of RAFT-small that learns in minutes on a CPU; see the class RAFT and matching_loss.
+QUICK = dict(
+    BASE,
+    model="raft_small",
+    network=dict(levels=2, thin=2, relative=True),
+    iters=4,
+    eval_iters=4,
+    loss=["l1", "matching"],
+    loss_weights=[1, 2],
+    crop_size=[128, 128],
+    batch_size=4,
+    lr=1.5e-3,
+    amp="auto",
+)
+
+# RAFT's four stages, which it trained on two GPUs. Each starts from the weights of the one before.
+STAGE = dict(BASE, total_iter=100_000, eval_steps=5000, spare_steps=100, seed=1234)
+LATER = dict(STAGE, batch_size=6, gpu_batch=3, lr=1.25e-4, freeze_bn=True, weight_decay=1e-5, gamma=0.85)
+
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=600, eval_steps=150),
     "small": dict(QUICK, total_iter=2000, eval_steps=500),
-    "chairs": dict(STAGE, mix={"chairs": 1}, validation=["chairs"], batch_size=10, lr=4e-4),
-    "things": dict(LATER, mix={"things": 1}, crop_size=[400, 720], zoom=[-0.4, 0.8], weight_decay=1e-4, gamma=0.8),
+    "chairs": dict(STAGE, mix={"chairs": 1}, validation=["chairs"], batch_size=10, gpu_batch=5, lr=4e-4),
+    "things": dict(
+        LATER,
+        mix={"things": 1},
+        validation=["sintel"],
+        crop_size=[400, 720],
+        zoom=[-0.4, 0.8],
+        weight_decay=1e-4,
+        gamma=0.8,
+    ),
     "sintel": dict(
-        LATER, mix={"sintel": 100, "kitti": 200, "hd1k": 5, "things_clean": 1}, crop_size=[368, 768], zoom=[-0.2, 0.6]
+        LATER,
+        mix={"sintel": 100, "kitti": 200, "hd1k": 5, "things_clean": 1},
+        validation=["sintel"],
+        crop_size=[368, 768],
+        zoom=[-0.2, 0.6],
     ),
     "kitti": dict(
         LATER,
@@ -55,7 +85,7 @@ RECIPES: dict[str, Record] = {
         total_iter=50_000,
         lr=1e-4,
     ),
-    "chairs2": dict(
+    "chairs2": dict(  # DCEIFlow's RAFT baseline
         BASE,
         mix={"chairs2": 1},
         validation=["chairs2"],
@@ -71,40 +101,101 @@ RECIPES: dict[str, Record] = {
         seed=20,
     ),
 }
-ZOOM_IN_MIX = {"kitti": [-0.3, 0.5], "hd1k": [-0.5, 0.2]}
+ZOOM_IN_MIX = {"kitti": [-0.3, 0.5], "hd1k": [-0.5, 0.2]}  # among other sets, these two have their own --zoom
+
+MAX_FLOW = 400  # pixels; the loss ignores longer true vectors, as RAFT's does
+MAX_CROP_PIXELS = 2048 * 2048  # the correlation volume grows with its square, and is 16 GiB a pair here
 
 # ---------------------------------------------------------------- data
 
 Pair = tuple[str, str, str]  # the files of frame 1, frame 2 and the truth
 
+# ---- flow files
+
 
 def read_flow(path: str | Path) -> tuple[np.ndarray, np.ndarray]:
     """A .flo, .pfm or KITTI .png -> flow (H, W, 2) and valid (H, W). Unknown vectors are zero."""
     if str(path).lower().endswith(".png"):
-        stored = common.read_image(path, cv2.IMREAD_UNCHANGED)
+        stored = common.read_image(path, cv2.IMREAD_UNCHANGED)  # (H, W, 3): valid, v, u
         if stored.dtype != np.uint16 or stored.shape[2:] != (3,):
             raise UserError(f"{path}: a flow png has three 16-bit channels; this looks like a picture of the flow")
-        valid = stored[..., 0] > 0
         flow = (np.dstack([stored[..., 2], stored[..., 1]]) - np.float32(32768)) / 64
+        valid = stored[..., 0] > 0
         return flow * valid[..., None], valid
-    data = Path(path).read_bytes()
-    if pfm := re.match(rb"PF\s+(\d+)\s+(\d+)\s+(-?)[\d.]+(?:[eE][-+]?\d+)? *\r?\n", data):
-        width, height, start, channels, dtype = int(pfm[1]), int(pfm[2]), pfm.end(), 3, "<f4" if pfm[3] else ">f4"
-    elif data[:4] == b"PIEH" and len(data) >= 12:
-        (width, height), start, channels, dtype = struct.unpack("<ii", data[4:12]), 12, 2, "<f4"
-    else:
-        raise UserError(f"{path}: neither a .flo nor a three-channel .pfm; replace it")
-    if min(width, height) < 1 or len(data) != start + width * height * channels * 4:
-        raise UserError(f"{path}: its header says {width}x{height}, but it has {len(data):,} bytes; copy it again")
-    flow = np.frombuffer(data, dtype, offset=start).reshape(height, width, channels)
-    flow = np.dstack([flow[::-1, :, 0], flow[::-1, :, 1]]) if pfm else flow
+
+    flow = read_floats(path)
     known = np.abs(flow) < 1000  # false for NaN too, and for Middlebury's marker
     valid = known[..., 0] & known[..., 1]
-    return (flow if valid.all() else np.where(valid[..., None], flow, 0)).astype(np.float32), valid
+    if not valid.all():
+        flow[~valid] = 0
+    return flow, valid
+
+
+def read_floats(path: str | Path) -> np.ndarray:
+    """The (H, W, 2) float32 of a .flo or .pfm. Its header is checked before the rest is read."""
+    with open(path, "rb") as file:
+        header = file.read(256)
+
+    if pfm := re.match(rb"PF\s+(\d+)\s+(\d+)\s+(-?)[\d.]+(?:[eE][-+]?\d+)? *\r?\n", header):
+        shape = (int(pfm[2]), int(pfm[1]), 3)
+        start = pfm.end()
+        dtype = "<f4" if pfm[3] else ">f4"  # a negative scale means little-endian
+    elif header.startswith(b"PIEH") and len(header) >= 12:
+        shape = (*struct.unpack("<ii", header[4:12])[::-1], 2)
+        start = 12
+        dtype = "<f4"
+    else:
+        raise UserError(f"{path}: neither a .flo nor a three-channel .pfm; replace it")
+
+    height, width, _ = shape
+    size = os.path.getsize(path)
+    if min(shape) < 1 or size != start + 4 * math.prod(shape):
+        raise UserError(f"{path}: its header says {width}x{height}, but it has {size:,} bytes; copy it again")
+    if height * width > common.MAX_PIXELS:
+        raise UserError(f"{path}: {width}x{height} is over the limit of {common.MAX_PIXELS:,} pixels; shrink it")
+
+    flow = np.fromfile(path, dtype, offset=start).reshape(shape)
+    if pfm:  # stored bottom row first, with a third channel that is not used
+        flow = np.dstack([flow[::-1, :, 0], flow[::-1, :, 1]])
+    return flow.astype(np.float32, copy=False)
 
 
 def write_flow(path: Path, flow: np.ndarray) -> None:
-    common.write_file(path, b"PIEH" + struct.pack("<ii", *flow.shape[1::-1]) + flow.astype("<f4").tobytes())
+    height, width, _ = flow.shape
+    common.write_file(path, b"PIEH" + struct.pack("<ii", width, height) + flow.astype("<f4").tobytes())
+
+
+def mask_files(pair: Pair) -> list[str]:
+    """The NAME_valid.png beside a NAME_flow file, if there is one."""
+    named = re.fullmatch(r"(.*)_flow\.\w+", pair[2])
+    candidates = [f"{named[1]}_valid.png", f"{named[1]}_valid.PNG"] if named else []
+    return list(filter(os.path.exists, candidates))[:1]
+
+
+def read_mask(path: str) -> np.ndarray:
+    """(H, W) bool: whatever is neither black nor transparent, at any bit depth."""
+    pixels = np.atleast_3d(common.read_image(path, cv2.IMREAD_UNCHANGED)) > 0
+    coloured = pixels[..., :3].any(2)
+    if pixels.shape[2] < 4 or pixels[..., 3].all():
+        return coloured
+
+    opaque = pixels[..., 3]
+    return coloured & opaque if coloured[opaque].any() else opaque  # the latter: black on a transparent ground
+
+
+def read_pair(pair: Pair) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    """Two BGR frames, flow (H, W, 2) and valid (H, W)."""
+    frames = [common.read_image(path) for path in pair[:2]]
+    flow, valid = read_flow(pair[2])
+    masks = [read_mask(path) for path in mask_files(pair)]
+
+    sizes = {array.shape[:2] for array in (*frames, flow, *masks)}
+    if len(sizes) > 1:
+        raise UserError(f"{pair[0]}: its frames and truth differ in size, {sorted(sizes)}; mend or remove the pair")
+    return frames, flow, valid & masks[0] if masks else valid
+
+
+# ---- layouts. Each list_ function takes a set's folder and a part: "train", "val", "test", or a pass such as "clean".
 
 
 def names_in(folder: Path, pattern: str = "(.*)") -> list[str]:
@@ -114,70 +205,102 @@ def names_in(folder: Path, pattern: str = "(.*)") -> list[str]:
 
 
 def numbers_in(*folders: Path) -> list[int]:
+    """The frame numbers that occur in any of the folders."""
     return sorted({int(n) for folder in folders for n in names_in(folder, r"\D*(\d+)(?:_L)?\.(?:png|flo|pfm)")})
 
 
-# Each list_ function takes a set's folder and a part: "train", "val", "test", or a pass such as "clean".
+def subfolders(folder: Path) -> list[Path]:
+    return [folder / name for name in names_in(folder) if (folder / name).is_dir()]
 
 
 def list_named(folder: Path) -> list[Pair]:
     """Chairs, Chairs2 and a user's own: NAME_img1, NAME_img2 and NAME_flow, with any extensions."""
     files = {Path(name).stem: name for name in names_in(folder)}
+    for name in names_in(folder, r"(?i)(.*\.(?:flo|pfm))"):
+        files[Path(name).stem] = name  # a png of the same name is its colour picture
+    for name in names_in(folder, r"(.*_valid\.(?!png$|PNG$)\w+)"):
+        raise UserError(f"{folder / name}: a mask must be a png; save it as NAME_valid.png")
+
     pairs = []
-    for parts in (("_img1", "_img2", "_flow"), ("-img_0", "-img_1", "-flow_01")):
-        for name in sorted({stem.removesuffix(part) for stem in files for part in parts if stem.endswith(part)}):
-            first, second, truth = (f"{folder}/{files.get(name + part, name + part + '.*')}" for part in parts)
+    for endings in (("_img1", "_img2", "_flow"), ("-img_0", "-img_1", "-flow_01")):
+        names = {stem.removesuffix(end) for stem in files for end in endings if stem.endswith(end)}
+        for name in sorted(names):  # a missing file is listed as NAME_img2.*, for list_sources to report
+            first, second, truth = (f"{folder}/{files.get(name + end, name + end + '.*')}" for end in endings)
             pairs.append((first, second, truth))
     return pairs
 
 
+def read_chairs_split(root: Path) -> list[str] | None:
+    """For each pair, "1" (training) or "2" (validation). RAFT keeps this file in the current folder."""
+    names = ("FlyingChairs_train_val.txt", "chairs_split.txt")
+    for folder, name in itertools.product((root, root.parent, Path()), names):
+        if (folder / name).exists():
+            marks = common.read_text(folder / name).split()
+            if not marks or set(marks) - {"1", "2"}:
+                raise UserError(f"{folder / name}: each line must be 1 (training) or 2 (validation); copy it again")
+            return marks
+    return None
+
+
 def list_chairs(root: Path, part: str) -> list[Pair]:
-    held_out, testing = part != "train", part == "test"
     pairs = list_named(root / "data" if (root / "data").is_dir() else root)
-    places = itertools.product((root, root.parent, Path()), ("FlyingChairs_train_val.txt", "chairs_split.txt"))
-    path = next((folder / name for folder, name in places if (folder / name).exists()), None)
-    if not path:
-        instead = "all pairs are scored, training pairs too" if testing else "every 36th pair is held out"
-        if held_out:
-            log(f"warning: {root} has no FlyingChairs_train_val.txt, so {instead}; that is not the official split")
-        return [pair for i, pair in enumerate(pairs) if testing or (i % 36 == 0) == held_out]
-    marks, by_name = common.read_text(path).split(), {Path(pair[0]).name.split("_")[0]: pair for pair in pairs}
-    if not marks or set(marks) - {"1", "2"}:
-        raise UserError(f"{path}: each line must be 1 (training) or 2 (validation); copy the file again")
-    names = [f"{number:05d}" for number, mark in enumerate(marks, 1) if mark == "12"[held_out]]
-    return [by_name.get(name) or (f"{root}/data/{name}_img1.ppm",) * 3 for name in names]
+
+    if marks := read_chairs_split(root):
+        wanted = "1" if part == "train" else "2"
+        names = [f"{number:05d}" for number, mark in enumerate(marks, 1) if mark == wanted]
+        by_name = {Path(pair[0]).name.split("_")[0]: pair for pair in pairs}
+        return [by_name.get(name, (f"{root}/data/{name}_img1.ppm",) * 3) for name in names]
+
+    if part == "train":
+        del pairs[::36]
+        return pairs
+    warning = f"warning: {root} has no FlyingChairs_train_val.txt, so this is not the official split"
+    if part == "val":
+        log(f"{warning}: every 36th pair is held out")
+        return pairs[::36]
+    log(f"{warning}: all pairs are scored, training pairs too")
+    return pairs
 
 
 def list_things(root: Path, part: str) -> Iterator[Pair]:
-    tops = root / f"frames_{part}pass", root / "optical_flow"
-    scenes = {path.relative_to(top) for top in tops for path in top.glob("TRAIN/[ABC]/[0-9]*")}
-    for scene, (way, step) in itertools.product(sorted(scenes), (("Future", 1), ("Past", -1))):
-        frames, truths = tops[0] / scene / "left", tops[1] / scene / f"into_{way.lower()}/left"
-        for n in numbers_in(frames, truths)[::step][:-1]:
-            truth = f"{truths}/OpticalFlowInto{way}_{n:04d}_L.pfm"
-            yield f"{frames}/{n:04d}.png", f"{frames}/{n + step:04d}.png", truth
+    images = root / f"frames_{part}pass"
+    flows = root / "optical_flow"
+    scenes = {path.relative_to(top) for top in (images, flows) for path in top.glob("TRAIN/[ABC]/[0-9]*")}
+
+    for scene in sorted(scenes):
+        for way, step in (("Future", 1), ("Past", -1)):
+            frames = images / scene / "left"
+            truths = flows / scene / f"into_{way.lower()}/left"
+            for n in numbers_in(frames, truths)[::step][:-1]:
+                truth = f"{truths}/OpticalFlowInto{way}_{n:04d}_L.pfm"
+                yield f"{frames}/{n:04d}.png", f"{frames}/{n + step:04d}.png", truth
 
 
 def list_sintel(root: Path, part: str) -> Iterator[Pair]:
     for scene in sorted({*names_in(root / "training" / part), *names_in(root / "training/flow")}):
-        frames, truths = root / "training" / part / scene, root / "training/flow" / scene
+        frames = root / "training" / part / scene
+        truths = root / "training/flow" / scene
         for n in sorted({*numbers_in(frames)[:-1], *numbers_in(truths)}):
             yield f"{frames}/frame_{n:04d}.png", f"{frames}/frame_{n + 1:04d}.png", f"{truths}/frame_{n:04d}.flo"
 
 
 def list_kitti(root: Path, part: str) -> Iterator[Pair]:
-    root = root / "training"
-    frames = next(root / name for name in ("image_2", "colored_0", "image_0") if (root / name).is_dir())
-    for n in sorted({n for folder in (frames, root / "flow_occ") for n in names_in(folder, r"(\d+)_10\.png")}):
-        yield f"{frames}/{n}_10.png", f"{frames}/{n}_11.png", f"{root}/flow_occ/{n}_10.png"
+    cameras = [root / "training" / name for name in ("image_2", "colored_0", "image_0")]  # 2015; 2012 in colour, grey
+    frames = next(filter(Path.is_dir, cameras))
+    truths = root / "training/flow_occ"
+    for n in sorted({*names_in(frames, r"(\d+)_10\.png"), *names_in(truths, r"(\d+)_10\.png")}):
+        yield f"{frames}/{n}_10.png", f"{frames}/{n}_11.png", f"{truths}/{n}_10.png"
 
 
 def list_hd1k(root: Path, part: str) -> Iterator[Pair]:
-    frames, truths = root / "hd1k_input/image_2", root / "hd1k_flow_gt/flow_occ"
-    names = sorted({n for folder in (frames, truths) for n in names_in(folder, r"(\d+_\d+)\.png")})
+    frames = root / "hd1k_input/image_2"
+    truths = root / "hd1k_flow_gt/flow_occ"
+    names = sorted({*names_in(frames, r"(\d+_\d+)\.png"), *names_in(truths, r"(\d+_\d+)\.png")})
+
     for name, later in itertools.pairwise(names):
-        if later[:6] == name[:6]:  # a sequence's last frame starts no pair
-            yield f"{frames}/{name}.png", f"{frames}/{name[:7]}{int(name[7:]) + 1:04d}.png", f"{truths}/{name}.png"
+        sequence, number = name.split("_")
+        if later.startswith(f"{sequence}_"):  # a sequence's last frame starts no pair
+            yield f"{frames}/{name}.png", f"{frames}/{sequence}_{int(number) + 1:04d}.png", f"{truths}/{name}.png"
 
 
 def list_middlebury(root: Path, part: str) -> Iterator[Pair]:
@@ -186,9 +309,40 @@ def list_middlebury(root: Path, part: str) -> Iterator[Pair]:
         yield f"{frames}/frame10.png", f"{frames}/frame11.png", f"{root}/other-gt-flow/{name}/flow10.flo"
 
 
+def list_split(folder: Path) -> list[Pair]:
+    """The pairs in a split's folder, or else in its subfolders."""
+    return list_named(folder) or [pair for scene in subfolders(folder) for pair in list_named(scene)]
+
+
+def has_truth(pairs: list[Pair]) -> bool:
+    return any(os.path.exists(truth) for _, _, truth in pairs)
+
+
+def find_splits(root: Path) -> dict[str, Path]:
+    """The subfolders with pairs that are named for "train", "val" or "test", however that is spelt."""
+    splits: dict[str, Path] = {}
+    for folder in subfolders(root):
+        split = common.split_of(folder.name)
+        if not split or not list_split(folder):
+            continue
+        if folder.name != split and (root / split).is_dir():
+            continue  # train/ wins over train_old/
+        if split in splits:
+            raise UserError(f"{splits[split]} and {folder} both look like the {split} split; rename one")
+        splits[split] = folder
+    return splits
+
+
 def list_own(root: Path, part: str) -> list[Pair]:
-    folders = [root / "train", root] if part == "train" else [root / "val", root / "train", root]
-    return list_named(next(folder for folder in folders if folder.is_dir()))
+    """Pairs in one folder or in splits. Without val/, test/ is scored; without both, the training pairs are."""
+    splits = find_splits(root)
+    if "test" in splits and not has_truth(list_split(splits["test"])):
+        del splits["test"]
+
+    for split in ("train",) if part == "train" else ("val", "test", "train"):
+        if split in splits:
+            return list_split(splits[split])
+    return list_named(root)
 
 
 LAYOUTS: Record = {  # what lists each one, and what it is recognised by, in this order
@@ -200,57 +354,120 @@ LAYOUTS: Record = {  # what lists each one, and what it is recognised by, in thi
     "kitti2012": (list_kitti, ["training/colored_0", "training/image_0"]),
     "hd1k": (list_hd1k, ["hd1k_input", "hd1k_flow_gt"]),
     "middlebury": (list_middlebury, ["other-data", "other-gt-flow"]),
-    "own": (list_own, ["*_img1.*", "train/*_img1.*", "val/*_img1.*"]),
+    "own": (list_own, ["*_img1.*", "*-img_0.*", "train/*_img1.*", "val/*_img1.*"]),
 }
+
+
+def layout_of(folder: Path) -> str | None:
+    for kind, (_, patterns) in LAYOUTS.items():
+        if any(any(folder.glob(pattern)) for pattern in patterns):
+            return kind
+
+    # Splits of another spelling, unless they stand among other sets, as in datasets/{Sintel,my_test_pairs}.
+    others = [other for other in subfolders(folder) if not common.split_of(other.name)]
+    if find_splits(folder) and not any(map(layout_of, others)):
+        return "own"
+    return None
 
 
 def find_sets(data: str) -> dict[str, Path]:
     """The set in the folder `data`, or the sets in its subfolders, by layout."""
-
-    def layouts(folders: list[Path]) -> dict[str, Path]:
-        found: dict[str, Path] = {}
-        for folder in folders:
-            kind = next((k for k, (_, marks) in LAYOUTS.items() if any(any(folder.glob(m)) for m in marks)), "")
-            if kind and found.setdefault(kind, folder) != folder:
-                raise UserError(f"{found[kind]} and {folder} have the same layout; give --data one of them")
-        return found
-
     root = Path(data)
     if not root.is_dir():
         raise UserError(f"{data}: no such folder; give --data a flow data set, or a folder of them")
-    if not (sets := layouts([root]) or layouts([root / name for name in names_in(root)])):
+    if kind := layout_of(root):
+        return {kind: root}
+
+    sets: dict[str, Path] = {}
+    for folder in subfolders(root):
+        kind = layout_of(folder)
+        if kind in sets:
+            raise UserError(f"{sets[kind]} and {folder} have the same layout; give --data one of them")
+        if kind:
+            sets[kind] = folder
+    if not sets:
         raise UserError(f"{data}: no flow data in a known layout; name your own NAME_img1, NAME_img2 and NAME_flow")
     return sets
 
 
 def list_sources(sets: dict[str, Path], name: str, part: str) -> dict[str, list[Pair]]:
     """The pairs of a set such as "kitti" or "sintel_final"; "sintel" and "things" give both their passes."""
-    kind, _, style = name.partition("_")
+    kind, _, render_pass = name.partition("_")
     passes = ("clean", "final") if kind in ("sintel", "things") else ()
-    if kind not in sets or style not in ("", *passes):
+    if kind not in sets or render_pass not in ("", *passes):
         raise UserError(f"--data has no {name}, only {', '.join(sets)}; add it, or change --stage or --validation")
-    if passes and not style:
+    if passes and not render_pass:
         return list_sources(sets, f"{kind}_clean", part) | list_sources(sets, f"{kind}_final", part)
-    pairs = list(LAYOUTS[kind][0](sets[kind], style or part))
-    if absent := [frame for pair in pairs for frame in pair[:2] if not os.path.exists(frame)]:
+
+    list_pairs, _ = LAYOUTS[kind]
+    pairs = list(list_pairs(sets[kind], render_pass or part))
+    if not pairs:
+        raise UserError(f"{sets[kind]} has no pairs for '{part}'; add them, or finish the download")
+    return {name: with_truth(name, pairs)}
+
+
+# ---- checks
+
+
+def with_truth(name: str, pairs: list[Pair]) -> list[Pair]:
+    """The pairs whose truth is there. A missing frame is an error."""
+    absent = [frame for pair in pairs for frame in pair[:2] if not os.path.exists(frame)]
+    if absent:
         raise UserError(f"{name} lacks {len(set(absent))} frames, such as {absent[0]}; finish the download")
+
     whole = [pair for pair in pairs if os.path.exists(pair[2])]
-    example = next((pair[2] for pair in pairs if not os.path.exists(pair[2])), sets[kind])
     if not whole:
-        raise UserError(f"{name} has no pair with truth for '{part}'; finish the download, and look at {example}")
-    if lost := len(pairs) - len(whole):
-        log(f"warning: {name} lacks the truth of {lost} pairs, which are left out, such as {example}")
-    read_pair(whole[0])  # a fault that all files share shows now, not in mid-run
-    return {name: whole}
+        raise UserError(f"{name} has no pair with truth; finish the download, and look at {pairs[0][2]}")
+    if lost := set(pairs) - set(whole):
+        log(f"warning: {name} lacks the truth of {len(lost)} pairs, which are left out, such as {min(lost)[2]}")
+    return whole
 
 
-def read_pair(pair: Pair) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
-    frames, (flow, valid) = [common.read_image(path) for path in pair[:2]], read_flow(pair[2])
-    mask_path = re.sub(r"_flow\.\w+$", "_valid.png", pair[2])
-    mask = common.read_image(mask_path)[..., 0] > 0 if mask_path != pair[2] and os.path.exists(mask_path) else valid
-    if len(sizes := {array.shape[:2] for array in (*frames, flow, mask)}) > 1:
-        raise UserError(f"{pair[0]}: its frames and truth differ in size, {sorted(sizes)}; mend or remove the pair")
-    return frames, flow, valid & mask
+def spread_over(pairs: list[Pair]) -> list[Pair]:
+    """All of a small set, and at most 64 evenly spaced pairs of a large one."""
+    return pairs[:: math.ceil(len(pairs) / 64)]
+
+
+def check_truth(name: str, pairs: list[Pair], args: Args) -> None:
+    """Read some pairs now, so that a fault that they share shows before training, and say what they can teach."""
+    looked_at = spread_over(pairs)
+    empty = []
+    still = sparse = 0
+    for pair in looked_at:
+        _, flow, valid = read_pair(pair)
+        usable = valid & (cv2.magnitude(flow[..., 0], flow[..., 1]) < MAX_FLOW)
+        if not usable.any():
+            empty.append(pair[2])
+        elif not flow.any():
+            still += 1
+        sparse += is_sparse(name, pair, valid, args.truth)
+
+    of_them = f"of the {len(looked_at)} pairs of {name} that were checked"
+    if empty:
+        problem = f"{len(empty)} {of_them} have no valid vector under {MAX_FLOW} px, such as {empty[0]}"
+        if len(empty) == len(looked_at):
+            raise UserError(f"{problem}; check the truth's encoding, and that masks are not black where it is known")
+        log(f"warning: {problem}; they teach nothing")
+    if still:
+        log(f"warning: {still} {of_them} have a truth of zero everywhere")
+    if sparse:
+        log(f"data: {sparse} {of_them} have sparse truth, which is resized vector by vector (--truth)")
+
+
+# ---- augmentation
+
+
+def is_sparse(name: str, pair: Pair, valid: np.ndarray, setting: str) -> bool:
+    """Whether the truth is scattered points, as from a laser, of which interpolation would leave little."""
+    if setting == "by_format":
+        return pair[2].lower().endswith(".png")
+    if setting != "auto":
+        return setting == "sparse"
+    if name == "hd1k":  # in patches, but RAFT treats it as KITTI
+        return True
+
+    in_patches = cv2.erode(valid.view(np.uint8), np.ones((2, 2), np.uint8))  # valid with three neighbours
+    return bool(np.count_nonzero(in_patches) < 0.7 * np.count_nonzero(valid))
 
 
 def jitter_colours(image: np.ndarray, strength: float, hue: float) -> np.ndarray:
@@ -258,76 +475,132 @@ def jitter_colours(image: np.ndarray, strength: float, hue: float) -> np.ndarray
     grey = np.array([0.299, 0.587, 0.114])
     for change in np.random.permutation(["brightness", "contrast", "saturation", "hue"]):
         factor = np.random.uniform(1 - strength, 1 + strength)
-        if change == "hue":
-            hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV)  # in which a turn is 180
-            shifted = (np.arange(180) + round(180 * np.random.uniform(-hue, hue))) % 180
-            hsv[..., 0] = cv2.LUT(hsv[..., 0], np.resize(shifted, 256).astype(np.uint8))
-            image = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)
+        if change == "brightness":
+            image = cv2.addWeighted(image, factor, image, 0, 0)
+        elif change == "contrast":
+            mean = grey @ cv2.mean(image)[:3]
+            image = cv2.addWeighted(image, factor, image, 0, (1 - factor) * mean)
         elif change == "saturation":
             image = cv2.transform(image, factor * np.eye(3) + (1 - factor) * grey)
         else:
-            centre = grey @ cv2.mean(image)[:3] if change == "contrast" else 0
-            image = cv2.addWeighted(image, factor, image, 0, (1 - factor) * centre)
+            shift = round(180 * np.random.uniform(-hue, hue))  # a full turn is 180 in OpenCV
+            hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV)
+            hsv[..., 0] = cv2.LUT(hsv[..., 0], ((np.arange(256) + shift) % 180).astype(np.uint8))
+            image = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)
     return image
+
+
+def occlude(frame: np.ndarray) -> None:
+    """Paint one or two rectangles in the frame's mean colour, so that some pixels have no match."""
+    colour = cv2.mean(frame)[:3]
+    for _ in range(np.random.randint(1, 3)):
+        x, y = np.random.randint(0, [frame.shape[1], frame.shape[0]])
+        width, height = np.random.randint(50, 100, 2)
+        frame[y : y + height, x : x + width] = colour
 
 
 def draw_crop(size: np.ndarray, crop: np.ndarray, zoom: Sequence[float], sparse: bool) -> tuple[np.ndarray, np.ndarray]:
     """RAFT's random scale, and the crop's corner in the scaled frame. Everything is (x, y)."""
     scale = np.full(2, 2 ** np.random.uniform(zoom[0], zoom[1]))
     if not sparse and np.random.rand() < 0.8:
-        scale *= 2 ** np.random.uniform(-0.2, 0.2, 2)
-    scale = np.maximum(scale, ((crop + (1 if sparse else 8)) / size).max())
+        scale *= 2 ** np.random.uniform(-0.2, 0.2, 2)  # stretch
+
+    # The crop has to fit. One time in five the frame keeps its size, if that allows it.
+    margin = 1 if sparse else 8
+    scale = np.maximum(scale, ((crop + margin) / size).max())
     if np.random.rand() >= 0.8 and (size >= crop).all():
         scale = np.ones(2)
+
     room = np.round(size * scale).astype(int) - crop
-    before, after = ((50, 0), (50, 20)) if sparse else ((0, 0), (1, 1))  # sparse truth lies at the bottom and sides
-    return scale, np.random.randint(-np.array(before), room + after).clip(0, room)
+    if sparse:  # such truth lies at the bottom and the sides, so the draw overshoots there
+        return scale, np.random.randint([-50, 0], room + [50, 20]).clip(0, room)
+    return scale, np.random.randint([0, 0], room + 1)
+
+
+def cut_dense(array: np.ndarray, scale: np.ndarray, corner: np.ndarray, crop: np.ndarray) -> np.ndarray:
+    """A bilinear resize and a crop in one step, which never computes what lies outside the crop."""
+    to_source = np.column_stack([np.diag(1 / scale), (corner + 0.5) / scale - 0.5])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(array, to_source, crop.tolist(), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+
+
+def cut_sparse(truth: np.ndarray, scale: np.ndarray, corner: np.ndarray, crop: np.ndarray) -> np.ndarray:
+    """The same for scattered (u, v, valid): each vector moves to its nearest pixel. Blending would spread the gaps."""
+    width, height = crop
+    new_x = np.round(np.arange(truth.shape[1]) * scale[0]).astype(int) - corner[0]
+    new_y = np.round(np.arange(truth.shape[0]) * scale[1]).astype(int) - corner[1]
+    inside = np.outer((new_y >= 0) & (new_y < height), (new_x >= 0) & (new_x < width))
+
+    y, x = np.nonzero(inside & (truth[..., 2] > 0))
+    result = np.zeros((height, width, 3), np.float32)
+    result[new_y[y], new_x[x]] = truth[y, x]
+    return result
+
+
+def recolour(images: np.ndarray, sparse: bool) -> np.ndarray:
+    """Jitter two RGB frames, stacked as (2H, W, 3): alike, or one time in five each on its own."""
+    if sparse:
+        return jitter_colours(images, 0.3, 0.3 / 3.14)
+    parts = np.split(images, 2) if np.random.rand() < 0.2 else [images]
+    return np.vstack([jitter_colours(part, 0.4, 0.5 / 3.14) for part in parts])
 
 
 def augment(
     frames: list[np.ndarray], flow: np.ndarray, valid: np.ndarray, sparse: bool, zoom: Sequence[float], args: Args
 ) -> Record:
     """RAFT's augmentation. Only the crop is ever resized or recoloured, which is most of the speed."""
-    size, crop = np.array(valid.shape[::-1]), np.array(args.crop_size[::-1])
-    if np.random.rand() < 0.5:  # occlusions in frame 2
-        colour = cv2.mean(frames[1])[:3]
-        for _ in range(np.random.randint(1, 3)):
-            (x, y), (w, h) = np.random.randint(0, size), np.random.randint(50, 100, 2)
-            frames[1][y : y + h, x : x + w] = colour
+    if np.random.rand() < 0.5:
+        occlude(frames[1])
+
+    size = np.array(valid.shape[::-1])  # (x, y), as are crop, scale and corner
+    crop = np.array(args.crop_size[::-1])
     scale, corner = draw_crop(size, crop, zoom, sparse)
-    to_source = np.column_stack([np.diag(1 / scale), (corner + 0.5) / scale - 0.5])
+    cut_truth = cut_sparse if sparse else cut_dense
+    truth = cut_truth(cv2.merge([flow, valid.astype(np.float32)]), scale, corner, crop)  # (h, w, 3): u, v, valid
 
-    def cut(array: np.ndarray) -> np.ndarray:
-        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        return cv2.warpAffine(array, to_source, crop.tolist(), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    images = np.vstack([cut_dense(frame, scale, corner, crop) for frame in frames])
+    images = recolour(cv2.cvtColor(images, cv2.COLOR_BGR2RGB), sparse)
+    first, second = np.split(images, 2)
 
-    if sparse:  # vectors move to their nearest pixel; blending would spread the gaps
-        xs, ys = (np.round(np.arange(size[a]) * scale[a]).astype(int) - corner[a] for a in (0, 1))
-        y, x = np.nonzero(valid & ((ys >= 0) & (ys < crop[1]))[:, None] & (xs >= 0) & (xs < crop[0]))
-        truth = np.zeros((*args.crop_size, 3), np.float32)
-        truth[ys[y], xs[x]] = np.column_stack([flow[y, x], np.ones(len(y), np.float32)])
-    else:
-        truth = cut(cv2.merge([flow, valid.astype(np.float32)]))
-    images = cv2.cvtColor(np.vstack([cut(frame) for frame in frames]), cv2.COLOR_BGR2RGB)
-    parts = np.split(images, 2) if not sparse and np.random.rand() < 0.2 else [images]
-    strength, hue = (0.3, 0.3 / 3.14) if sparse else (0.4, 0.5 / 3.14)
-    parts = np.split(np.vstack([jitter_colours(part, strength, hue) for part in parts]), 2)
-    for axis, chance in enumerate((0.5, 0 if sparse else 0.1)):
+    # A mirror image also turns that component of the flow around. Sparse truth is never upside down.
+    for axis, chance in enumerate([0.5, 0 if sparse else 0.1]):
         if args.flip and np.random.rand() < chance:
-            parts, truth = [cv2.flip(part, 1 - axis) for part in parts], cv2.flip(truth, 1 - axis)
+            first, second, truth = (cv2.flip(array, 1 - axis) for array in (first, second, truth))
             scale[axis] *= -1
-    flow = cv2.transform(truth, np.eye(2, 3) * scale[:, None])
-    return {"frames": np.stack(parts), "flow": flow, "valid": truth[..., 2] > 0.999}
+
+    return {
+        "frames": np.stack([first, second]),
+        "flow": cv2.transform(truth, np.eye(2, 3) * scale[:, None]),  # vectors grow with the picture
+        "valid": truth[..., 2] > 0.999,  # not blended with an unknown neighbour
+    }
+
+
+# ---- data sets
+
+
+def checksum_of(sources: dict[str, list[Pair]], repeats: Record) -> Any:
+    """What tells these pairs from others, wherever they are stored."""
+    facts: list[Any] = []
+    files = []
+    for name, pairs in sources.items():
+        facts += [name, repeats.get(name, 1)]
+        facts += [(os.path.basename(truth), os.path.getsize(truth)) for _, _, truth in pairs]
+        for pair in spread_over(pairs):
+            files += [*pair, *mask_files(pair)]
+    return common.data_checksum(facts, files)
 
 
 class Pairs(torch.utils.data.Dataset):
     """Samples of frames (2, H, W, 3) uint8 RGB, flow (H, W, 2) and valid (H, W). With `args`, augmented ones."""
 
     def __init__(self, sources: dict[str, list[Pair]], repeats: Record | None = None, args: Args | None = None) -> None:
-        self.pairs = common.Packed((name, pair) for name, pairs in sources.items() for pair in pairs)
-        counts = [(repeats or {}).get(name, 1) for name, pairs in sources.items() for _ in pairs]
-        self.order, self.args, self.mixed = np.repeat(np.arange(len(counts)), counts), args, len(sources) > 1
-        self.checksum = sum(os.path.getsize(pair[2]) for pairs in sources.values() for pair in pairs)
+        repeats = repeats or {}
+        named_pairs = [(name, pair) for name, pairs in sources.items() for pair in pairs]
+        self.pairs = common.Packed(named_pairs)
+        self.order = np.repeat(np.arange(len(named_pairs)), [repeats.get(name, 1) for name, _ in named_pairs])
+        self.args = args
+        self.mixed = len(sources) > 1
+        self.checksum = checksum_of(sources, repeats)
 
     def __len__(self) -> int:
         return len(self.order)
@@ -335,110 +608,209 @@ class Pairs(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> Record:
         name, pair = self.pairs[self.order[index]]
         frames, flow, valid = read_pair(pair)
-        if not (args := self.args):
+        if not self.args:
             return {"frames": np.stack(frames)[..., ::-1].copy(), "flow": flow, "valid": valid}
-        zoom = ZOOM_IN_MIX.get(name, args.zoom) if self.mixed else args.zoom
-        return augment(frames, flow, valid, pair[2].lower().endswith(".png"), zoom, args)
+
+        sparse = is_sparse(name, pair, valid, self.args.truth)
+        zoom = ZOOM_IN_MIX.get(name, self.args.zoom) if self.mixed else self.args.zoom
+        return augment(frames, flow, valid, sparse, zoom, self.args)
 
 
 def generate_texture(rng: np.random.Generator, h: int, w: int) -> np.ndarray:
     """Noise at every scale, as in photographs: of any colour, from nearly flat to harsh, some with edges or stripes."""
-    noise, roughness = rng.standard_normal((2, 2), np.float32), rng.uniform(0.5, 1.2)
+    noise = rng.standard_normal((2, 2), np.float32)
+    roughness = rng.uniform(0.5, 1.2)
     for octave in range(int(math.log2(max(h, w))) - rng.integers(1, 3)):
         noise = cv2.pyrUp(noise)
         noise += roughness**octave * rng.standard_normal(noise.shape, np.float32)
     noise = cv2.resize((noise - noise.mean()) / noise.std(), (w, h), interpolation=cv2.INTER_CUBIC)
-    ramp = np.add.outer(*(rng.normal(0, 0.4) * np.arange(side, dtype=np.float32) for side in (h, w)))
-    patterns = [noise, np.tanh(8 * (noise - rng.normal())), np.sin(ramp + noise)]
-    strengths = 2 ** rng.uniform(1, 5.5, 3) * (rng.random(3) < (1, 0.5, 0.25))
-    colours = np.column_stack([strengths * rng.normal(1, 0.4, (3, 3)), rng.uniform(15, 230, 3)])
-    return cv2.transform(cv2.merge(patterns), colours).clip(0, 255).astype(np.uint8)
+
+    down = rng.normal(0, 0.4) * np.arange(h, dtype=np.float32)
+    across = rng.normal(0, 0.4) * np.arange(w, dtype=np.float32)
+    stripes = np.sin(np.add.outer(down, across) + noise)
+    edges = np.tanh(8 * (noise - rng.normal()))
+
+    # Each of the three patterns tints a base colour: the noise always, edges half the time, stripes a quarter.
+    strengths = 2 ** rng.uniform(1, 5.5, 3)
+    strengths[rng.random(3) >= (1, 0.5, 0.25)] = 0
+    tints = strengths * rng.normal(1, 0.4, (3, 3))
+    colours = np.column_stack([tints, rng.uniform(15, 230, 3)])
+    return cv2.transform(cv2.merge([noise, edges, stripes]), colours).clip(0, 255).astype(np.uint8)
 
 
 class GeneratedPairs(torch.utils.data.Dataset):
     """The data of `demo` and `small`: layers of texture, each with its own affine motion, so the flow is exact."""
 
     def __init__(self, numbers: range, size: Sequence[int]) -> None:
-        self.numbers, self.size = numbers, size
+        self.numbers = numbers
+        self.size = size
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, index: int) -> Record:
-        rng, (h, w) = np.random.default_rng(self.numbers[index]), self.size
-        frames, flow = np.zeros((2, h, w, 3), np.uint8), np.zeros((h, w, 2), np.float32)
-        points, speed = np.dstack(np.meshgrid(np.arange(w), np.arange(h))).astype(np.float32), rng.uniform(1, 8)
+        rng = np.random.default_rng(self.numbers[index])
+        h, w = self.size
+        frames = np.zeros((2, h, w, 3), np.uint8)
+        flow = np.zeros((h, w, 2), np.float32)
+        points = np.dstack(np.meshgrid(np.arange(w), np.arange(h))).astype(np.float32)
+        speed = rng.uniform(1, 8)
+
         for layer in range(rng.integers(2, 5)):
+            # The first layer is the background, and each further one a polygon on top.
             texture = generate_texture(rng, h, w)
-            centre, mask = rng.uniform(0, (w, h)), np.full((h, w), layer == 0, np.uint8)
+            centre = rng.uniform(0, (w, h))
             corners = centre + rng.normal(0, 0.2 * min(h, w), (6, 2))
+            mask = np.full((h, w), layer == 0, np.uint8)
             cv2.fillConvexPoly(mask, cv2.convexHull(corners.astype(np.int32)), 1)
-            warp = rng.normal(0, 0.003 * speed, (2, 2))
-            motion = np.column_stack([warp, rng.normal(0, speed, 2) - warp @ centre])
             cv2.copyTo(texture, mask, frames[0])
+
+            # It shifts, and deforms a little about its centre.
+            warp = rng.normal(0, 0.003 * speed, (2, 2))
+            motion = np.column_stack([warp, rng.normal(0, speed, 2) - warp @ centre])  # (2, 3): a point -> its flow
             cv2.copyTo(cv2.transform(points, motion), mask, flow)
-            layer_and_mask, move = np.dstack([texture, mask]), np.eye(2, 3) + motion
-            moved = cv2.warpAffine(layer_and_mask, move, (w, h), borderMode=cv2.BORDER_REFLECT)
+
+            layer_and_mask = np.dstack([texture, mask])
+            moved = cv2.warpAffine(layer_and_mask, np.eye(2, 3) + motion, (w, h), borderMode=cv2.BORDER_REFLECT)
             cv2.copyTo(moved[..., :3], moved[..., 3], frames[1])
+
         grain = rng.integers(0, rng.integers(1, 5), frames.shape, np.uint8)
         frames += np.minimum(grain, 255 - frames)
         return {"frames": frames, "flow": flow, "valid": np.ones((h, w), bool)}
 
 
+def is_among(names: Any, sets: dict[str, Path]) -> bool:
+    """Whether there are `names`, such as "kitti" or "sintel_final", and `sets` has them all."""
+    return bool(names) and all(name.partition("_")[0] in sets for name in names)
+
+
+def training_pairs(args: Args, sets: dict[str, Path], alone: bool) -> tuple[dict[str, list[Pair]], Record]:
+    """The pairs of each source in --mix, and how often an epoch repeats them."""
+    mix = args.mix or dict.fromkeys(sets, 1)
+    if alone and "mix" not in args.typed and not is_among(mix, sets):
+        mix = dict.fromkeys(sets, 1)
+
+    sources = {}
+    repeats = {}
+    for name, times in mix.items():
+        for source, pairs in list_sources(sets, name, "train").items():
+            often = f", {times} times an epoch" if times > 1 else ""
+            log(f"data: {len(pairs)} pairs of {source} to train on{often}, such as {pairs[0][0]}")
+            check_truth(source, pairs, args)
+            sources[source] = pairs
+            repeats[source] = times
+    return sources, repeats
+
+
+def validation_names(args: Args, sets: dict[str, Path], alone: bool) -> list[str]:
+    """The sets to score: those that were typed, else in training the recipe's, else all that are there."""
+    if "validation" in args.typed:
+        return args.validation
+    if args.validation and not args.test and (not alone or is_among(args.validation, sets)):
+        return args.validation
+    return [name for name in sets if name != "things" or alone]  # 80,000 training pairs would take hours
+
+
+def scored_pairs(args: Args, sets: dict[str, Path], alone: bool) -> dict[str, list[Pair]]:
+    sources = {}
+    for name in validation_names(args, sets, alone):
+        sources |= list_sources(sets, name, "test" if args.test else "val")
+
+    if "own" in sources:
+        sources |= further_splits(sets["own"], args.test)
+    return sources
+
+
+def further_splits(root: Path, testing: bool) -> dict[str, list[Pair]]:
+    """--test also scores a test/ beside val/. Says what becomes of each folder of pairs that list_own leaves out."""
+    splits = find_splits(root)
+    for folder in subfolders(root):
+        if folder not in splits.values() and list_split(folder):
+            log(f"warning: {folder} is ignored; only the folders for train, val and test are read")
+    if splits.get("train") and list_named(root):
+        log(f"warning: the pairs in {root} itself are ignored, as there is {splits['train']}")
+
+    if "test" not in splits:
+        return {}
+    pairs = list_split(splits["test"])
+    if not has_truth(pairs):
+        log(f"data: {splits['test']} has no truth, and is ignored")
+    elif "val" in splits and testing:
+        return {"own_test": with_truth("own_test", pairs)}
+    elif "val" in splits:
+        log(f"data: {splits['test']} is left for --test")
+    return {}
+
+
 def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, Record, Record]:
     """The training set, the validation sets by name, and the description of a model for them."""
     spec = describe(args, checkpoint)
+
     if not args.data and args.recipe in ("demo", "small"):
-        if "validation" in args.typed:
-            raise UserError("--validation names sets in --data; give that too")
+        for name in sorted(args.typed & {"validation", "mix", "truth", "zoom", "flip"}):
+            raise UserError(f"--{name} does not apply to generated pairs; give --data too")
         log("data: generated pairs of layered textures, 100000 to train on and 48 others to validate")
-        train_set, val_set = (GeneratedPairs(numbers, args.crop_size) for numbers in (range(48, 100_048), range(48)))
-        return train_set, {"generated": val_set}, spec
+        train_set = GeneratedPairs(range(48, 100_048), args.crop_size)
+        return train_set, {"generated": GeneratedPairs(range(48), args.crop_size)}, spec
+
+    # A single set stands in for the recipe's own, so that any recipe fine-tunes on it.
     sets = find_sets(args.data or "datasets")
-    alone = len(sets) == 1 and (args.data or len(args.mix or ()) < 2)  # one set is used whatever the recipe's mix
-    mix = args.mix if args.mix and not alone else dict.fromkeys(sets, 1)
-    sources, repeats, val_sets = {}, {}, {}
-    if not args.test:
-        for name, times in mix.items():
-            for source, pairs in list_sources(sets, name, "train").items():
-                sources[source], repeats[source] = pairs, times
-                often = f", {times} times an epoch" if times > 1 else ""
-                log(f"data: {len(pairs)} pairs of {source} to train on{often}")
-    named = "validation" in args.typed or (args.validation and not alone and not args.test)
-    for name in args.validation if named else [name for name in sets if name != "things" or alone]:
-        for source, pairs in list_sources(sets, name, "test" if args.test else "val").items():
-            val_sets[source] = Pairs({source: pairs})
-            seen = "; this score is on training data" if pairs[0] in sources.get(source, ()) else ""
-            log(f"data: {len(pairs)} pairs of {source} to score{seen}")
+    alone = len(sets) == 1 and bool(args.data or len(args.mix or ()) < 2)
+    sources, repeats = ({}, {}) if args.test else training_pairs(args, sets, alone)
+
+    val_sets = {}
+    for source, pairs in scored_pairs(args, sets, alone).items():
+        log(f"data: {len(pairs)} pairs of {source} to score, such as {pairs[0][0]}")
+        if pairs[0] in sources.get(source, ()):
+            log(f"data: the score of {source} is on training data")
+        else:
+            check_truth(source, pairs, args)
+        val_sets[source] = Pairs({source: pairs})
     return Pairs(sources, repeats, args), val_sets, spec
 
 
 # ---------------------------------------------------------------- model
 
 MODELS: dict[str, Record] = {"raft": dict(small=False), "raft_small": dict(small=True)}
-VOLUME_BYTES = 2**30  # without gradients, a larger correlation volume is never built whole
+VOLUME_BYTES = 2**30  # without gradients, the CPU computes a larger correlation volume tile by tile
 
 
 def conv(c_in: int, c_out: int, kernel: Any = 3, stride: int = 1) -> nn.Conv2d:
+    """A convolution that keeps the size, but for its stride."""
     height, width = (kernel, kernel) if isinstance(kernel, int) else kernel
-    return nn.Conv2d(c_in, c_out, kernel, stride, (height // 2, width // 2))
+    return nn.Conv2d(c_in, c_out, kernel, stride, padding=(height // 2, width // 2))
+
+
+class InstanceNorm(nn.InstanceNorm2d):
+    def forward(self, x: Tensor) -> Tensor:
+        # One group a channel is the same sum, and faster on the CPU, where it keeps channels_last.
+        # CUDA's autocast would run it in float32, and keep every activation at twice the size.
+        if x.device.type == "cpu":
+            return F.group_norm(x, self.num_features)
+        return super().forward(x)
 
 
 def instance_norm(channels: int) -> nn.Module:
-    return nn.GroupNorm(channels, channels, affine=False)  # the same sums, but it keeps channels_last
+    return InstanceNorm(channels)
 
 
 class ResidualBlock(nn.Module):
+    """Two 3x3 convolutions, or if `small` a bottleneck of three. The names are those of RAFT's checkpoints."""
+
     def __init__(self, c_in: int, c_out: int, stride: int, norm: Callable[[int], nn.Module], small: bool) -> None:
         super().__init__()
-        thin = c_out // 4
-        shapes = [(c_in, thin, 1, 1), (thin, thin, 3, stride), (thin, c_out, 1, 1)]
-        shapes = shapes if small else [(c_in, c_out, 3, stride), (c_out, c_out, 3, 1)]
-        self.depth = len(shapes)
-        for i, shape in enumerate(shapes, 1):
-            self.add_module(f"conv{i}", conv(*shape))
-        for i, shape in enumerate(shapes, 1):
-            self.add_module(f"norm{i}", norm(shape[1]))
+        if small:
+            thin = c_out // 4
+            convs = [conv(c_in, thin, 1), conv(thin, thin, 3, stride), conv(thin, c_out, 1)]
+        else:
+            convs = [conv(c_in, c_out, 3, stride), conv(c_out, c_out, 3)]
+
+        self.depth = len(convs)
+        for i, layer in enumerate(convs, 1):
+            self.add_module(f"conv{i}", layer)
+        for i, layer in enumerate(convs, 1):
+            self.add_module(f"norm{i}", norm(layer.out_channels))
+
         shortcut = nn.Sequential()
         if stride > 1:
             shortcut.extend([conv(c_in, c_out, 1, stride), norm(c_out)])
@@ -448,7 +820,8 @@ class ResidualBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = x
         for i in range(1, self.depth + 1):
-            y = getattr(self, f"norm{i}")(getattr(self, f"conv{i}")(y)).relu_()
+            y = getattr(self, f"conv{i}")(y)
+            y = getattr(self, f"norm{i}")(y).relu_()
         return (self.downsample(x) + y).relu_()
 
 
@@ -458,11 +831,19 @@ class Encoder(nn.Sequential):
     def __init__(self, c_out: int, norm: Callable[[int], nn.Module], small: bool) -> None:
         super().__init__()
         widths = (32, 32, 64, 96) if small else (64, 64, 96, 128)
-        self.conv1, self.norm1, self.relu = conv(3, widths[0], 7, 2), norm(widths[0]), nn.ReLU(inplace=True)
-        for i, (before, width) in enumerate(itertools.pairwise(widths), 1):
-            blocks = ResidualBlock(before, width, min(i, 2), norm, small), ResidualBlock(width, width, 1, norm, small)
-            self.add_module(f"layer{i}", nn.Sequential(*blocks))
-        self.conv2 = conv(widths[-1], c_out, 1)
+
+        def layer(i: int, stride: int) -> nn.Module:
+            first = ResidualBlock(widths[i - 1], widths[i], stride, norm, small)
+            return nn.Sequential(first, ResidualBlock(widths[i], widths[i], 1, norm, small))
+
+        self.conv1 = conv(3, widths[0], 7, stride=2)
+        self.norm1 = norm(widths[0])
+        self.relu = nn.ReLU(inplace=True)
+        self.layer1 = layer(1, stride=1)
+        self.layer2 = layer(2, stride=2)
+        self.layer3 = layer(3, stride=2)
+        self.conv2 = conv(widths[3], c_out, 1)
+
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
@@ -470,31 +851,51 @@ class Encoder(nn.Sequential):
 
 def pixel_grid(like: Tensor) -> Tensor:
     """(H, W, 2): each pixel's own (x, y)."""
-    xs, ys = (torch.arange(side, device=like.device, dtype=torch.float32) for side in like.shape[:-3:-1])
+    xs = torch.arange(like.shape[-1], device=like.device, dtype=torch.float32)
+    ys = torch.arange(like.shape[-2], device=like.device, dtype=torch.float32)
     return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)
 
 
 def correlate(first: Tensor, second: Tensor) -> Tensor:
     """All pairs of features: (N, C, h, w) and (N, C, H, W) -> (N h w, 1, H, W)"""
-    volume = (first.flatten(2).transpose(1, 2) / math.sqrt(first.shape[1])) @ second.flatten(2)
+    queries = first.flatten(2).transpose(1, 2) / math.sqrt(first.shape[1])  # (N, h w, C)
+    with torch.autocast(first.device.type, enabled=False):
+        volume = queries @ second.flatten(2)
     return volume.reshape(-1, 1, *second.shape[2:])
 
 
 def sample(volume: Tensor, points: Tensor) -> Tensor:
     """Bilinear, zero outside: (P, 1, H, W) at (P, S, 2) pixel positions -> (P, S)"""
+    height, width = volume.shape[2:]
     x, y = points.unbind(-1)
-    grid = torch.stack([(2 * x + 1) / volume.shape[3] - 1, (2 * y + 1) / volume.shape[2] - 1], -1)
-    return F.grid_sample(volume, grid[:, None], align_corners=False).flatten(1)
+    grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], -1)  # the edges are at -1 and 1
+    with torch.autocast(volume.device.type, enabled=False):
+        return F.grid_sample(volume, grid[:, None], align_corners=False).flatten(1)
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that new tensors can have on an accelerator, with what torch's allocator holds in reserve."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    backend = torch.get_device_module(device.type)
+    free, _ = backend.mem_get_info(device)
+    return free + backend.memory_reserved(device) - backend.memory_allocated(device)
 
 
 class Correlation:
     """How well each pixel of frame 1 matches a window of frame 2, at several scales. Always float32."""
 
     def __init__(self, first: Tensor, second: Tensor, levels: int, radius: int, tiled: bool) -> None:
+        self.first = first
+        self.radius = radius
+        self.tiled = tiled
+
         steps = torch.arange(-radius, radius + 1, device=first.device, dtype=torch.float32)
         self.window = torch.stack(torch.meshgrid(steps, steps, indexing="ij"), -1).view(-1, 2)  # x is the slow index
-        self.first, self.radius, self.tiled, self.levels = first, radius, tiled, [second]
-        for _ in range(levels - 1):  # pooling the features equals pooling the volume, at a fraction of the cost
+
+        # Pooling the features equals pooling the volume, at a fraction of the cost. A level without pixels is zero.
+        self.levels = [second]
+        for _ in range(levels - 1):
             last = self.levels[-1]
             self.levels.append(F.avg_pool2d(last, 2) if min(last.shape[2:]) > 1 else torch.zeros_like(last))
         self.volumes = [] if tiled else [correlate(first, level) for level in self.levels]
@@ -507,36 +908,53 @@ class Correlation:
             if self.tiled:
                 found.append(self.look_up_by_tiles(level, centres))
             else:
-                points = centres.reshape(-1, 1, 2) + self.window
+                points = centres.reshape(-1, 1, 2) + self.window  # (N h w, window, 2)
                 found.append(sample(self.volumes[i], points).view(*targets.shape[:3], -1))
         return torch.cat(found, 3).permute(0, 3, 1, 2)
 
     def look_up_by_tiles(self, level: Tensor, centres: Tensor, tile: int = 24) -> Tensor:
         """The same numbers in little memory: each tile is correlated with just the box that its windows cover."""
-        found = centres.new_zeros(*centres.shape[:3], len(self.window))
-        for top, left in itertools.product(range(0, centres.shape[1], tile), range(0, centres.shape[2], tile)):
-            rows, columns = slice(top, top + tile), slice(left, left + tile)
+        n, height, width, _ = centres.shape
+        found = centres.new_zeros(n, height, width, len(self.window))
+
+        for top, left in itertools.product(range(0, height, tile), range(0, width, tile)):
+            rows = slice(top, top + tile)
+            columns = slice(left, left + tile)
             points = centres[:, rows, columns].reshape(-1, 1, 2)
+
             low = (points.amin((0, 1)).floor() - self.radius).clamp(min=0)
-            (x0, y0), (x1, y1) = low.int().tolist(), (points.amax((0, 1)) + self.radius + 2).clamp(min=0).int().tolist()
-            if (box := level[:, :, y0:y1, x0:x1]).numel():
-                values = sample(correlate(self.first[:, :, rows, columns], box), points - low + self.window)
+            high = (points.amax((0, 1)) + self.radius + 2).clamp(min=0)
+            x0, y0, x1, y1 = torch.cat([low, high]).int().tolist()  # this waits for the device
+            box = level[:, :, y0:y1, x0:x1]
+
+            if box.numel():
+                volume = correlate(self.first[:, :, rows, columns], box)
+                values = sample(volume, points - low + self.window)
                 found[:, rows, columns] = values.view_as(found[:, rows, columns])
         return found
 
 
 class MotionEncoder(nn.Module):
+    """The flow so far and the matches around it -> (N, c_out + 2, h, w), of which the last two are that flow."""
+
     def __init__(self, c_in: int, c_out: int, small: bool, thin: int) -> None:
         super().__init__()
-        c1, c2, f1, f2 = (width // thin for width in ((96, 96, 64, 32) if small else (256, 192, 128, 64)))
-        self.convc1, self.convc2 = conv(c_in, c1, 1), None if small else conv(c1, c2)
-        self.convf1, self.convf2 = conv(2, f1, 7), conv(f1, f2)
+        widths = (96, 96, 64, 32) if small else (256, 192, 128, 64)
+        c1, c2, f1, f2 = (width // thin for width in widths)
+        self.convc1 = conv(c_in, c1, 1)
+        self.convc2 = None if small else conv(c1, c2)
+        self.convf1 = conv(2, f1, 7)
+        self.convf2 = conv(f1, f2)
         self.conv = conv(c2 + f2, c_out)
 
     def forward(self, flow: Tensor, matches: Tensor) -> Tensor:
         matches = self.convc1(matches).relu_()
-        matches = self.convc2(matches).relu_() if self.convc2 else matches
-        moves = self.convf2(self.convf1(flow).relu_()).relu_()
+        if self.convc2:
+            matches = self.convc2(matches).relu_()
+
+        moves = self.convf1(flow).relu_()
+        moves = self.convf2(moves).relu_()
+
         motion = self.conv(torch.cat([matches, moves], 1)).relu_()
         return torch.cat([motion, flow.to(motion.dtype)], 1)
 
@@ -546,28 +964,38 @@ class GRU(nn.Module):
 
     def __init__(self, hidden: int, c_in: int, small: bool) -> None:
         super().__init__()
-        self.hidden, self.kernels = hidden, {"": 3} if small else {"1": (1, 5), "2": (5, 1)}
-        for (suffix, kernel), gate in itertools.product(self.kernels.items(), "zrq"):
-            self.add_module(f"conv{gate}{suffix}", conv(c_in, hidden, kernel))
+        self.hidden = hidden
+        self.kernels = {"": 3} if small else {"1": (1, 5), "2": (5, 1)}
+        for suffix, kernel in self.kernels.items():
+            for gate in "zrq":
+                self.add_module(f"conv{gate}{suffix}", conv(c_in, hidden, kernel))
 
     def prepare(self, context: Tensor) -> list[Any]:
-        """The context is the same in every iteration, so its share of each convolution is computed once, here."""
+        """The context is the same in every iteration, so its share of each convolution is computed once, here.
+
+        Gives (the weight for hidden and motion, the padding, that share): for z with r, then for q, for each kernel.
+        """
         terms = []
-        for suffix, gates in itertools.product(self.kernels, ("zr", "q")):  # z and r read the same input
-            convs = [getattr(self, f"conv{gate}{suffix}") for gate in gates]
-            weight, bias = torch.cat([c.weight for c in convs]), torch.cat([c.bias for c in convs])
-            padding = convs[0].padding
-            before, own, after = weight.tensor_split([self.hidden, self.hidden + context.shape[1]], 1)
-            terms.append((torch.cat([before, after], 1), padding, F.conv2d(context, own, bias, padding=padding)))
+        for suffix in self.kernels:
+            for gates in ("zr", "q"):  # z and r read the same input, so they are one convolution
+                convs = [getattr(self, f"conv{gate}{suffix}") for gate in gates]
+                weight = torch.cat([layer.weight for layer in convs])
+                bias = torch.cat([layer.bias for layer in convs])
+                padding = convs[0].padding
+
+                of_hidden, of_context, of_motion = weight.tensor_split([self.hidden, self.hidden + context.shape[1]], 1)
+                others = torch.cat([of_hidden, of_motion], 1)
+                terms.append((others, padding, F.conv2d(context, of_context, bias, padding=padding)))
         return terms
 
     def forward(self, hidden: Tensor, motion: Tensor, terms: list[Any]) -> Tensor:
         def gate(state: Tensor, weight: Tensor, padding: Any, share: Tensor) -> Tensor:
             return F.conv2d(torch.cat([state, motion], 1), weight, padding=padding).add_(share)
 
-        for zr, q in zip(terms[::2], terms[1::2], strict=True):
-            z, r = gate(hidden, *zr).sigmoid_().chunk(2, 1)
-            hidden = torch.lerp(hidden, gate(r * hidden, *q).tanh_(), z)
+        for zr_term, q_term in zip(terms[::2], terms[1::2], strict=True):
+            z, r = gate(hidden, *zr_term).sigmoid_().chunk(2, 1)
+            q = gate(r * hidden, *q_term).tanh_()
+            hidden = torch.lerp(hidden, q, z)  # (1 - z) hidden + z q
         return hidden
 
 
@@ -579,13 +1007,22 @@ class RAFT(nn.Module):
     Those are zero where nothing moves and where the picture is flat, which RAFT takes thousands of steps to learn.
     """
 
+    head_names = r"update_block\."  # the tensors that are reinitialised where a starting checkpoint's do not fit
+
     def __init__(self, small: bool = False, levels: int = 4, thin: int = 1, relative: bool = False) -> None:
         super().__init__()
         widths = (96, 64, 80, 128) if small else (128, 128, 126, 256)
         self.hidden, context, motion, head = (width // thin for width in widths)
-        self.small, self.levels, self.relative, self.radius = small, levels, relative, 3 if small else 4
+        self.small = small
+        self.levels = levels
+        self.relative = relative
+        self.radius = 3 if small else 4
+        self.always_tile = False  # --alternate_corr
+
+        # fnet gives the features to match; cnet, from frame 1 alone, the GRU's first state and its context.
         self.fnet = Encoder(128 if small else 256, instance_norm, small)
         self.cnet = Encoder(self.hidden + context, nn.Identity if small else nn.BatchNorm2d, small)
+
         self.update_block: Any = nn.ModuleDict()
         self.update_block.encoder = MotionEncoder(levels * (2 * self.radius + 1) ** 2, motion, small, thin)
         self.update_block.gru = GRU(self.hidden, self.hidden + context + motion + 2, small)
@@ -593,15 +1030,35 @@ class RAFT(nn.Module):
         if not small:
             self.update_block.mask = nn.Sequential(conv(self.hidden, head), nn.ReLU(), conv(head, 9 * 64, 1))
 
+    def needs_tiles(self, frame: Tensor) -> bool:
+        """Whether the device lacks the memory for the whole correlation volume. Training always builds it."""
+        if torch.is_grad_enabled():
+            return False
+        if self.always_tile:
+            return True
+
+        n, _, height, width = frame.shape
+        volume_bytes = 4 * n * (height * width // 64) ** 2
+        if volume_bytes <= VOLUME_BYTES:
+            return False
+        if frame.device.type == "cpu":
+            return True
+        volumes = 2 if self.relative else 1
+        return 1.75 * volumes * volume_bytes > free_memory(frame.device)  # with coarser levels and activations
+
     def upsample(self, flow: Tensor, hidden: Tensor) -> Tensor:
+        """(N, 2, h, w) -> (N, 2, 8h, 8w)"""
         n, _, h, w = flow.shape
         if self.small:
             return F.interpolate(8 * flow.contiguous(), (8 * h, 8 * w), mode="bilinear", align_corners=True)
-        # each fine pixel is a learnt convex mix of its nine coarse neighbours
-        mix = (0.25 * self.update_block.mask(hidden).float()).permute(0, 2, 3, 1).reshape(-1, 9, 64).softmax(1)
-        near = F.unfold(8 * flow, 3, padding=1).transpose(1, 2).contiguous().view(-1, 2, 9)
+
+        # Each of a cell's 64 pixels is a learnt convex mix of the flow of the nine cells around it.
+        logits = 0.25 * self.update_block.mask(hidden).float()
+        mix = logits.permute(0, 2, 3, 1).reshape(-1, 9, 64).softmax(1)  # (N h w, 9, 64)
+        near = F.unfold(8 * flow, 3, padding=1).transpose(1, 2).contiguous().view(-1, 2, 9)  # (N h w, 2, 9)
         with torch.autocast(flow.device.type, enabled=False):
-            return (near @ mix).view(n, h, w, 2, 8, 8).permute(0, 3, 1, 4, 2, 5).reshape(n, 2, 8 * h, 8 * w)
+            fine = (near @ mix).view(n, h, w, 2, 8, 8)
+        return fine.permute(0, 3, 1, 4, 2, 5).reshape(n, 2, 8 * h, 8 * w)
 
     def forward(
         self, frame1: Tensor, frame2: Tensor, iters: int = 12, start: Tensor | None = None, last_only: bool = False
@@ -609,62 +1066,112 @@ class RAFT(nn.Module):
         """Gives "flows", a list of (N, 2, H, W), one an iteration; "coarse", the last on the 1/8 grid, which can be
         another call's `start`; and both frames' "features". `last_only` upsamples just the last flow."""
         n, _, height, width = frame1.shape
-        down, across = (max(-side % 8, 16 - side) for side in (height, width))
-        frames = torch.cat([frame1, frame2]) / 127.5 - 1
-        if down or across:
-            frames = F.pad(frames, (across // 2, across - across // 2, down // 2, down - down // 2), "replicate")
-        tiled = not torch.is_grad_enabled() and 4 * n * (height * width // 64) ** 2 > VOLUME_BYTES
-        features = torch.cat([self.fnet(part) for part in frames.chunk(2 if tiled else 1)]).float()
+        tiled = self.needs_tiles(frame1)
+        frames, top, left = pad_frames(torch.cat([frame1, frame2]) / 127.5 - 1)
+
+        parts = frames.chunk(2 if tiled else 1)  # where memory is short, one frame at a time
+        features = torch.cat([self.fnet(part) for part in parts]).float()  # (2N, C, h, w), on the 1/8 grid
         if self.relative:
             features = F.normalize(features) * features.shape[1] ** 0.5
+
+        block = self.update_block
         context = self.cnet(frames[:n])
-        block, hidden = self.update_block, context[:, : self.hidden].tanh()
-        terms, grid = block.gru.prepare(context[:, self.hidden :].relu()), pixel_grid(hidden)
-        with torch.autocast(frames.device.type, enabled=False):
-            correlation = Correlation(features[:n], features[n:], self.levels, self.radius, tiled)
-            itself = self.relative and Correlation(features[:n], features[:n], self.levels, self.radius, tiled)
-            at_rest = itself(grid.expand(n, -1, -1, -1)) if itself else None
-        flow, flows = torch.zeros_like(features[:n, :2]) if start is None else start, []
+        hidden = context[:, : self.hidden].tanh()
+        terms = block.gru.prepare(context[:, self.hidden :].relu())
+
+        grid = pixel_grid(hidden)
+        correlation = Correlation(features[:n], features[n:], self.levels, self.radius, tiled)
+        if self.relative:
+            itself = Correlation(features[:n], features[:n], self.levels, self.radius, tiled)
+            at_rest = itself(grid.expand(n, -1, -1, -1))
+
+        flow = torch.zeros_like(features[:n, :2]) if start is None else start
+        flows = []
         for iteration in range(1, iters + 1):
+            # Look at the matches around where the flow points, and correct it.
             flow = flow.detach()
-            with torch.autocast(frames.device.type, enabled=False):
-                matches = correlation(grid + flow.permute(0, 2, 3, 1))
-            matches = matches if at_rest is None else matches - at_rest
+            matches = correlation(grid + flow.permute(0, 2, 3, 1))
+            if self.relative:
+                matches = matches - at_rest
             hidden = block.gru(hidden, block.encoder(flow, matches), terms)
             flow = flow + block.flow_head.conv2(block.flow_head.conv1(hidden).relu_())
+
             if iteration == iters or not last_only:
-                flows.append(self.upsample(flow, hidden).narrow(2, down // 2, height).narrow(3, across // 2, width))
+                flows.append(self.upsample(flow, hidden).narrow(2, top, height).narrow(3, left, width))
         return {"flows": flows, "coarse": flow, "features": features}
 
 
+def pad_frames(frames: Tensor) -> tuple[Tensor, int, int]:
+    """Repeat the edges until the sides are multiples of 8, and 16 at least. Also gives the top and left margins."""
+    down, across = (max(-side % 8, 16 - side) for side in frames.shape[2:])
+    top = down // 2
+    left = across // 2
+    if down or across:
+        frames = F.pad(frames, (left, across - left, top, down - top), "replicate")
+    return frames, top, left
+
+
 def read_architecture(checkpoint: Record) -> Record:
-    state, source = checkpoint["state_dict"], checkpoint["source"]
+    """The model's keyword arguments. A model from a file of its own has its "name" among them."""
     if "spec" in checkpoint:
         return checkpoint["spec"]["model"]
-    tops = {name.split(".")[0] for name in state}
-    for key, name in {"init_conv": "SEA-RAFT", "enet": "DCEIFlow, an event-camera model"}.items():
-        if key in tops:
+
+    state = checkpoint["state_dict"]
+    source = checkpoint["source"]
+    parts = {name.split(".")[0] for name in state}
+    for part, name in {"init_conv": "SEA-RAFT", "enet": "DCEIFlow, an event-camera model"}.items():
+        if part in parts:
             raise UserError(f"{source} is {name}, which is not supported; use a RAFT or RAFT-small checkpoint")
-    if "feature_encoder" in tops:
+    if "feature_encoder" in parts:
         raise UserError(f"{source} has torchvision's names; convert it with tools/convert_torchvision_raft.py")
     if "fnet.conv1.weight" not in state:
-        raise UserError(f"{source} is not a RAFT checkpoint; check --checkpoint")
+        raise UserError(f"{source} is not a RAFT checkpoint; check --checkpoint, or give its model's file in --model")
     return {"small": len(state["fnet.conv1.weight"]) == 32}
 
 
+def is_own_model(args: Args) -> bool:
+    return bool(args.model_file) or args.model not in (None, *MODELS)
+
+
 def describe(args: Args, checkpoint: Record | None) -> Record:
-    """The model's arguments: from the checkpoint, else from the flags."""
-    options = MODELS[args.model or "raft"] | args.network
-    if checkpoint:
-        options = read_architecture(checkpoint) | (MODELS[args.model] if "model" in args.typed else {})
-        args.model = "raft_small" if options["small"] else "raft"
+    """The model's arguments: from the checkpoint, else from the flags. What was typed overrules a checkpoint."""
+    chosen = {"name": args.model} if is_own_model(args) else MODELS[args.model or "raft"]
+    if not checkpoint or (is_own_model(args) and "spec" not in checkpoint):
+        return {"model": chosen | args.network}
+
+    options = read_architecture(checkpoint)
+    if "model" in args.typed:
+        same_kind = ("name" in options) == ("name" in chosen)
+        options = options | chosen if same_kind else chosen
+    if "network" in args.typed:
+        options = options | args.network
     return {"model": options}
 
 
-def load_model(source: str) -> RAFT:
-    """A checkpoint of ours or of RAFT's, in eval mode."""
-    checkpoint = common.read_checkpoint(source)
-    common.load_weights(model := RAFT(**read_architecture(checkpoint)), checkpoint)
+def build_model(options: Record, model_file: Any = None) -> Any:
+    keywords = dict(options)
+    if name := keywords.pop("name", None):
+        return common.import_model("flow", name, model_file).build(**keywords)
+
+    allowed = {"small": (False, True), "levels": range(1, 9), "thin": range(1, 33), "relative": (False, True)}
+    for key, value in keywords.items():
+        if not isinstance(value, int) or value not in allowed.get(key, ()):
+            raise UserError(f"--network: RAFT takes levels (1 to 8), thin (1 to 32) and relative, not {key} = {value}")
+    return RAFT(**keywords)
+
+
+def set_tiling(model: nn.Module, args: Args) -> None:
+    if isinstance(model, RAFT):
+        model.always_tile = args.alternate_corr
+    elif args.alternate_corr:
+        raise UserError("--alternate_corr is an option of RAFT, not of this model; leave it out")
+
+
+def load_model(source: str | Path | Record, model_file: Any = None) -> Any:
+    """A checkpoint of ours or of RAFT's, in eval mode. A model of your own needs its `model_file` again."""
+    checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
+    model = build_model(read_architecture(checkpoint), model_file)
+    common.load_weights(model, checkpoint)
     return model.eval()
 
 
@@ -680,65 +1187,101 @@ def l1_loss(output: Record, truth: Tensor, mask: Tensor, gamma: float) -> Tensor
 def matching_loss(output: Record, truth: Tensor, mask: Tensor, gamma: float) -> Tensor:
     """Cross-entropy of the correlation at the true match. It teaches the features directly, which spares a new model
     its first thousand steps at zero flow's score."""
-    first, second = output["features"].chunk(2)
+    if "features" not in output:
+        raise UserError('--loss matching needs a model that gives "features"; use --loss l1')
+    first, second = output["features"].float().chunk(2)
+
     size = first.shape[2:]
-    targets = pixel_grid(first) + F.interpolate(truth, size, mode="bilinear").permute(0, 2, 3, 1) / 8
+    targets = pixel_grid(first) + F.interpolate(truth, size, mode="bilinear").permute(0, 2, 3, 1) / 8  # (N, h, w, 2)
+    known = F.interpolate(mask, size, mode="bilinear").flatten() > 0.99
+
     volume = correlate(first, second)
-    likelihood = sample(volume.flatten(1).log_softmax(1).view_as(volume), targets.reshape(-1, 1, 2))
-    return -(likelihood.flatten() * (F.interpolate(mask, size, mode="bilinear").flatten() > 0.99)).mean()
+    log_probabilities = volume.flatten(1).log_softmax(1).view_as(volume)
+    at_match = sample(log_probabilities, targets.reshape(-1, 1, 2)).flatten()
+    return -(at_match * known).mean()
 
 
 LOSSES = {"l1": l1_loss, "matching": matching_loss}
 
 
 def compute_loss(output: Record, batch: Record, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    truth = batch["flow"].permute(0, 3, 1, 2).contiguous()
-    mask = (batch["valid"] & (truth.square().sum(1) < 400**2))[:, None].float()
+    """The weighted sum of --loss; and to log, each term and the last flow's end-point error."""
+    truth = batch["flow"].permute(0, 3, 1, 2).contiguous()  # (N, 2, H, W)
+    in_reach = truth.square().sum(1) < MAX_FLOW**2
+    mask = (batch["valid"] & in_reach)[:, None].float()  # (N, 1, H, W)
+
     terms = {name: LOSSES[name](output, truth, mask, args.gamma) for name in args.loss}
     weighted = [weight * term for weight, term in zip(args.loss_weights, terms.values(), strict=True)]
+
     errors = (output["flows"][-1].detach() - truth).square().sum(1, keepdim=True).sqrt()
-    return torch.stack(weighted).sum(), terms | {"epe": (errors * mask).sum() / mask.sum().clamp(min=1)}
+    terms["epe"] = (errors * mask).sum() / mask.sum().clamp(min=1)
+    return torch.stack(weighted).sum(), terms
 
 
 def schedule(run: common.Run, step: int) -> tuple[float, float | None]:
     """--schedule, which RAFT's stages lay out for `spare_steps` more than they run."""
-    args, drops = run.args, [epoch * run.epoch_steps for epoch in run.args.lr_step]
+    args = run.args
+    drops = [epoch * run.epoch_steps for epoch in args.lr_step]
     return common.lr_schedule(args.schedule, step, run.total_steps + args.spare_steps, args.warmup, drops)
 
 
 def count_errors(flow: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> np.ndarray:
     """One pair's sums: valid pixels, EPE, zero flow's EPE, outliers, and errors under 1, 3 and 5 px."""
-    error, length = (np.hypot(*vectors[valid].T.astype(np.float64)) for vectors in (flow - truth, truth))
-    outliers = (error > 3) & (error > 0.05 * length)
-    return np.array([len(error), error.sum(), length.sum(), outliers.sum(), *((error < px).sum() for px in (1, 3, 5))])
+    error = np.hypot(*(flow - truth)[valid].T.astype(np.float64))
+    length = np.hypot(*truth[valid].T.astype(np.float64))
+    outliers = (error > 3) & (error > 0.05 * length)  # KITTI's definition
+    close = [(error < pixels).sum() for pixels in (1, 3, 5)]
+    return np.array([len(error), error.sum(), length.sum(), outliers.sum(), *close])
 
 
 def flow_metrics(counts: np.ndarray) -> Record:
-    """EPE is a mean over pairs; the shares are of all valid pixels together."""
-    rows = counts[counts[:, 0] > 0]
-    values = [*(rows[:, 1:3] / rows[:, :1]).mean(0), *100 * rows[:, 3:].sum(0) / rows[:, 0].sum()] if len(rows) else []
+    """From a row of count_errors a pair. EPE is a mean over pairs; the shares are of all valid pixels together."""
     names = ("epe", "zero_epe", "fl_all", "px1", "px3", "px5")
-    return {"samples": len(counts)} | dict(itertools.zip_longest(names, map(float, values)))
+    scored = counts[counts[:, 0] > 0]
+    if not len(scored):
+        return {"samples": len(counts)} | dict.fromkeys(names)
+
+    pixels = scored[:, :1]
+    means = (scored[:, 1:3] / pixels).mean(0)
+    shares = 100 * scored[:, 3:].sum(0) / pixels.sum()
+    return {"samples": len(counts)} | dict(zip(names, [*means.tolist(), *shares.tolist()], strict=True))
+
+
+def preview_row(name: str, frame: Tensor, flow: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> list[Any]:
+    """Frame 1, the truth and the prediction, both on the truth's colour scale."""
+    scale = np.hypot(*truth[valid].T).max(initial=0)
+    pixels, error, *_ = count_errors(flow, truth, valid)
+    return [
+        (frame.flip(2).cpu().numpy(), name),
+        (colour_flow(truth, scale) * valid[..., None], "truth"),
+        (colour_flow(flow, scale), f"predicted, EPE {error / max(1, pixels):.2f}"),
+    ]
 
 
 def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, Record]:
-    results, tiles = {}, list[Any]()
+    """The metrics of each set. Also writes preview.png."""
+    results = {}
+    tiles: list[Any] = []
+    shown = max(1, 4 // len(val_sets))
+
     for name, dataset in val_sets.items():
-        counts, pictures = {}, {}
+        counts = {}
+        rows = {}
         for batch in run.eval_batches(dataset):
             flows = infer(run, model, batch["frames"], name)
-            for i, (index, flow) in enumerate(zip(batch["index"], flows, strict=True)):
-                truth, valid = batch["flow"][i].cpu().numpy(), batch["valid"][i].cpu().numpy()
-                counts[index] = count_errors(flow, truth, valid)
-                if index < max(1, 4 // len(val_sets)):
-                    scale, epe = np.hypot(*truth.T).max(), counts[index][1] / max(1, counts[index][0])
-                    pictures[index] = [
-                        (batch["frames"][i, 0].flip(2).cpu().numpy(), name),
-                        (colour_flow(truth, scale) * valid[..., None], "truth"),
-                        (colour_flow(flow, scale), f"predicted, EPE {epe:.2f}"),
-                    ]
-        results[name] = flow_metrics(np.stack(run.gather(counts)))
-        tiles += itertools.chain(*run.gather(pictures))
+            truths = batch["flow"].cpu().numpy()
+            valid = batch["valid"].cpu().numpy()
+            for i, index in enumerate(batch["index"]):
+                counts[index] = count_errors(flows[i], truths[i], valid[i])
+                if index < shown:
+                    rows[index] = preview_row(name, batch["frames"][i, 0], flows[i], truths[i], valid[i])
+
+        table = np.stack(run.gather(counts))
+        if unscored := np.count_nonzero(table[:, 0] == 0):
+            log(f"warning: {unscored} of the {len(table)} pairs of {name} have no valid truth, and are not scored")
+        results[name] = flow_metrics(table)
+        tiles += itertools.chain(*run.gather(rows))
+
     run.preview(tiles, columns=3)
     return results
 
@@ -747,7 +1290,8 @@ def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, R
 
 
 def iterations(args: Args, benchmark: str) -> int:
-    if "iters" in args.typed and (args.test or args.predict):
+    """How many refinements to score with: unless a flag or the recipe says, as many as RAFT uses on that benchmark."""
+    if "iters" in args.typed and "eval_iters" not in args.typed and (args.test or args.predict):
         return args.iters
     return args.eval_iters or (24 if benchmark.startswith(("chairs", "kitti")) else 32)
 
@@ -755,90 +1299,278 @@ def iterations(args: Args, benchmark: str) -> int:
 @torch.no_grad()
 def infer(run: common.Run, model: nn.Module, frames: Tensor, benchmark: str = "") -> np.ndarray:
     """(N, 2, H, W, 3) uint8 -> (N, H, W, 2), with the benchmark's own iterations and padding."""
-    height, images = frames.shape[2], [run.images(frame) for frame in frames.unbind(1)]
+    height = frames.shape[2]
+    images = [run.images(frame) for frame in frames.unbind(1)]
     if benchmark.startswith("kitti"):  # all at the bottom; the model itself pads both sides
         images = [F.pad(image, (0, 0, 0, -height % 8), "replicate") for image in images]
+
     with run.autocast():
-        flow = model(*images, iters=iterations(run.args, benchmark), last_only=True)["flows"][-1]
-    return flow[:, :, :height].permute(0, 2, 3, 1).cpu().numpy()
+        output = model(*images, iters=iterations(run.args, benchmark), last_only=True)
+    return output["flows"][-1][:, :, :height].permute(0, 2, 3, 1).float().cpu().numpy()
+
+
+class Predictor:
+    """predict = Predictor("best.pth"); predict(picture1, picture2) is float32 (H, W, 2): right and down, in pixels.
+
+    A picture is a path or a BGR uint8 array. `iters` is by default that of the checkpoint's recipe, else 32.
+    """
+
+    def __init__(self, source: Any, device: Any = "auto", iters: int | None = None, model_file: Any = None) -> None:
+        checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
+        self.device = common.choose_device(device)
+        self.model = load_model(checkpoint, model_file).to(self.device, memory_format=torch.channels_last)
+        self.iters = iters or checkpoint.get("settings", {}).get("eval_iters") or 32
+        self.autocast: Callable[[], Any] = contextlib.nullcontext
+
+    def __call__(self, picture1: Any, picture2: Any) -> np.ndarray:
+        return self.batch([(picture1, picture2)])[0]
+
+    @torch.no_grad()
+    def batch(self, pairs: Sequence[tuple[Any, Any]]) -> list[np.ndarray]:
+        """A flow for each pair of pictures. Neighbouring pairs of one size go through the model together."""
+        stacks = []
+        for pair in pairs:
+            first, second = map(common.as_picture, pair)
+            if first.shape != second.shape:
+                raise UserError(f"a pair is {first.shape[:2]} and {second.shape[:2]}; give frames of one size")
+            stacks.append(np.stack([first, second]))
+
+        flows: list[np.ndarray] = []
+        for _, alike in itertools.groupby(stacks, np.shape):
+            frames = torch.from_numpy(np.stack(list(alike))).flip(4)  # (N, 2, H, W, 3), RGB
+            images = [common.to_images(frame, self.device) for frame in frames.unbind(1)]
+            with common.full_float32(self.device), self.autocast():
+                output = self.model(*images, iters=self.iters, last_only=True)
+            flows.extend(output["flows"][-1].permute(0, 2, 3, 1).float().contiguous().cpu().numpy())
+        return flows
 
 
 def colour_flow(flow: np.ndarray, scale: float) -> np.ndarray:
     """The Middlebury wheel in BGR: hue is direction, and saturation is length as a share of `scale`."""
+    scale = max(scale, 1)  # or the noise in a still scene would be drawn at full strength
+
+    # 55 colours, in six ramps: red, yellow, green, cyan, blue, magenta, red.
     corners = np.array([(0, 0, 1), (0, 1, 1), (0, 1, 0), (1, 1, 0), (1, 0, 0), (1, 0, 1), (0, 0, 1)])
-    ramps = zip(itertools.pairwise(corners), (15, 6, 4, 11, 13, 6), strict=True)
-    wheel = np.array([a + (b - a) * (255 * k // steps) / 255 for (a, b), steps in ramps for k in range(steps)])
+    wheel = []
+    for (start, end), steps in zip(itertools.pairwise(corners), (15, 6, 4, 11, 13, 6), strict=True):
+        wheel += [start + (end - start) * (255 * k // steps) / 255 for k in range(steps)]
+
     u, v = flow[..., 0], flow[..., 1]
-    position, length = 27 * (np.arctan2(-v, -u) / np.pi + 1), np.hypot(u, v)[..., None] / (scale + 1e-5)
-    colour = np.dstack([np.interp(position, np.arange(55), channel) for channel in wheel.T])
+    position = 27 * (np.arctan2(-v, -u) / np.pi + 1)  # 0 to 54
+    colour = np.dstack([np.interp(position, np.arange(55), channel) for channel in np.transpose(wheel)])
+
+    # From white at rest to the full colour at `scale`; what is longer still is darker.
+    length = np.hypot(u, v)[..., None] / (scale + 1e-5)
     return (255 * np.where(length <= 1, 1 - length * (1 - colour), 0.75 * colour)).astype(np.uint8)
 
 
+def longest_vector(flow: np.ndarray) -> float:
+    return float(np.hypot(flow[..., 0], flow[..., 1]).max())
+
+
+def same_sequence(earlier: str, later: str) -> bool:
+    """Whether two neighbouring pictures of a folder are, by their names, frames of one scene."""
+    names = [os.path.splitext(name)[0] for name in (earlier, later)]
+    if any(re.search(r"(_flow|_valid|\d-(flow|mb|occ|oids)_\d+)$", name) for name in names):
+        return False  # truth that lies among the frames
+
+    one, other = (re.fullmatch(r"(.*[^\d.])(\d+)", name) for name in names)  # what is counted, and the count
+    if not one or not other or one[1] == other[1]:
+        return True
+    if one[1].endswith(("_img", "-img_")):
+        return False  # NAME_img, before another NAME
+    return int(other[2]) >= int(one[2])  # the count starts again from 000045_11 to 000046_10, or a_99 to b_01
+
+
+def pair_frames(out: Any, inputs: Sequence[str]) -> Iterator[tuple[Any, Any]]:
+    """The pairs of --predict that this process has yet to do: each frame with the next of its video or sequence."""
+    pairs = 0
+    breaks = []
+    for first, second in itertools.pairwise(out.frames(every=True)):
+        if second.index != first.index + 1:
+            continue  # an unreadable frame lies between them
+        named_as_a_pair = list(inputs) == [first.name, second.name]
+        if not named_as_a_pair and (first.source != second.source or not same_sequence(first.name, second.name)):
+            breaks.append(f"{first.name} and {second.name}")
+            continue
+
+        pairs += 1
+        if first.image.shape != second.image.shape:
+            sizes = f"{second.name} is {second.image.shape[:2]}, but {first.name} is {first.image.shape[:2]}"
+            out.skip(UserError(f"{sizes}; give frames of one size"))
+        elif out.wants(first.index):
+            yield first, second
+
+    if breaks:
+        log(f"{len(breaks)} neighbours are not frames of one video or sequence, and have no flow, such as {breaks[0]}")
+    if not pairs:
+        raise UserError("--predict needs two frames or more of one sequence: two pictures, a folder or a video")
+
+
+def recolour_on_one_scale(run: common.Run, folder: Path) -> None:
+    run.gather({})  # waits until every process has written its flows
+    mine = sorted(folder.glob("*.flo"))[run.rank :: run.world]
+    longest = max((longest_vector(read_floats(path)) for path in mine), default=0)
+    longest = max(run.gather({run.rank: longest}))
+    for path in mine:
+        common.write_image(path.with_suffix(".png"), colour_flow(read_floats(path), longest))
+
+
 def predict(run: common.Run) -> None:
-    spec, found = describe(run.args, run.checkpoint), dict[int, Record]()
-    run.prepare(model := RAFT(**spec["model"]).eval(), spec)
-    for index, ((name, first), (later, second)) in enumerate(itertools.pairwise(common.read_frames(run.args.predict))):
-        if first.shape != second.shape:
-            raise UserError(f"{later} is {second.shape[:2]}, but {name} is {first.shape[:2]}; give frames of one size")
-        if index % run.world == run.rank:
-            flow = infer(run, model, torch.from_numpy(np.stack([first, second])).flip(3)[None])[0]
-            path = run.dir / "predictions" / f"{index:06d}_{Path(name).stem}.flo"
-            write_flow(path, flow)
-            found[index] = {"input": [name, later], "flow": str(path), "picture": str(path.with_suffix(".png"))}
-            found[index]["max_length"] = float(np.hypot(*flow.T).max())
-    if not (entries := run.gather(found)):
-        raise UserError("--predict needs two frames or more: two images, a folder of frames or a video")
-    longest = max(entry["max_length"] for entry in entries)
-    for entry in found.values():
-        scale = longest if run.args.same_scale else entry["max_length"]
-        common.write_image(Path(entry["picture"]), colour_flow(read_flow(entry["flow"])[0], scale))
-    run.write_predictions(entries)
+    """--predict: a .flo and a colour picture for each pair."""
+    args = run.args
+    assert run.checkpoint
+    checkpoint = run.checkpoint | {"spec": describe(args, run.checkpoint)}
+    predictor = Predictor(checkpoint, run.device, iterations(args, ""), args.model_file)
+    predictor.autocast = run.autocast
+    set_tiling(predictor.model, args)
+
+    with run.predictions() as out:
+        for pairs in out.batches(pair_frames(out, args.predict), args.test_batch_size):
+            flows = predictor.batch([(first.image, second.image) for first, second in pairs])
+            for (first, second), flow in zip(pairs, flows, strict=True):
+                path = out.dir / f"{first.index:06d}_{common.stem(first.name)}.flo"
+                picture = path.with_suffix(".png")
+                longest = longest_vector(flow)
+                write_flow(path, flow)
+                common.write_image(picture, colour_flow(flow, longest))
+
+                row = {"input": [first.name, second.name], "flow": str(path), "picture": str(picture)}
+                out.add(first.index, [row | {"max_length": longest}])
+                log(f"{first.name} -> {second.name}: up to {longest:.1f} px, {picture}", show=first.index < 10)
+
+        if args.same_scale:
+            recolour_on_one_scale(run, out.dir)
 
 
 # ---------------------------------------------------------------- flags
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
+def json_object(text: str) -> Record:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"{text[:60]} is no json object, such as '{{\"name\": 1}}'")
+
+
+def repeats_by_set(text: str) -> Record:
+    """--mix, as 'sintel=100,kitti=200' or in json."""
+    mix = json_object(text) if text.startswith("{") else dict(part.partition("=")[::2] for part in text.split(","))
+    return {name: common.number(int, 1, 10_000)(str(times or 1)) for name, times in mix.items()}
+
+
+def make_parser() -> common.Parser:
     parser = common.Parser("flow", __doc__, RECIPES, MODELS)
+    side = common.number(int, 1, common.MAX_SIDE)
+    refinements = common.number(int, 1, 1000)
+    metrics = ["epe", "fl_all", "px1", "px3", "px5"]
+    truths = ["auto", "dense", "sparse", "by_format"]
+
     add = parser.group("data")
-    add("--validation", f"sets to score, the main one first: {', '.join(LAYOUTS)}", nargs="+", metavar="SET")
-    parser.settings("data", mix=None)
+    add("--validation", f"sets to score, the main one first: {', '.join(LAYOUTS)}", None, str, "--dataset", nargs="+")
+    add("--mix", "sets to train on and their repeats an epoch, as sintel=100,kitti=200", None, repeats_by_set)
+    add("--truth", "whether to augment it as scattered points; by_format: if a png", "auto", truths, older="by_format")
+
     add = parser.group("model")
-    add("--iters", "refinements in training; typed with --test or --predict, in those", 12, common.COUNT)
-    parser.settings("model", network={}, eval_iters=None)
+    add("--iters", "refinements in training; typed with --test or --predict, in those", 12, refinements)
+    add("--eval_iters", "refinements in evaluation; otherwise 24 on Chairs and KITTI, else 32", None, refinements)
+    add("--network", "the model's keyword arguments, as json", {}, json_object)
+
     add = parser.group("training")
-    add("--crop_size", "of training pairs", [368, 496], common.COUNT, nargs=2, metavar=("H", "W"))
+    add("--crop_size", "of training pairs", [368, 496], side, "--image_size", nargs=2, metavar=("H", "W"))
+    add("--zoom", "range of log2 scale", [-0.1, 1.0], common.number(float, -4, 4), nargs=2, metavar=("MIN", "MAX"))
+    add("--flip", "mirror training pairs at random", True)
+    add("--add_noise", "Gaussian noise on the frames", False)
     add("--loss", f"a weighted sum of: {', '.join(LOSSES)}", ["l1"], nargs="+")
     add("--loss_weights", "one a loss; otherwise 1 each", [1], common.AMOUNT, nargs="+")
-    add("--gamma", "each earlier iteration's loss counts this much less", 0.8, common.AMOUNT)
+    add("--gamma", "each earlier iteration's loss counts this much less", 0.8, common.AMOUNT, "--loss_gamma")
     add("--epsilon", "AdamW's", 1e-8, common.AMOUNT)
-    add("--add_noise", "Gaussian noise on the frames", False)
-    add("--metric", "best.pth follows the first", ["epe"], ["epe", "fl_all", "px1", "px3", "px5"], nargs="+")
-    parser.settings("training", zoom=[-0.1, 1.0], flip=True, freeze_bn=False, spare_steps=0)
+    add("--freeze_bn", "keep batch norm's running statistics as they are", False)
+    add("--spare_steps", "lay the schedule out for this many more steps than are run", 0, common.NATURAL)
+    add("--metric", "best.pth follows the first", ["epe"], metrics, nargs="+")
+
     add = parser.group("testing")
     add("--same_scale", "--predict: colour all pairs on one scale", False)
+    add("--alternate_corr", "evaluate tile by tile, in little memory; otherwise only where memory is short", False)
+    parser.show("validation", "iters", "crop_size", "same_scale")
+
     add = parser.group("RAFT and its descendants")
     add("--small", "--model raft_small", False)
     add("--mixed_precision", "--amp fp16", False)
     add("--task", "test is --test", None, ["train", "test"], dest="mode")
-    add("--distributed", "either way, one process a card", None, ["ddp", "dp"])
-    parser.alias(stage="recipe", restore_ckpt="checkpoint", image_size="crop_size", wdecay="weight_decay")
-    parser.alias(epoch="epochs", num_steps="total_iter", jobs="workers", eval_feq="eval_every", save_feq="keep_every")
-    typed = parser.typed(argv)
-    for flag, meaning in {"small": {"model": "raft_small"}, "mixed_precision": {"amp": "fp16"}}.items():
-        typed = meaning | typed if flag in typed else typed
-    typed |= {"test": True} if typed.get("mode") == "test" else {}
-    typed |= {"max_cards": 1024} if "distributed" in typed else {}
+    add("--distributed", "either way, one process a GPU", None, ["ddp", "dp"])
+    add("--dropout", "only 0", None, float)
+    add("--pad", "only 8", None, int)
+    parser.alias(stage="recipe", restore_ckpt="checkpoint", wdecay="weight_decay", num_steps="total_iter")
+    parser.alias(epoch="epochs", jobs="workers", eval_feq="eval_every", save_feq="keep_every")
+    parser.refuse(
+        path="give the frames in --predict",
+        warm_start="use tools/flow_submission.py --warm_start",
+        log_path="the log is train.log in --work_dir",
+        not_save_log="leave it out; train.log is always written",
+        not_save_board="leave it out; TensorBoard is off unless --tensorboard is given",
+        debug="for a short run, use --total_iter 10",
+        **dict.fromkeys(["backbone", "corr", "decoder"], "give a model of your own in --model FILE.py"),
+        **dict.fromkeys(
+            ["isbi", "event_bins", "no_event_polarity", "skip_num", "skip_mode"],
+            "leave it out; it is for event cameras, and this script reads pairs of frames",
+        ),
+    )
+    return parser
+
+
+def in_our_flags(typed: Record) -> Record:
+    """What was typed, with the flags of RAFT and its descendants turned into ours."""
+    typed = dict(typed)
+    if typed.get("dropout", 0) != 0:
+        raise UserError("--dropout: RAFT's stages use none; leave it out, or add an nn.Dropout2d to Encoder")
+    if typed.get("pad", 8) != 8:
+        raise UserError("--pad: the model pads frames to multiples of 8 by itself; leave it out")
+
+    if typed.get("small"):
+        if typed.get("model", "raft") not in MODELS:
+            raise UserError(f"--small means RAFT-small, not {typed['model']}; leave one of them out")
+        typed["model"] = "raft_small"
+    if typed.get("mixed_precision"):
+        typed.setdefault("amp", "fp16")
+    if typed.get("mode") == "test":
+        typed["test"] = True
+    if "distributed" in typed:
+        typed["max_cards"] = 1024
     if "loss" in typed:
         typed["loss"] = [name.replace("L1Loss", "l1") for name in typed["loss"]]
         typed.setdefault("loss_weights", [1] * len(typed["loss"]))
-    args = parser.resolve(typed, "chairs")
-    if set(args.loss) - set(LOSSES) or len(set(args.loss)) != len(args.loss_weights):
+    return typed
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    parser = make_parser()
+    args = parser.resolve(in_our_flags(parser.typed(argv)), "chairs")
+
+    if is_own_model(args):  # `demo` and `small` set these for their variant of RAFT
+        for name in {"network", "loss", "loss_weights"} - args.typed:
+            setattr(args, name, parser.defaults[name])
+
+    if set(args.loss) - set(LOSSES) or not len(args.loss) == len(set(args.loss)) == len(args.loss_weights):
         raise UserError(f"--loss {' '.join(args.loss)}: choose among {list(LOSSES)}, each with one of --loss_weights")
+    if math.prod(args.crop_size) > MAX_CROP_PIXELS:
+        raise UserError(f"--crop_size {args.crop_size} is over the limit of {MAX_CROP_PIXELS:,} pixels; lower it")
     return args
 
 
 # ---------------------------------------------------------------- main
+
+
+def add_noise(frames: list[Tensor]) -> list[Tensor]:
+    sigma = np.random.uniform(0, 5)
+    return [(frame + sigma * torch.randn_like(frame)).clamp(0, 255) for frame in frames]
+
+
+def freeze_batch_norm(model: nn.Module) -> None:
+    """Use the running statistics and leave them as they are. Scale and shift still learn."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.eval()
 
 
 @common.command()
@@ -847,25 +1579,32 @@ def main(argv: Sequence[str] | None = None) -> None:
     with common.Run(args) as run:
         if args.predict:
             return predict(run)
+
         train_set, val_sets, spec = load_data(args, run.checkpoint)
-        model = RAFT(**spec["model"])
-        net = run.prepare(model, spec, fresh=r"update_block\.", large=min(args.crop_size) >= 256)
+        model = build_model(spec["model"], args.model_file)
+        set_tiling(model, args)
+        net = run.prepare(model, spec, fresh=getattr(model, "head_names", ""))
         if args.test:
             return run.write_test(evaluate(run, model, val_sets))
 
         optimizer = run.optimizer(torch.optim.AdamW, model.parameters(), eps=args.epsilon)
         for batches in run.rounds(train_set, optimizer, lambda step: schedule(run, step)):
-            model.cnet.train(not args.freeze_bn)  # the only part with batch norm
+            # RAFT's only matrix products are the correlation and the upsampling, where TF32 rounds flow by 0.1 px.
+            torch.backends.cuda.matmul.allow_tf32 = False
+            if args.freeze_bn:
+                freeze_batch_norm(model)
+
             for batch in batches:
-                frames = [run.images(frame) for frame in batch["frames"].unbind(1)]
+                frames = [run.images(frame) for frame in batch["frames"].unbind(1)]  # two of (N, 3, H, W)
                 if args.add_noise:
-                    sigma = np.random.uniform(0, 5)
-                    frames = [(frame + sigma * torch.randn_like(frame)).clamp(0, 255) for frame in frames]
+                    frames = add_noise(frames)
                 with run.autocast():
                     output = net(*frames, iters=args.iters)
                 loss, terms = compute_loss(output, batch, args)
                 run.update(loss, **terms)
-            run.report(evaluate(run, model, val_sets), args.metric[0], lower=args.metric[0] in ("epe", "fl_all"))
+
+            metric = args.metric[0]
+            run.report(evaluate(run, model, val_sets), metric, lower=metric in ("epe", "fl_all"))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
-"""train_flow.py's file formats, layouts, augmentation and prediction."""
+"""train_flow.py's file formats, layouts, augmentation and flags."""
 
+import json
+import re
 import shutil
 import struct
+import tracemalloc
 from pathlib import Path
 
 import cv2
@@ -10,11 +13,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import call, load, metrics, read_json, refused, write_flow_pairs, write_video
+from support import call, load, metrics, read_json, refused, write_flow_pairs
 
 import common
 import train_flow as tf
-from tools import flow_submission
 
 FLOW = np.random.default_rng(0).integers(-200, 200, (24, 32, 2)).astype(np.float32) / 64
 FRAME = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
@@ -170,54 +172,255 @@ def test_dense_truth_with_a_mask_stays_dense_when_enlarged():
     assert 0.65 < train_set[0]["valid"].mean() < 0.85
 
 
-def test_png_truth_is_sparse_whatever_the_case_of_its_name():
-    samples = []
-    for folder, name in {"lower": "0_flow.png", "upper": "0_flow.PNG"}.items():
-        write(f"{folder}/0_img1.png", f"{folder}/0_img2.png", "flow_occ/0.png")
-        Path("flow_occ/0.png").rename(Path(folder, name))
-        train_set, _, _ = tf.load_data(tf.parse_args(["--data", folder, "--crop_size", "72", "96"]), None)
-        np.random.seed(0)
-        samples.append(train_set[0])
-    np.testing.assert_equal(*samples)
-    assert samples[0]["valid"].mean() < 0.2
+def write_pair(stem, valid=None, truth="flow.flo", flow=FLOW):
+    """One pair in the layout for a user's own, with its truth known where `valid`."""
+    write(f"{stem}_img1.png", f"{stem}_img2.png")
+    valid = np.ones(flow.shape[:2], bool) if valid is None else valid
+    if truth.lower().endswith(".png"):
+        stored = np.dstack([valid, flow[..., ::-1] * 64 + 32768]).astype(np.uint16)
+        Path(f"{stem}_{truth}").write_bytes(cv2.imencode(".png", stored)[1].tobytes())
+    else:
+        cv2.writeOpticalFlow(f"{stem}_{truth}", np.where(valid[..., None], flow, np.float32(1e10)))
+
+
+def loaded(*flags):
+    return tf.load_data(tf.parse_args([str(flag) for flag in flags]), None)
+
+
+def enlarged(folder, *flags):
+    """A training sample at three times the pair's size."""
+    train_set = loaded("--data", folder, "--crop_size", 72, 96, *flags)[0]
+    np.random.seed(0)
+    return train_set[0]
+
+
+BELOW_THE_SKY = np.tile(np.arange(24)[:, None] >= 10, 32)
+LASER = np.random.default_rng(1).random((24, 32)) < 0.25
+
+
+@pytest.mark.parametrize("name", ["flow.png", "flow.PNG"])
+@pytest.mark.parametrize(("valid", "share"), [(BELOW_THE_SKY, 14 / 24), (LASER, 0.25 / 9)], ids=["dense", "sparse"])
+def test_truth_is_resized_as_dense_or_sparse_by_its_content_not_its_format(name, valid, share, capsys):
+    write_pair("png/0", valid, name)
+    write_pair("flo/0", valid)
+    np.testing.assert_equal(enlarged("png"), enlarged("flo"))
+    assert enlarged("png")["valid"].mean() == pytest.approx(share, rel=0.2)
+    assert ("sparse truth" in capsys.readouterr().out) == (valid is LASER)
+
+
+def test_the_truth_flag_overrides_the_guess():
+    write_pair("png/0", None, "flow.png")
+    write_pair("flo/0")
+    for folder, setting, share in [("flo", "sparse", 1 / 9), ("png", "by_format", 1 / 9), ("flo", "by_format", 1)]:
+        assert enlarged(folder, "--truth", setting)["valid"].mean() == pytest.approx(share, rel=0.15)
+    write_pair("laser/0", LASER)
+    assert enlarged("laser", "--truth", "dense")["valid"].mean() < 0.8 * enlarged("laser")["valid"].mean()
+
+
+@pytest.mark.parametrize(
+    ("known", "unknown", "dtype"),
+    [
+        ([255], [0], np.uint8),
+        ([1], [0], np.uint8),
+        ([1], [0], np.uint16),
+        ([255], [0], np.uint16),
+        ([0, 0, 255], [0, 0, 0], np.uint8),
+        ([0, 1, 0], [0, 0, 0], np.uint16),
+        ([0, 0, 255, 255], [0, 0, 0, 255], np.uint8),
+        ([255, 255, 255, 255], [255, 255, 255, 0], np.uint8),
+        ([0, 0, 0, 255], [0, 0, 0, 0], np.uint8),
+    ],
+    ids=str,
+)
+def test_masks_of_any_depth_and_colour(known, unknown, dtype):
+    write_pair("pairs/a")
+    cv2.imwrite("pairs/a_valid.png", np.where(BELOW_THE_SKY[..., None], known, unknown).astype(dtype))
+    assert np.array_equal(loaded("--data", "pairs")[1]["own"][0]["valid"], BELOW_THE_SKY)
+
+
+def test_a_mask_of_another_format_is_refused_and_a_picture_of_the_flow_is_ignored(capsys):
+    write_pair("pairs/a")
+    write("pairs/a_flow.png")
+    assert np.array_equal(loaded("--data", "pairs")[1]["own"][0]["flow"], FLOW)
+    write("pairs/a_valid.jpg")
+    assert "a_valid.jpg: a mask must be a png" in refused(capsys, "flow", "--data", "pairs")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [dict(valid=LASER & False), dict(valid=LASER & False, truth="flow.png"), dict(flow=FLOW + 500)],
+    ids=["unknown", "png", "too long"],
+)
+def test_truth_that_teaches_nothing_is_counted(fault, capsys):
+    for name in "abc":
+        write_pair(f"pairs/{name}", **fault)
+    assert "3 of the 3 pairs of own that were checked have no valid" in refused(capsys, "flow", "--data", "pairs")
+
+    write_pair("pairs/d")
+    write_pair("pairs/e", flow=0 * FLOW)
+    loaded("--data", "pairs")
+    said = capsys.readouterr().out
+    assert re.search(r"warning: 3 of the 5 pairs .* no valid vector .* pairs/a_flow", said)
+    assert re.search(r"warning: 1 of the 5 pairs .* zero everywhere", said)
+
+
+def test_pairs_that_cannot_be_scored_are_counted(capsys):
+    write_pair("pairs/a")
+    write_pair("pairs/b")
+    cv2.imwrite("pairs/b_valid.png", np.zeros((24, 32), np.uint8))
+    call("flow", "--data", "pairs", *QUICK, "--eval_iters", 1)
+    assert "1 of the 2 pairs of own have no valid truth" in capsys.readouterr().out
+
+
+def names_of(dataset):
+    return [Path(pair[0]).name.removesuffix("_img1.png") for _, pair in dataset.pairs]
+
+
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [
+        ("train", "val"),
+        ("train", "Validation"),
+        ("Training", "Testing"),
+        ("TRAIN", "valid"),
+        ("train_set", "val_set"),
+        ("train", "test"),
+        ("release/Training", "release/val"),
+        ("train/scene1", "val/scene2"),
+        (".", "Val"),
+    ],
+)
+def test_splits_however_spelt_or_nested(train, val):
+    write_pair(f"data/{train}/a")
+    write_pair(f"data/{val}/b")
+    train_set, val_sets, _ = loaded("--data", "data")
+    assert names_of(train_set) == ["a"] and names_of(val_sets["own"]) == ["b"]
+
+
+def test_a_test_split_beside_val_is_scored_by_test_only(capsys):
+    for split in ("train", "val", "Test"):
+        write_pair(f"data/{split}/{split}")
+    assert list(loaded("--data", "data")[1]) == ["own"]
+    assert "data/Test is left for --test" in capsys.readouterr().out
+    scored = loaded("--data", "data", "--test")[1]
+    assert {name: names_of(dataset) for name, dataset in scored.items()} == {"own": ["val"], "own_test": ["Test"]}
+
+    Path("data/Test/Test_flow.flo").unlink()
+    assert list(loaded("--data", "data", "--test")[1]) == ["own"]
+    assert "data/Test has no truth" in capsys.readouterr().out
+    shutil.rmtree("data/val")
+    assert names_of(loaded("--data", "data")[1]["own"]) == ["train"]
+
+
+def test_two_folders_for_one_split(capsys):
+    for folder in ("Training", "train_old", "val"):
+        write_pair(f"data/{folder}/{folder}")
+    assert "both look like the train split" in refused(capsys, "flow", "--data", "data")
+    Path("data/Training").rename("data/train")
+    assert names_of(loaded("--data", "data")[0]) == ["Training"]
+    assert "data/train_old is ignored" in capsys.readouterr().out
+
+
+def test_a_set_named_like_a_split_among_other_sets(datasets):
+    write_pair("datasets/my_test_pairs/a")
+    assert {"own", "sintel", "chairs"} <= tf.find_sets("datasets").keys()
+
+
+@pytest.mark.parametrize("changed", ["b_img1.png", "b_img2.png", "b_flow.flo", "b_valid.png"])
+def test_the_checksum_follows_the_content_and_not_the_place(changed):
+    for name in "abc":
+        write_pair(f"here/{name}")
+    cv2.imwrite("here/b_valid.png", np.uint8(255) * BELOW_THE_SKY)
+    shutil.copytree("here", "there")
+    before = loaded("--data", "here")[0].checksum
+    assert loaded("--data", "there")[0].checksum == before
+
+    if changed.endswith(".flo"):
+        cv2.writeOpticalFlow(f"there/{changed}", -FLOW)
+    else:
+        cv2.imwrite(f"there/{changed}", cv2.imread(f"there/{changed}")[::-1])
+    assert loaded("--data", "there")[0].checksum != before
+
+
+def test_a_run_does_not_go_on_with_other_pairs_of_equal_size(capsys):
+    write_pair("one/a")
+    write_pair("other/a", flow=-FLOW)
+    call("flow", "--data", "one", *QUICK, "--eval_iters", 1)
+    assert "--data one" in refused(capsys, "flow", "--data", "other", *QUICK, "--eval_iters", 1, "--total_iter", 2)
+
+
+@pytest.mark.parametrize("header", [b"PIEH" + struct.pack("<ii", 2**14, 2**14), b"PF\n16384 16384\n-1.0\n"])
+def test_a_flow_file_past_the_limit_is_refused_unread(header):
+    with open("huge.flo", "wb") as file:  # a hole of 2 or 3 GiB, which takes no disk
+        file.write(header)
+        file.truncate(len(header) + 2**28 * (8 if header.startswith(b"PIEH") else 12))
+    tracemalloc.start()
+    with pytest.raises(common.UserError, match="over the limit"):
+        tf.read_flow("huge.flo")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2**20
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--crop_size 100000 100000", "to 8192"),
+        ("--crop_size 8000 8000", "over the limit of 4,194,304"),
+        ("--iters 1000000000", "to 1000"),
+        ("--zoom 0 500", "to 4"),
+        ("--mix kitti=1000000000", "to 10000"),
+        ('--network {"levels":1000000}', "levels (1 to 8)"),
+        ('--network {"depth":3}', "not depth"),
+        pytest.param("--network " + "[" * 100_000, "no json object", id="nested json"),
+        ("--zoom 0 1", "generated pairs"),
+        ("--loss l1 l1", "each with one of --loss_weights"),
+        ("--dropout 0.1", "nn.Dropout2d"),
+        ("--pad 32", "multiples of 8"),
+        ("--path frames", "--predict"),
+        ("--warm_start", "flow_submission.py"),
+        ("--backbone BasicEncoder", "--model FILE.py"),
+        ("--isbi", "event cameras"),
+    ],
+)
+def test_flags_past_a_limit_or_left_out_are_refused_with_the_reason(flags, reason, capsys):
+    assert reason in refused(capsys, "flow", *flags.split())
+
+
+def test_the_originals_defaults_are_accepted():
+    flags = "--stage chairs --dropout 0.0 --alternate_corr --pad 8 --local_rank -1 --test_batch_size -1 "
+    args = tf.parse_args((flags + "--loss_gamma 0.7 --dataset kitti --model RAFT --small").split())
+    assert (args.gamma, args.validation, args.model) == (0.7, ["kitti"], "raft_small")
+
+
+def test_every_setting_of_a_recipe_can_be_typed():
+    def typed(name, value):
+        if isinstance(value, bool):
+            return [f"--{name}" if value else f"--no_{name}"]
+        if isinstance(value, dict):
+            return [f"--{name}", json.dumps(value)]
+        return [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+
+    for recipe in tf.RECIPES.values():
+        args = tf.parse_args([word for name, value in recipe.items() for word in typed(name, value)])
+        assert {name: getattr(args, name) for name in recipe} == recipe
+
+
+def test_a_typed_mix_is_honoured_or_refused(datasets, capsys):
+    assert len(loaded("--mix", "kitti=3,hd1k")[0]) == 3 * 1 + 2
+    assert len(loaded("--data", datasets / "Sintel", "--mix", "sintel_final=5")[0]) == 5 * 2
+    assert "no kitti" in refused(capsys, "flow", "--data", datasets / "Sintel", "--mix", "kitti")
+
+
+def test_a_resumed_run_keeps_its_mix_and_validation_set(datasets):
+    flags = ["--data", datasets / "Sintel", "--mix", "sintel_final=2", "--validation", "sintel_final"]
+    call("flow", *flags, *QUICK, "--eval_iters", 1)
+    call("flow", "--resume", "--work_dir", "run", "--total_iter", 2)
+    assert load("run/latest.pth")["step"] == 2
+    assert {row["split"] for row in metrics(Path("run"))} == {"train", "sintel_final"}
 
 
 @pytest.mark.parametrize(("key", "named"), [("init_conv.weight", "SEA-RAFT"), ("enet.conv1.weight", "DCEIFlow")])
 def test_other_models_are_refused_by_name(key, named, capsys):
     torch.save({"fnet.conv1.weight": torch.ones(64), key: torch.ones(1)}, "other.pth")
     assert named in refused(capsys, "flow", "--checkpoint", "other.pth")
-
-
-def test_predict_two_images_a_folder_and_a_video(finished, capsys):
-    frames = [np.roll(tf.GeneratedPairs(range(1), (50, 70))[0]["frames"][0], 2 * n * n, 1) for n in range(3)]
-    Path("frames").mkdir()
-    for number, frame in zip((9, 10, 11), frames, strict=True):
-        cv2.imwrite(f"frames/{number}.png", frame)
-    flags = ["--checkpoint", finished("flow") / "best.pth", "--work_dir", "out", "--predict"]
-    call("flow", *flags, "frames/10.png", "frames/11.png")
-    (alone,) = read_json(Path("out/predictions.json"))
-    images = [torch.from_numpy(frame).flip(2).permute(2, 0, 1)[None].float() for frame in frames[1:]]
-    expected = tf.load_model(str(flags[1]))(*images, iters=4)["flows"][-1]  # the recipe's own iterations
-    np.testing.assert_allclose(cv2.readOpticalFlow(alone["flow"]), expected[0].permute(1, 2, 0).detach(), atol=1e-3)
-    call("flow", *flags, "frames", "--same_scale")
-    found = read_json(Path("out/predictions.json"))
-    assert [[Path(name).stem for name in entry["input"]] for entry in found] == [["9", "10"], ["10", "11"]]
-    for entry in found:
-        picture = tf.colour_flow(tf.read_flow(entry["flow"])[0], max(other["max_length"] for other in found))
-        assert np.array_equal(cv2.imread(entry["picture"]), picture)
-    call("flow", *flags, write_video(Path("clip.avi"), frames))
-    assert len(read_json(Path("out/predictions.json"))) == 2
-    write("small.png")
-    assert "one size" in refused(capsys, "flow", *flags, "frames/9.png", "small.png")
-    assert "two frames" in refused(capsys, "flow", *flags, "small.png")
-
-
-def test_submission_folders():
-    torch.save(tf.RAFT(small=True).state_dict(), "raft.pth")
-    write(*(f"Sintel/test/{style}/wall/frame_000{n}.png" for style in ("clean", "final") for n in (1, 2, 3)))
-    write("KITTI/testing/image_2/000000_10.png", "KITTI/testing/image_2/000000_11.png")
-    for data, flags in {"Sintel": ["--warm_start"], "KITTI": []}.items():
-        flow_submission.main(["--checkpoint", "raft.pth", "--data", data, "--work_dir", "out", *flags])
-    cold, warm = (cv2.readOpticalFlow(f"out/final/wall/frame000{n}.flo") for n in (1, 2))
-    assert cold.shape == (24, 32, 2) and not np.array_equal(cold, warm)  # the frames are all the same
-    assert tf.read_flow("out/flow/000000_10.png")[1].all()

@@ -1,5 +1,6 @@
 """train_flow.py's models, loss and metrics against RAFT's outputs."""
 
+import copy
 import sys
 
 import numpy as np
@@ -85,6 +86,67 @@ def test_lookup_by_tiles_equals_the_whole_volume(spread):
     targets = tf.pixel_grid(first) + spread * torch.randn(2, 30, 27, 2) + spread
     tiled, whole = (tf.Correlation(first, second, 4, 3, tiled)(targets) for tiled in (True, False))
     torch.testing.assert_close(tiled, whole, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("device", "size", "free_gib", "tiled"),
+    [
+        ("cpu", (720, 1280), None, False),
+        ("cpu", (1080, 1920), None, True),
+        ("meta", (720, 1280), None, False),  # without asking the device
+        ("meta", (1080, 1920), 7.5, False),
+        ("meta", (1080, 1920), 5.5, True),
+        ("meta", (2160, 3840), 78, True),
+    ],
+)
+def test_tiles_are_for_where_memory_is_short(device, size, free_gib, tiled, monkeypatch):
+    monkeypatch.setattr(tf, "free_memory", lambda _: free_gib * 2**30)
+    model, frame = tf.RAFT(small=True), torch.zeros((), device=device).expand(1, 3, *size)
+    with torch.no_grad():
+        assert model.needs_tiles(frame) == tiled
+    assert not model.needs_tiles(frame)
+
+
+@pytest.mark.parametrize("options", [{}, {"small": True, "relative": True}])
+@torch.no_grad()
+def test_a_tiled_model_gives_the_same_flow(options):
+    model, frames = tf.RAFT(**options).eval(), 255 * torch.rand(2, 1, 3, 40, 200)
+    whole = model(*frames, iters=2)["flows"]
+    model.always_tile = True
+    torch.testing.assert_close(model(*frames, iters=2)["flows"], whole, atol=1e-3, rtol=0)
+
+
+def test_instance_norm_is_the_same_on_the_cpu_as_elsewhere():
+    norm, x = tf.instance_norm(5), 3 * torch.randn(2, 5, 6, 7) + 1
+    torch.testing.assert_close(norm(x), torch.nn.InstanceNorm2d.forward(norm, x))
+
+
+@pytest.mark.parametrize("small", [False, True])
+def test_a_plain_forward_gives_every_iteration_and_reaches_every_parameter(small):
+    model = tf.RAFT(small)
+    flows = model(*255 * torch.rand(2, 1, 3, 32, 32))["flows"]
+    assert len(flows) == 12
+    flows[-1].abs().mean().backward()
+    assert all(p.grad.any() for name, p in model.named_parameters() if name.endswith("weight"))
+
+
+def test_correlation_and_upsampling_stay_float32_under_autocast():
+    model = tf.RAFT()
+    first, second = torch.randn(2, 1, 8, 6, 6)
+    flow = torch.full((1, 2, 6, 6), 30.03)  # which bfloat16 rounds to 30
+    exact = tf.Correlation(first, second, 2, 1, False)(tf.pixel_grid(first)[None] + 0.3)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(tf.Correlation(first, second, 2, 1, False)(tf.pixel_grid(first)[None] + 0.3), exact)
+        fine = model.upsample(flow, torch.randn(1, 128, 6, 6))
+    torch.testing.assert_close(fine[..., 8:-8, 8:-8], torch.full((1, 2, 32, 32), 240.24))
+
+
+def test_describe_changes_neither_the_flags_nor_the_checkpoint():
+    args = tf.parse_args(["-n", "demo", "--network", '{"relative": true}'])
+    checkpoint = {"spec": {"model": {"small": False}}}
+    before = copy.deepcopy([vars(args), checkpoint])
+    assert tf.describe(args, checkpoint) == {"model": {"small": False, "relative": True}}
+    assert [vars(args), checkpoint] == before
 
 
 @pytest.mark.parametrize("size", [(1, 1), (7, 90), (64, 64), (101, 35)])

@@ -41,12 +41,16 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("source", help="torchvision's checkpoint: a file or a URL")
     parser.add_argument("out", type=Path, help="the file to write")
     args = parser.parse_args(argv)
+
     checkpoint = common.read_checkpoint(args.source)
     small = "mask_predictor.conv.weight" not in checkpoint["state_dict"]
     state = {rename(name, small): value for name, value in checkpoint["state_dict"].items()}
     state |= {name.replace("downsample.1", "norm3"): value for name, value in state.items()}  # RAFT stores it twice
-    common.load_weights(model := RAFT(small), checkpoint | {"state_dict": state})
-    torch.save(model.state_dict(), buffer := io.BytesIO())
+
+    model = RAFT(small)
+    common.load_weights(model, checkpoint | {"state_dict": state})  # checks every name and shape
+    buffer = io.BytesIO()
+    torch.save(model.state_dict(), buffer)
     common.write_file(args.out, buffer.getvalue())
     print(f"wrote {args.out}")
 
