@@ -1368,13 +1368,20 @@ def longest_vector(flow: np.ndarray) -> float:
     return float(np.hypot(flow[..., 0], flow[..., 1]).max())
 
 
-def same_sequence(earlier: str, later: str) -> bool:
-    """Whether two neighbouring pictures of a folder are, by their names, frames of one scene."""
-    names = [os.path.splitext(name)[0] for name in (earlier, later)]
+def same_sequence(first: Any, second: Any) -> bool:
+    """Whether two neighbours among the frames of --predict are of one scene, by where they lie and their names."""
+    if first.source != second.source or os.path.dirname(first.name) != os.path.dirname(second.name):
+        return False
+    if first.name.startswith(f"{first.source}#"):  # a video
+        return not second.name.endswith("#0")
+    return numbered_alike(Path(first.name).stem, Path(second.name).stem)
+
+
+def numbered_alike(*names: str) -> bool:
     if any(re.search(r"(_flow|_valid|\d-(flow|mb|occ|oids)_\d+)$", name) for name in names):
         return False  # truth that lies among the frames
 
-    one, other = (re.fullmatch(r"(.*[^\d.])(\d+)", name) for name in names)  # what is counted, and the count
+    one, other = (re.fullmatch(r"(.*[^\d.])(\d{1,30})", name) for name in names)  # what is counted, and the count
     if not one or not other or one[1] == other[1]:
         return True
     if one[1].endswith(("_img", "-img_")):
@@ -1390,7 +1397,7 @@ def pair_frames(out: Any, inputs: Sequence[str]) -> Iterator[tuple[Any, Any]]:
         if second.index != first.index + 1:
             continue  # an unreadable frame lies between them
         named_as_a_pair = list(inputs) == [first.name, second.name]
-        if not named_as_a_pair and (first.source != second.source or not same_sequence(first.name, second.name)):
+        if not named_as_a_pair and not same_sequence(first, second):
             breaks.append(f"{first.name} and {second.name}")
             continue
 
