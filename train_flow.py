@@ -19,18 +19,18 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import cv2
-import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-
-if TYPE_CHECKING or not __package__:
+if TYPE_CHECKING or not __package__:  # first: it sets what torch and OpenCV read as they load
     import common
     from common import Args, Record, UserError, log
 else:  # installed from the wheel
     from . import common
     from .common import Args, Record, UserError, log
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 # ---------------------------------------------------------------- recipes
 
@@ -133,21 +133,23 @@ def read_flow(path: str | Path) -> tuple[np.ndarray, np.ndarray]:
 
 def read_floats(path: str | Path) -> np.ndarray:
     """The (H, W, 2) float32 of a .flo or .pfm. Its header is checked before the rest is read."""
-    with open(path, "rb") as file:
+    with common.open_file(path) as file:
         header = file.read(256)
 
     if pfm := re.match(rb"PF\s+(\d+)\s+(\d+)\s+(-?)[\d.]+(?:[eE][-+]?\d+)? *\r?\n", header):
-        shape = (int(pfm[2]), int(pfm[1]), 3)
+        width, height = map(int, pfm.group(1, 2))
+        channels = 3
         start = pfm.end()
         dtype = "<f4" if pfm[3] else ">f4"  # a negative scale means little-endian
     elif header.startswith(b"PIEH") and len(header) >= 12:
-        shape = (*struct.unpack("<ii", header[4:12])[::-1], 2)
+        width, height = struct.unpack("<ii", header[4:12])
+        channels = 2
         start = 12
         dtype = "<f4"
     else:
         raise UserError(f"{path}: neither a .flo nor a three-channel .pfm; replace it")
 
-    height, width, _ = shape
+    shape = (height, width, channels)
     size = os.path.getsize(path)
     if min(shape) < 1 or size != start + 4 * math.prod(shape):
         raise UserError(f"{path}: its header says {width}x{height}, but it has {size:,} bytes; copy it again")
@@ -175,7 +177,7 @@ def mask_files(pair: Pair) -> list[str]:
 def read_mask(path: str) -> np.ndarray:
     """(H, W) bool: whatever is neither black nor transparent, at any bit depth."""
     pixels = np.atleast_3d(common.read_image(path, cv2.IMREAD_UNCHANGED)) > 0
-    coloured = pixels[..., :3].any(2)
+    coloured = pixels[..., :3].max(2)
     if pixels.shape[2] < 4 or pixels[..., 3].all():
         return coloured
 
@@ -218,8 +220,8 @@ def list_named(folder: Path) -> list[Pair]:
     files = {Path(name).stem: name for name in names_in(folder)}
     for name in names_in(folder, r"(?i)(.*\.(?:flo|pfm))"):
         files[Path(name).stem] = name  # a png of the same name is its colour picture
-    for name in names_in(folder, r"(.*_valid\.(?!png$|PNG$)\w+)"):
-        raise UserError(f"{folder / name}: a mask must be a png; save it as NAME_valid.png")
+    if masks := names_in(folder, r"(.*_valid\.(?!png$|PNG$)\w+)"):
+        raise UserError(f"{folder / masks[0]}: a mask must be a png; save it as NAME_valid.png")
 
     pairs = []
     for endings in (("_img1", "_img2", "_flow"), ("-img_0", "-img_1", "-flow_01")):
@@ -421,6 +423,15 @@ def with_truth(name: str, pairs: list[Pair]) -> list[Pair]:
     if lost := set(pairs) - set(whole):
         log(f"warning: {name} lacks the truth of {len(lost)} pairs, which are left out, such as {min(lost)[2]}")
     return whole
+
+
+def warn_of_ignored_pairs(root: Path) -> None:
+    splits = find_splits(root)
+    for folder in subfolders(root):
+        if folder not in splits.values() and list_split(folder):
+            log(f"warning: {folder} is ignored; only the folders for train, val and test are read")
+    if "train" in splits and list_named(root):
+        log(f"warning: the pairs in {root} itself are ignored, as there is {splits['train']}")
 
 
 def spread_over(pairs: list[Pair]) -> list[Pair]:
@@ -679,6 +690,13 @@ class GeneratedPairs(torch.utils.data.Dataset):
         return {"frames": frames, "flow": flow, "valid": np.ones((h, w), bool)}
 
 
+def generate_sets(args: Args) -> tuple[GeneratedPairs, GeneratedPairs]:
+    if unused := args.typed & {"validation", "mix", "truth", "zoom", "flip"}:
+        raise UserError(f"--{min(unused)} does not apply to generated pairs; give --data too")
+    log("data: generated pairs of layered textures, 100000 to train on and 48 others to validate")
+    return GeneratedPairs(range(48, 100_048), args.crop_size), GeneratedPairs(range(48), args.crop_size)
+
+
 def is_among(names: Any, sets: dict[str, Path]) -> bool:
     """Whether there are `names`, such as "kitti" or "sintel_final", and `sets` has them all."""
     return bool(names) and all(name.partition("_")[0] in sets for name in names)
@@ -712,24 +730,19 @@ def validation_names(args: Args, sets: dict[str, Path], alone: bool) -> list[str
 
 
 def scored_pairs(args: Args, sets: dict[str, Path], alone: bool) -> dict[str, list[Pair]]:
-    sources = {}
+    sources: dict[str, list[Pair]] = {}
     for name in validation_names(args, sets, alone):
         sources |= list_sources(sets, name, "test" if args.test else "val")
 
     if "own" in sources:
-        sources |= further_splits(sets["own"], args.test)
+        warn_of_ignored_pairs(sets["own"])
+        sources |= held_out_pairs(sets["own"], args.test)
     return sources
 
 
-def further_splits(root: Path, testing: bool) -> dict[str, list[Pair]]:
-    """--test also scores a test/ beside val/. Says what becomes of each folder of pairs that list_own leaves out."""
+def held_out_pairs(root: Path, testing: bool) -> dict[str, list[Pair]]:
+    """A test/ beside val/ stays unseen in training, and --test scores both."""
     splits = find_splits(root)
-    for folder in subfolders(root):
-        if folder not in splits.values() and list_split(folder):
-            log(f"warning: {folder} is ignored; only the folders for train, val and test are read")
-    if splits.get("train") and list_named(root):
-        log(f"warning: the pairs in {root} itself are ignored, as there is {splits['train']}")
-
     if "test" not in splits:
         return {}
     pairs = list_split(splits["test"])
@@ -747,11 +760,8 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, Record, Recor
     spec = describe(args, checkpoint)
 
     if not args.data and args.recipe in ("demo", "small"):
-        for name in sorted(args.typed & {"validation", "mix", "truth", "zoom", "flip"}):
-            raise UserError(f"--{name} does not apply to generated pairs; give --data too")
-        log("data: generated pairs of layered textures, 100000 to train on and 48 others to validate")
-        train_set = GeneratedPairs(range(48, 100_048), args.crop_size)
-        return train_set, {"generated": GeneratedPairs(range(48), args.crop_size)}, spec
+        train_set, val_set = generate_sets(args)
+        return train_set, {"generated": val_set}, spec
 
     # A single set stands in for the recipe's own, so that any recipe fine-tunes on it.
     sets = find_sets(args.data or "datasets")
@@ -1148,6 +1158,10 @@ def describe(args: Args, checkpoint: Record | None) -> Record:
     return {"model": options}
 
 
+def name_of(options: Record) -> str:
+    return options.get("name") or ("raft_small" if options.get("small") else "raft")
+
+
 def build_model(options: Record, model_file: Any = None) -> Any:
     keywords = dict(options)
     if name := keywords.pop("name", None):
@@ -1428,7 +1442,8 @@ def predict(run: common.Run) -> None:
     args = run.args
     assert run.checkpoint
     checkpoint = run.checkpoint | {"spec": describe(args, run.checkpoint)}
-    predictor = Predictor(checkpoint, run.device, iterations(args, ""), args.model_file)
+    args.eval_iters = iterations(args, "")  # so that results of another number are not taken up after a kill
+    predictor = Predictor(checkpoint, run.device, args.eval_iters, args.model_file)
     predictor.autocast = run.autocast
     set_tiling(predictor.model, args)
 
@@ -1590,7 +1605,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         train_set, val_sets, spec = load_data(args, run.checkpoint)
         model = build_model(spec["model"], args.model_file)
         set_tiling(model, args)
-        net = run.prepare(model, spec, fresh=getattr(model, "head_names", ""))
+        net = run.prepare(model, spec, fresh=getattr(model, "head_names", ""), name=name_of(spec["model"]))
         if args.test:
             return run.write_test(evaluate(run, model, val_sets))
 

@@ -9,10 +9,12 @@ import re
 import sys
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import common  # first: it sets what torch and OpenCV read as they load
+
+# isort: split
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import common
 from train_flow import RAFT
 
 RENAMES = {  # applied in this order

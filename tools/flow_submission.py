@@ -8,12 +8,14 @@ import itertools
 import sys
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import common  # first: it sets what torch and OpenCV read as they load
+
+# isort: split
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import common
 import train_flow
 
 KITTI_FRAMES = ("image_2", "colored_0", "image_0")  # 2015; 2012 in colour and in grey
@@ -46,7 +48,7 @@ def write_sintel(run: common.Run, model: nn.Module, root: Path) -> int:
     count = 0
 
     for scene in scenes[run.rank :: run.world]:
-        warm = {}
+        warm: dict[str, Tensor] = {}
         for number, pair in enumerate(itertools.pairwise(common.list_images(scene)), 1):
             frames = [read_frame(run, path) for path in pair]
             with run.autocast():
