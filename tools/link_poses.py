@@ -9,38 +9,95 @@ import collections
 import pickle
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import common
-from train_pose import read_json
+if TYPE_CHECKING or __package__ != "plainvision.tools":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    import common
+else:  # installed from the wheel
+    from .. import common
 
 MAX_GAP = 30  # frames for which a person may go unseen and still be the same
 
+Track = list[tuple[int, common.Record]]  # (frame number, detection), in order
+
+
+def close_pairs(tracks: list[Track], detections: list[common.Record], joints: int) -> list[tuple[int, int]]:
+    """(track, detection) where the joints have moved by less than the body's size, nearest first."""
+    points = np.reshape([detection["keypoints"] for detection in detections], (-1, joints, 3))[..., :2]
+    pairs = []
+    for t, track in enumerate(tracks):
+        _, last = track[-1]
+        moves = points - np.reshape(last["keypoints"], (joints, 3))[:, :2]
+        distances = np.hypot(moves[..., 0], moves[..., 1]).mean(1) / max(*last["bbox"][2:], 1)
+        pairs += [(distances[d], t, d) for d in np.flatnonzero(distances < 1).tolist()]
+    return [(t, d) for _, t, d in sorted(pairs)]
+
+
+def find_tracks(frames: list[common.Record], joints: int) -> list[Track]:
+    tracks: list[Track] = []
+    live: list[Track] = []  # only these are searched, so the time grows linearly with the frames
+    for time, frame in enumerate(frames):
+        live = [track for track in live if time - track[-1][0] <= MAX_GAP]
+
+        unlinked = dict(enumerate(frame["detections"]))
+        for t, d in close_pairs(live, frame["detections"], joints):
+            if d in unlinked and live[t][-1][0] < time:
+                live[t].append((time, unlinked.pop(d)))
+
+        new = [[(time, detection)] for detection in unlinked.values()]
+        live += new
+        tracks += new
+    return tracks
+
 
 def link(frames: list[common.Record], joints: int, persons: int) -> np.ndarray:
-    """(M, T, V, 3): the best `persons` tracks. Nearest pairs link first, within one body's size of each other."""
-    tracks: list[dict[int, common.Record]] = []
-    for time, frame in enumerate(frames):
-        pairs, found = [], dict(enumerate(frame["detections"]))
-        for t, track in enumerate(tracks):
-            if time - max(track) > MAX_GAP:
-                continue
-            last = track[max(track)]
-            for d, detection in found.items():
-                moves = np.subtract(detection["keypoints"], last["keypoints"]).reshape(-1, 3)[:, :2]
-                pairs.append((np.hypot(*moves.T).mean() / max(*last["bbox"][2:], 1), t, d))
-        for distance, t, d in sorted(pairs):
-            if distance < 1 and d in found and time not in tracks[t]:
-                tracks[t][time] = found.pop(d)
-        tracks += [{time: detection} for detection in found.values()]
-    tracks.sort(key=lambda track: -sum(detection["score"] for detection in track.values()))
-    clip = np.zeros((max(1, len(tracks[:persons])), len(frames), joints, 3), np.float32)
-    for person, track in zip(clip, tracks, strict=False):
-        for time, detection in track.items():
-            person[time] = np.reshape(detection["keypoints"], (-1, 3))
+    """(M, T, V, 3): the `persons` tracks with the highest total score, and zeros where one is not seen."""
+    tracks = find_tracks(frames, joints)
+    tracks.sort(key=lambda track: -sum(detection["score"] for _, detection in track))
+    tracks = tracks[:persons]
+
+    clip = np.zeros((max(1, len(tracks)), len(frames), joints, 3), np.float32)
+    for person, track in enumerate(tracks):
+        for time, detection in track:
+            clip[person, time] = np.reshape(detection["keypoints"], (joints, 3))
     return clip
+
+
+def link_clips(entries: list[common.Record], persons: int) -> list[common.Record]:
+    """An annotation in PYSKL's form for each video, and for each folder of frames."""
+    clips = collections.defaultdict(list)
+    for entry in entries:
+        video, _, number = entry["input"].rpartition("#")
+        name = video if number.isdigit() else str(Path(entry["input"]).parent)
+        clips[name].append(entry)
+
+    sizes = {len(detection["keypoints"]) for entry in entries for detection in entry["detections"]}
+    if not sizes:
+        return []
+
+    annotations = []
+    for name, frames in clips.items():
+        clip = link(frames, max(sizes) // 3, persons)
+        annotations.append(
+            {
+                "frame_dir": name,
+                "total_frames": len(frames),
+                "img_shape": (frames[0]["height"], frames[0]["width"]),
+                "keypoint": clip[..., :2],
+                "keypoint_score": clip[..., 2],
+            }
+        )
+    return annotations
+
+
+def labelled_by_folder(annotations: list[common.Record]) -> common.Record:
+    folders = [Path(annotation["frame_dir"]).parent.name for annotation in annotations]
+    labels = {name: label for label, name in enumerate(sorted(set(folders)))}
+    labelled = [annotation | {"label": labels[name]} for annotation, name in zip(annotations, folders, strict=True)]
+    return {"annotations": labelled, "names": list(labels)}
 
 
 @common.command()
@@ -51,28 +108,23 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--num_person", type=common.COUNT, default=2, help="tracks to keep in a clip (default: 2)")
     parser.add_argument("--label_by_folder", action="store_true", help="a clip's class is the folder that it lies in")
     args = parser.parse_args(argv)
-    clips, entries = collections.defaultdict(list), read_json(args.predictions)
+
+    entries = common.read_json(args.predictions)
     try:
-        for entry in entries:
-            video, _, number = entry["input"].rpartition("#")
-            clips[video if number.isdigit() else str(Path(entry["input"]).parent)].append(entry)
-        joints = next(len(found["keypoints"]) // 3 for entry in entries for found in entry["detections"])
-    except (KeyError, TypeError, AttributeError, StopIteration):
-        fix = "give train_pose.py's predictions.json, or lower its --vis_thresh"
-        raise common.UserError(f"{args.predictions} holds no detections; {fix}") from None
-    names, annotations = sorted({Path(name).parent.name for name in clips}), []
-    for name, frames in clips.items():
-        clip = link(frames, joints, args.num_person)
-        annotation = dict(frame_dir=name, total_frames=len(frames), img_shape=(frames[0]["height"], frames[0]["width"]))
-        annotation |= dict(keypoint=clip[..., :2], keypoint_score=clip[..., 2])
-        if args.label_by_folder:
-            annotation["label"] = names.index(Path(name).parent.name)
-        annotations.append(annotation)
-    data: common.Record = {"annotations": annotations}
-    edges = entries[0]["edges"]
-    if args.label_by_folder:
-        data["names"] = names
-    if not (joints == 17 and [0, 1] in edges and [13, 15] in edges):  # COCO's have a layout in train_skeleton.py
+        annotations = link_clips(entries, args.num_person)
+        if not annotations:
+            raise common.UserError(f"{args.predictions} holds no detections; lower train_pose.py's --vis_thresh")
+        edges = list(entries[0]["edges"])
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        fix = "give the predictions.json of train_pose.py --predict"
+        raise common.UserError(f"{args.predictions} holds no poses of one skeleton ({error!r:.80}); {fix}") from None
+
+    if empty := [annotation["frame_dir"] for annotation in annotations if not annotation["keypoint"].any()]:
+        print(f"warning: nobody was found in {len(empty)} of {len(annotations)} clips, such as {empty[0]}")
+
+    data = labelled_by_folder(annotations) if args.label_by_folder else {"annotations": annotations}
+    is_coco = annotations[0]["keypoint"].shape[2] == 17 and [0, 1] in edges and [13, 15] in edges
+    if not is_coco:  # train_skeleton.py has a layout for COCO's joints
         data["edges"] = edges
     common.write_file(args.out, pickle.dumps(data))
     print(f"wrote {len(annotations)} clips to {args.out}")
