@@ -7,15 +7,24 @@ python train_pose.py --test --results results.json --val_json person_keypoints_v
 python train_pose.py --checkpoint best.pth --predict video.mp4
 """
 
+import argparse
 import collections
 import functools
-import gc
+import itertools
 import json
 import math
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
+
+if TYPE_CHECKING or not __package__:  # first: it sets what torch and OpenCV read as they load
+    import common
+    from common import Args, Record, UserError, log
+else:  # installed from the wheel
+    from . import common
+    from .common import Args, Record, UserError, log
 
 import cv2
 import numpy as np
@@ -23,13 +32,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
-
-if TYPE_CHECKING or not __package__:
-    import common
-    from common import Args, Record, UserError, log
-else:  # installed from the wheel
-    from . import common
-    from .common import Args, Record, UserError, log
 
 # ---------------------------------------------------------------- recipes
 
@@ -40,108 +42,159 @@ COCO = dict(epochs=140, lr=1.25e-4, schedule="step", lr_step=[90, 120], eval_eve
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK | TINY, total_iter=3000, eval_steps=750, lr=5e-3),
     "small": dict(QUICK | CROPS, total_iter=1200, eval_steps=300, lr=2e-3),
-    "coco": dict(COCO, model="dla_34"),
+    "coco": dict(COCO, model="dla_34", gpu_batch=16),  # the paper had a batch of 128 on 8 GPUs
 }
 
 # ---------------------------------------------------------------- data
 
 STRIDE = 4  # input pixels to an output cell
-MEAN, STD = (0.40789654, 0.44719302, 0.47026115), (0.28863828, 0.27408164, 0.27809835)  # B, G, R
+MAX_OBJECTS = 10_000  # in one image
+MEAN = (0.40789654, 0.44719302, 0.47026115)  # B, G, R
+STD = (0.28863828, 0.27408164, 0.27809835)
 LIGHTING = np.array([[-0.58753, -0.69563, 0.4134], [-0.58327, 0.00995, -0.81221], [-0.56089, 0.71833, 0.41159]])
 LIGHTING *= [0.21418, 0.01818, 0.00342]  # principal colours, each times its weight
+
 COCO_PARTS = dict(eye=0.25, ear=0.35, shoulder=0.79, elbow=0.72, wrist=0.62, hip=1.07, knee=0.87, ankle=0.89)
 COCO_NAMES = ["nose"] + [f"{side}_{part}" for part in COCO_PARTS for side in ("left", "right")]
-COCO_SIGMAS = [0.26 / 10] + [sigma / 10 for sigma in COCO_PARTS.values() for _ in "lr"]
-COCO_EDGES = [[0, 1], [0, 2], [1, 3], [2, 4], [5, 6], [5, 11], [6, 12], [11, 12]]
-COCO_EDGES += [[joint, joint + 2] for joint in (5, 6, 7, 8, 11, 12, 13, 14)]
+COCO_SIGMAS = [0.26 / 10] + [sigma / 10 for sigma in COCO_PARTS.values() for _ in ("left", "right")]
+COCO_EDGES = [[0, 1], [0, 2], [1, 3], [2, 4], [5, 6], [5, 11], [6, 12], [11, 12]]  # head and torso
+COCO_EDGES += [[joint, joint + 2] for joint in (5, 6, 7, 8, 11, 12, 13, 14)]  # limbs
+
+# ---- reading COCO files. An image becomes a record: "id", "file", "size" and the arrays of `read_objects`.
+# A skeleton has the joints' "names", the "edges" between them, and the ids of the "categories" that have them.
 
 
 def read_json(path: str | Path, lazy: bool = False) -> Any:
-    """With `lazy`, each list of keypoints stays text: four fifths of a results file are never looked at."""
-    text = common.read_text(path)
-    text = re.sub(r'"keypoints"\s*:\s*(\[[^]]*\])', lambda found: f'"keypoints":"{found[1]}"', text) if lazy else text
-    gc.disable()  # millions of new lists would set the collector off again and again
-    try:
-        return json.loads(text, strict=False)
-    except ValueError as error:
-        raise UserError(f"{path}: not json ({error}); export it again") from None
-    finally:
-        gc.enable()
+    """With `lazy`, each list of keypoints becomes an array as it is read, which takes a quarter of the memory."""
+
+    def compact(item: Record) -> Record:
+        return item | {"keypoints": np.array(item.get("keypoints", []))}
+
+    return common.read_json(path, object_hook=compact if lazy else None)
 
 
 def read_skeleton(coco: Record, source: str) -> Record:
-    """Joint names, edges and the ids of the categories that have these joints."""
-    counts = {len(a["keypoints"]) / 3 for a in coco["annotations"] if a.get("keypoints")}
-    if not counts:
+    """The one skeleton that the file's annotations use."""
+    jointed = [annotation for annotation in coco["annotations"] if annotation.get("keypoints")]
+    if not jointed:
         what = "boxes but no keypoints" if coco["annotations"] else "no annotations"
         raise UserError(f"{source} has {what}; export it as COCO keypoints")
-    used = {a["category_id"] for a in coco["annotations"] if a.get("keypoints")}
-    categories = [c for c in coco.get("categories", []) if c["id"] in used] or [{}]
-    named = {tuple(c["keypoints"]) for c in categories if c.get("keypoints")}
-    if len(counts | set(map(len, named))) > 1 or len(named) > 1 or min(counts) % 1:
+
+    ids = {annotation["category_id"] for annotation in jointed}
+    used = [category for category in coco["categories"] if category["id"] in ids]
+    names = read_names(jointed, used, source)
+
+    # A category with these joints is a class even if this file has no object of it.
+    for category in coco["categories"]:
+        if category.get("keypoints") == names:
+            ids.add(category["id"])
+    return {"names": list(map(str, names)), "edges": read_edges(used, len(names)), "categories": sorted(ids)}
+
+
+def read_names(annotations: list[Record], categories: list[Record], source: str) -> list[Any]:
+    """The joints' names, or their numbers where no category names them."""
+    namings = {tuple(category["keypoints"]) for category in categories if category.get("keypoints")}
+    names = min(namings, default=range(len(annotations[0]["keypoints"]) // 3))
+    lengths = {len(annotation["keypoints"]) for annotation in annotations}
+    if len(namings) > 1 or lengths != {3 * len(names)}:
         raise UserError(f"{source} mixes skeletons, or its names and x, y, v triples disagree; keep to one skeleton")
-    count = int(min(counts))
-    names = [str(name) for name in (min(named) if named else range(count))]
-    edges = np.array(categories[0].get("skeleton") or [], int).reshape(-1, 2)
-    edges -= edges.all()  # COCO counts from 1, but a few tools from 0
-    used |= {c["id"] for c in coco.get("categories", []) if tuple(c.get("keypoints") or ()) in named}
-    return {"names": names, "edges": edges[(edges < count).all(1)].tolist(), "categories": sorted(used)}
+    return list(names)
 
 
-def mirror_order(names: list[str]) -> list[int]:
-    """For each joint, its twin on the other side: left_eye, Right Hip, l_ear, forelegL1."""
-    sides = r"(?i:left|right)|(?<![A-Za-z])[lr](?![a-z])|(?<![A-Z])[LR](?![a-z])"
-    other = {"left": "right", "right": "left", "l": "r", "r": "l"}
-    twins = [re.sub(sides, lambda side: other[side[0].lower()], name).lower() for name in names]
-    known = [name.lower() for name in names]
-    return [known.index(twin) if twin in known and twin != known[j] else j for j, twin in enumerate(twins)]
+def read_edges(categories: list[Record], count: int) -> list[list[int]]:
+    pairs = categories[0].get("skeleton") if categories else None
+    edges = np.array(pairs or [], int).reshape(-1, 2)
+    if edges.all():  # COCO counts from 1, but a few tools from 0
+        edges -= 1
+    return edges[((edges >= 0) & (edges < count)).all(1)].tolist()
 
 
 def read_objects(annotations: list[Record], count: int) -> Record:
     """One image's annotations as arrays, with what the file leaves out derived from the joints."""
-    joints = np.array([a.get("keypoints") or [0] * 3 * count for a in annotations], float).reshape(-1, count, 3)
-    joints[~np.isfinite(joints).all(2)] = 0
-    boxes = np.array([a.get("bbox") or [0] * 4 for a in annotations], float).reshape(-1, 4)
-    boxes[~np.isfinite(boxes).all(1)] = 0
+
+    def column(key: str, missing: Any) -> np.ndarray:
+        values = [annotation.get(key) or missing for annotation in annotations]
+        return np.array(values, float).reshape(len(annotations), np.size(missing))
+
+    joints = column("keypoints", np.zeros(3 * count)).reshape(-1, count, 3)  # x, y, v
+    broken = ~np.isfinite(joints).all(2)
+    joints[broken] = 0
     seen = joints[..., 2] > 0
+
+    boxes = column("bbox", np.zeros(4))  # x, y, w, h
+    boxes[~np.isfinite(boxes).all(1)] = 0
+    thin = np.zeros(len(boxes), bool)
     for i in np.flatnonzero(~boxes[:, 2:].any(1) & seen.any(1)):
         points = joints[i, seen[i], :2]
-        boxes[i] = [*points.min(0), *np.ptp(points, axis=0).clip(1)]
-    fields = [[a.get("iscrowd"), a.get("num_keypoints", 1), a.get("area"), a["category_id"]] for a in annotations]
-    crowds, counts, areas, categories = np.array(fields, float).reshape(-1, 4).T  # what is missing becomes NaN
-    crowd, labelled, categories = crowds > 0, (counts != 0) & seen.any(1), categories.astype(int)
-    areas = np.where(areas > 0, areas, boxes[:, 2] * boxes[:, 3])
-    return dict(joints=joints, boxes=boxes, areas=areas, crowd=crowd, ignored=crowd | ~labelled, categories=categories)
+        extent = np.ptp(points, axis=0)
+        boxes[i] = [*points.min(0), *extent.clip(1)]
+        thin[i] = extent.min() == 0
+
+    areas = column("area", 0)[:, 0]
+    crowd = column("iscrowd", 0)[:, 0] > 0
+    stated_counts = np.array([annotation.get("num_keypoints") for annotation in annotations], float)
+    return {
+        "joints": joints,
+        "boxes": boxes,
+        "areas": np.where(areas > 0, areas, boxes[:, 2] * boxes[:, 3]),
+        "categories": column("category_id", 0)[:, 0].astype(int),
+        "crowd": crowd,
+        "ignored": crowd | ~seen.any(1) | (stated_counts == 0),  # neither learnt nor scored, nor background
+        "broken": broken.any(1),  # this and the next are only counted, for a warning
+        "thin": thin,
+    }
+
+
+def read_records(coco: Record, skeleton: Record, source: str) -> list[Record]:
+    by_image: dict[Any, list[Record]] = {image["id"]: [] for image in coco["images"]}
+    if len(by_image) < len(coco["images"]):
+        raise UserError(f"{source} gives several images the same id; number them again")
+
+    wanted = set(skeleton["categories"])
+    for annotation in coco["annotations"]:
+        if annotation["image_id"] not in by_image:
+            raise UserError(f"{source}: image {annotation['image_id']} is annotated but not listed; add it")
+        if annotation["category_id"] in wanted:
+            by_image[annotation["image_id"]].append(annotation)
+
+    check_limit(source, "joints", len(skeleton["names"]), common.MAX_JOINTS)
+    check_limit(source, "categories", len(wanted), common.MAX_CLASSES)
+    check_limit(source, "as a category id", max(map(abs, wanted)), 2**53)  # detections hold ids as floats
+    check_limit(source, "objects in one image", max(map(len, by_image.values())), MAX_OBJECTS)
+
+    records = []
+    for image in sorted(coco["images"], key=lambda image: image["id"]):
+        record = read_objects(by_image[image["id"]], len(skeleton["names"]))
+        record["id"] = image["id"]
+        record["file"] = image.get("file_name", "").replace("\\", "/")
+        record["size"] = int(image.get("height") or 0), int(image.get("width") or 0)
+        records.append(record)
+    return records
 
 
 def read_coco(path: str | Path) -> tuple[list[Record], Record]:
     """A keypoint json -> one record an image, and the skeleton."""
     coco = read_json(path)
     try:
-        for part, key in (("annotations", "category_id"), ("categories", "id")):
-            for item in coco.get(part, []):
-                item[key] = int(item[key])  # some tools write numbers as text
+        for annotation in coco["annotations"]:  # some tools write numbers as text
+            annotation["category_id"] = int(annotation["category_id"])
+        for category in coco.setdefault("categories", []):
+            category["id"] = int(category["id"])
         skeleton = read_skeleton(coco, str(path))
-        by_image: dict[Any, list[Record]] = {image["id"]: [] for image in coco["images"]}
-        for annotation in coco["annotations"]:
-            if annotation["image_id"] not in by_image:
-                raise UserError(f"{path}: image {annotation['image_id']} is annotated but not listed; add it")
-            if annotation["category_id"] in skeleton["categories"]:
-                by_image[annotation["image_id"]].append(annotation)
-        return [
-            {"id": image["id"], "file": image.get("file_name", "").replace("\\", "/")}
-            | {"size": tuple(int(image.get(side) or 0) for side in ("height", "width"))}
-            | read_objects(by_image[image["id"]], len(skeleton["names"]))
-            for image in sorted(coco["images"], key=lambda image: image["id"])
-        ], skeleton
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"{path}: not COCO keypoint annotations ({error!r}); see docs/pose.md for the form") from None
+        records = read_records(coco, skeleton, str(path))
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise UserError(f"{path}: not COCO keypoint annotations ({error!r:.100}); see docs/pose.md") from None
+
+    warn_of_other_categories(coco, skeleton, path)
+    warn_of_poor_labels(records, skeleton, path)
+    return records, skeleton
 
 
 def read_picture(record: Record) -> np.ndarray:
     if "pixels" in record:
         return record["pixels"]
-    for flags in (cv2.IMREAD_COLOR, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION):  # some tools label it unturned
+    # Some tools label a photo as it is stored, without the turn that its EXIF asks for.
+    for flags in (cv2.IMREAD_COLOR, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION):
         image = common.read_image(record["file"], flags)
         if not all(record["size"]) or image.shape[:2] == record["size"]:
             return image
@@ -150,49 +203,249 @@ def read_picture(record: Record) -> np.ndarray:
 
 def locate_images(records: list[Record], path: Path) -> None:
     """Make each file name a path, and check now that all images are there and of the size that was labelled."""
-    split, tops = path.stem.split("_")[-1], (path.parent, path.absolute().parent.parent)
+    split = path.stem.split("_")[-1]
+    tops = (path.parent, path.absolute().parent.parent)
     folders = [top / name for top in tops for name in (split, f"images/{split}", "images", "image", "")]
-    folder = max(folders, key=lambda folder: sum((folder / record["file"]).is_file() for record in records[:20]))
-    if absent := [record["file"] for record in records if not (folder / record["file"]).is_file()]:
-        raise UserError(f"{path}: {len(absent)} images are missing, such as {folder / absent[0]}; put them there")
+
+    def absent(folder: Path, some: list[Record]) -> list[Path]:
+        return [folder / record["file"] for record in some if not (folder / record["file"]).is_file()]
+
+    folder = min(folders, key=lambda folder: len(absent(folder, records[:20])))
+    if missing := absent(folder, records):
+        raise UserError(f"{path}: {len(missing)} images are missing, such as {missing[0]}; put them there")
+
     for record in records:
         record["file"] = str(folder / record["file"])
-        with open(record["file"], "rb") as file:
+        with common.open_file(record["file"]) as file:
             if common.stated_size(file) != record["size"]:
                 record["size"] = read_picture(record).shape[:2]
 
 
+def list_json(root: Path) -> list[Path]:
+    """The json files in a folder and one level down, less the other annotations that COCO's folder holds."""
+    files = sorted([*root.glob("[!.]*.[jJ][sS][oO][nN]"), *root.glob("[!._]*/[!.]*.[jJ][sS][oO][nN]")])
+    if not files:
+        raise UserError(f"{root}: no such folder, or no json in it; give --data, or --train_json and --val_json")
+    if any("keypoint" in file.name for file in files):
+        files = [file for file in files if not re.match("captions_|instances_|image_info_", file.name)]
+    return files
+
+
+def files_of_split(files: list[Path], root: Path, split: str | None) -> list[Path]:
+    """Those that have `split` in their name, or else in their folder's. Of several, the likeliest."""
+
+    def split_of(file: Path) -> str | None:
+        return common.split_of(file.stem) or common.split_of(file.parent.relative_to(root).name)
+
+    def prefer(files: list[Path], pattern: str) -> list[Path]:
+        return [file for file in files if re.search(pattern, file.name.lower())] or files
+
+    found = prefer([file for file in files if split in (split_of(file), None)], "keypoint")
+    return prefer(found, "^(?!.*train.?val)")  # a trainval file holds the validation images too
+
+
 def find_json(args: Args) -> tuple[Path | None, Path | None]:
-    """The training and the validation file."""
-    train, val, root = args.train_json, args.val_json, Path(args.data or "data/coco")
-    if args.data or not (train or val):
-        files = [root] if root.is_file() else sorted([*root.glob("[!.]*.json"), *root.glob("[!._]*/[!.]*.json")])
-        files = [file for file in files if "keypoint" in file.name] or files
-        if not files:
-            raise UserError(f"{root}: no such folder, or no json in it; give --data, or --train_json and --val_json")
-        named = {w: [f for f in files if w in str(f.relative_to(root)).lower()] for w in ("train", "val", "test")}
-        if len(files) > 1 and not (train or len(named["train"]) == 1 or args.test):
-            raise UserError(f"{root} holds several json files; choose with --train_json and --val_json")
-        train, val = train or (named["train"] or files)[0], val or next(iter(named["val"] + named["test"]), None)
-    return train and Path(train), val and Path(val)
+    """The training and the validation file: as the flags name them, or else as found in --data."""
+    train = args.train_json and Path(args.train_json)
+    val = args.val_json and Path(args.val_json)
+    root = Path(args.data or "data/coco")
+    if (train or val) and not args.data:
+        return train, val
+    if root.is_file():
+        return train or root, val
+    return choose_json(root, train, val, args.test)
+
+
+def choose_json(root: Path, train: Path | None, val: Path | None, testing: bool) -> tuple[Path | None, Path | None]:
+    files = list_json(root)
+    for_training = files_of_split(files, root, "train") or files_of_split(files, root, None)
+    for_validation = files_of_split(files, root, "val") or files_of_split(files, root, "test")
+
+    if not val:
+        val = min(for_validation, default=None)
+        if len(for_validation) > 1:
+            log(f"warning: {listed(for_validation)} all look like validation files; --val_json chooses among them")
+    if not train and len(for_training) == 1:
+        train = for_training[0]
+    if not train and not (testing and val):
+        raise UserError(f"{root} holds {listed(for_training)}; choose with --train_json and --val_json")
+
+    roles = {val: "validation", train: "training"}
+    uses = listed(f"{file} ({roles.get(file, 'unused')})" for file in files)
+    log(f"json files, judged by their names: {uses}; --train_json and --val_json overrule that")
+    return train, val
+
+
+# ---- checks of the annotations
+
+
+def listed(items: Iterable[Any]) -> str:
+    words = list(map(str, items))
+    return ", ".join(words[:8]) + (f" and {len(words) - 8} more" if len(words) > 8 else "")
+
+
+def check_limit(source: str, what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise UserError(f"{source} has {count:,} {what}, over the limit of {limit:,}; reduce that")
+
+
+def warn_of_other_categories(coco: Record, skeleton: Record, source: str | Path) -> None:
+    counts = collections.Counter(annotation["category_id"] for annotation in coco["annotations"])
+    names = {category["id"]: category.get("name", category["id"]) for category in coco["categories"]}
+    if others := sorted(counts.keys() - set(skeleton["categories"])):
+        log(
+            f"warning: {source}: {sum(counts[i] for i in others)} objects count as background, since their categories "
+            f"have no joints ({listed(names.get(i, i) for i in others)}); give each object's box with its joints"
+        )
+
+
+def warn_of_poor_labels(records: list[Record], skeleton: Record, source: str | Path) -> None:
+    """Count what will teach nothing, and say so."""
+    joints = stacked(records, "joints")  # (objects, J, 3)
+    seen = joints[..., 2] > 0
+    sizes = np.repeat([record["size"] for record in records], [len(record["boxes"]) for record in records], axis=0)
+    limits = np.where(sizes > 0, sizes, np.inf)[:, None, ::-1]  # (objects, 1, 2): width, height
+    outside = ((joints[..., :2] < 0) | (joints[..., :2] > limits)).any(2)
+    ignored = stacked(records, "ignored")
+
+    faults = {
+        "have NaN or infinite joints, which count as unlabelled": stacked(records, "broken"),
+        "are ignored: crowds, or num_keypoints 0, or v = 0 for every joint": ignored,
+        "have a box with a side of 0, and are not learnt; give real boxes": ~ignored & ~usable(records),
+        "have no box and joints in one point or line, so OKS forgives no error; give boxes": stacked(records, "thin"),
+        "have labelled joints outside the image, which are not learnt": (seen & outside).any(1),
+        "lie within the first pixel; give coordinates in pixels": ~ignored & (joints[..., :2] <= 1).all((1, 2)),
+    }
+    for fault, objects in faults.items():
+        if objects.any():
+            log(f"warning: {source}: {objects.sum()} of {len(objects)} objects {fault}")
+    if never := list(itertools.compress(skeleton["names"], ~seen.any(0))):
+        log(f"warning: {source}: no object has a label for {listed(never)}")
+
+
+def stacked(records: Sequence[Record], key: str) -> np.ndarray:
+    return np.concatenate([record[key] for record in records])
+
+
+def usable(records: list[Record]) -> np.ndarray:
+    return ~stacked(records, "ignored") & stacked(records, "boxes")[:, 2:].all(1)
+
+
+def check_usable(records: list[Record], what: str) -> None:
+    if not usable(records).any():
+        causes = "each is a crowd, has v = 0 or NaN in all joints, or has a box with a side of 0"
+        raise UserError(f"{what} has no usable object: {causes}; mend the labels")
+
+
+# ---- left and right
+
+SIDES = r"(?i:left|right)|(?<![A-Za-z])[lr](?![a-z])|(?<![A-Z])[LR](?![a-z])"  # left_eye, Right Hip, l_ear, legL1
+
+
+def plain_twins(names: list[str]) -> list[int]:
+    """For each joint, the one whose name has the other of SIDES; or itself."""
+    other = {"left": "right", "right": "left", "l": "r", "r": "l"}
+    known = [name.lower() for name in names]
+    order = []
+    for joint, name in enumerate(names):
+        twin = re.sub(SIDES, lambda side: other[side[0].lower()], name).lower()
+        order.append(known.index(twin) if twin in known and twin != known[joint] else joint)
+    return order
+
+
+def mirror_order(names: list[str]) -> list[int]:
+    """For each joint, its twin on the other side; or itself."""
+    twins = plain_twins(names)
+    order = [twin if twins[twin] == joint else joint for joint, twin in enumerate(twins)]
+
+    # Names that are still single pair up if they differ in one l and r: lhip and rhip, FL_paw and FR_paw, or
+    # LKnee and right-knee.
+    single = {}
+    for joint, name in enumerate(names):
+        if order[joint] == joint:
+            short = name.lower().replace("left", "l").replace("right", "r")
+            single[re.sub(r"[\W_]", "", short)] = joint
+    for name, joint in single.items():
+        for letter in re.finditer("l", name):
+            twin = single.get(name[: letter.start()] + "r" + name[letter.end() :])
+            if twin is not None and (order[joint], order[twin]) == (joint, twin):
+                order[joint], order[twin] = twin, joint
+    return order
+
+
+def choose_mirror(args: Args, names: list[str]) -> list[int]:
+    """The order of the joints in a mirror image. A joint with a side but no twin would be learnt on both sides."""
+    order = mirror_order(names)
+    doubtful = [name for joint, name in enumerate(names) if order[joint] == joint and re.search(SIDES, name)]
+    if not doubtful:
+        return order
+
+    log(f"warning: no clear twin on the other side for {listed(doubtful)}; rename the joints, or decide with --flip")
+    return order if args.flip else list(range(len(names)))
+
+
+def mirror_of(spec: Record) -> list[int]:
+    return spec.get("mirror") or plain_twins(spec["names"])  # older runs did not store it
+
+
+def flip_share(args: Args, spec: Record) -> float:
+    if args.flip is not None:
+        return args.flip
+    return 0.0 if mirror_of(spec) == sorted(mirror_of(spec)) else 0.5
+
+
+def log_mirroring(args: Args, spec: Record, records: list[Record]) -> None:
+    """Say what is swapped, and check that against the labels, since names can be in any language."""
+    names = spec["names"]
+    order = np.array(mirror_of(spec))
+    if not flip_share(args, spec):
+        return log("no mirroring: --flip is 0, or the names do not pair left and right; --flip 0.5 turns it on")
+    firsts = np.flatnonzero(order > np.arange(len(order)))
+    log(f"mirroring is on, and swaps {listed(f'{names[j]}/{names[order[j]]}' for j in firsts) or 'no joints'}")
+    if not len(firsts):
+        return
+
+    # A joint without a twin should be as often nearer to one joint of a pair as to the other.
+    joints = stacked(records[:2000], "joints")
+    ends = joints[:, [firsts[0], order[firsts[0]]]]  # (objects, 2, 3)
+    seen = (joints[..., 2] > 0) & (ends[..., 2] > 0).all(1, keepdims=True)
+    distances = np.linalg.norm(joints[:, :, None, :2] - ends[:, None, :, :2], axis=3)  # (objects, J, 2)
+    lean = (np.sign(distances[..., 0] - distances[..., 1]) * seen).sum(0) / seen.sum(0).clip(5)
+    lean[order != np.arange(len(order))] = 0
+    if lean.min() < -0.8 and lean.max() > 0.8:
+        sided = listed(itertools.compress(names, abs(lean) > 0.8))
+        log(f"warning: {sided} keep to one side but are not swapped; name them left and right, or give --flip 0")
+
+
+# ---- samples
 
 
 def generate_figures(numbers: range, size: int = 96) -> tuple[list[Record], Record]:
     """The demo's data: up to three stick figures an image, among clutter."""
-    names, records = ["head", "neck", "hip", "left_hand", "right_hand", "left_foot", "right_foot"], []
+    names = ["head", "neck", "hip", "left_hand", "right_hand", "left_foot", "right_foot"]
     edges = [[1, 0], [1, 2], [1, 3], [1, 4], [2, 5], [2, 6]]
+    angles = [-1.57, 1.57, 0.3, 2.84, 1.1, 2.04]  # of each edge, in radians
+
+    records = []
     for number in numbers:
-        rng, annotations = np.random.default_rng(number), []
+        rng = np.random.default_rng(number)
         image = cv2.resize(rng.integers(0, 120, (5, 5, 3), np.uint8), (size, size))
         for ends in rng.integers(0, size, (3, 2, 2)).tolist():
             cv2.line(image, *ends, rng.integers(0, 160, 3).tolist(), 1, cv2.LINE_AA)
+
+        annotations = []
         for place in rng.permutation([0.2, 0.5, 0.8])[: rng.integers(1, 4)]:
-            points = np.full(7, complex(*size * rng.uniform((place - 0.04, 0.15), (place + 0.04, 0.65))))
-            length, colour = rng.uniform(9, 14), rng.integers(130, 256, 3).tolist()
-            for (a, b), angle in zip(edges, (-1.57, 1.57, 0.3, 2.84, 1.1, 2.04), strict=True):
-                points[b] = points[a] + length * (1 if b else 0.6) * np.exp(1j * (angle + rng.uniform(-0.45, 0.45)))
-            xy = np.column_stack([points.real, points.imag]).round().astype(int)
-            cv2.polylines(image, list(xy[edges].astype(np.int32)), False, colour, 1, cv2.LINE_AA)
+            neck = size * rng.uniform((place - 0.04, 0.15), (place + 0.04, 0.65))
+            length = rng.uniform(9, 14)
+            colour = rng.integers(130, 256, 3).tolist()
+            points = np.tile(neck, (7, 1))
+            for (start, end), angle in zip(edges, angles, strict=True):
+                angle += rng.uniform(-0.45, 0.45)
+                reach = 0.6 * length if names[end] == "head" else length
+                points[end] = points[start] + reach * np.array([math.cos(angle), math.sin(angle)])
+
+            xy = points.round().astype(np.int32)
+            cv2.polylines(image, list(xy[edges]), False, colour, 1, cv2.LINE_AA)
             cv2.circle(image, xy[0].tolist(), 3, colour, -1, cv2.LINE_AA)
             box = [*xy.min(0) - 3, *np.ptp(xy, axis=0) + 6]
             annotations.append({"keypoints": np.c_[xy, [2] * 7].flatten().tolist(), "bbox": box, "category_id": 1})
@@ -202,90 +455,161 @@ def generate_figures(numbers: range, size: int = 96) -> tuple[list[Record], Reco
 
 def affine(centre: Any, scale: float, size: Sequence[int], angle: float = 0) -> np.ndarray:
     """The 2x3 map that takes `centre` to the middle of an input of `size` (height, width)."""
+    height, width = size
     turn = scale * np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
-    return np.column_stack([turn, np.array(size[::-1]) / 2 - turn @ centre])
+    shift = np.array([width, height]) / 2 - turn @ centre
+    return np.column_stack([turn, shift])
 
 
 def input_size(args: Args) -> tuple[int, int]:
     return args.input_h or args.input_res, args.input_w or args.input_res
 
 
-def test_window(args: Args, image: np.ndarray, zoom: float | None) -> tuple[np.ndarray, Sequence[int]]:
+def test_window(
+    args: Args, image: np.ndarray, zoom: float | None, multiple: int = 32
+) -> tuple[np.ndarray, Sequence[int]]:
     """The map and the input size for a whole image: fitted into the input, or with --keep_res only padded."""
     height, width = image.shape[:2]
     if not args.keep_res:
         size = input_size(args)
-        return affine((width / 2, height / 2), min(size[0] / height, size[1] / width), size), size
+        scale = min(size[0] / height, size[1] / width)
+        return affine((width / 2, height / 2), scale, size), size
+
     scale = min(zoom, 2048 / max(height, width)) if zoom else 1
-    padded = [(int(side * scale) | 31) + 1 for side in (height, width)]
+    check_limit("with --keep_res, an image", "pixels a side", int(max(height, width) * scale), common.MAX_SIDE)
+    padded = [(int(side * scale) // multiple + 1) * multiple for side in (height, width)]
     return affine((width // 2, height // 2), scale, padded), padded
 
 
-def train_window(args: Args, record: Record, image: np.ndarray, zoom: float | None) -> tuple[np.ndarray, bool]:
-    """A random map, and whether it mirrors. With `zoom`, crops keep the objects' size and mostly hold an object."""
-    size, sides = input_size(args), np.array(image.shape[1::-1])
-    scale = (zoom or (size[::-1] / sides).min()) / np.random.choice(np.arange(6, 14) / 10)
-    border = np.array([0 if zoom else next(b for b in (128, 64, 32, 16, 8, 4, 2, 1, 0) if s > 2 * b) for s in sides])
-    centre, boxes = np.random.randint(border, sides - border), record["boxes"][~record["ignored"]]
+SHRINKS = np.arange(6, 14) / 10  # CenterNet's: the window spans 0.6 to 1.3 times its usual size
+
+
+def margin(side: int) -> int:
+    """How far the window's centre keeps from the edge: 128 px, halved until the picture has room for it."""
+    pixels = 128
+    while side <= 2 * pixels:
+        pixels //= 2
+    return pixels
+
+
+def train_window(
+    args: Args, record: Record, image: np.ndarray, zoom: float | None, flip: float = 0.5
+) -> tuple[np.ndarray, bool]:
+    """A random 2x3 map from the picture to the input, and whether it mirrors. --flip overrules `flip`."""
+    height, width = input_size(args)
+    window = np.array([width, height])
+    picture = np.array([image.shape[1], image.shape[0]])
+
+    # With `zoom`, objects keep their size and the window is a crop. Without it, the whole picture fits in.
+    usual_scale = zoom or (window / picture).min()
+    scale = usual_scale / np.random.choice(SHRINKS)
+
+    border = np.array([0 if zoom else margin(side) for side in picture])
+    centre = np.random.randint(border, picture - border)
+
+    # A crop at a random place is mostly background, so four in five are moved onto an object.
+    boxes = record["boxes"][~record["ignored"]]  # (objects, 4): x, y, w, h
     if zoom and len(boxes) and np.random.rand() < 0.8:
         box = boxes[np.random.randint(len(boxes))]
-        centre = box[:2] + box[2:] / 2 + np.random.uniform(-0.3, 0.3, 2) * size[::-1] / scale
-    angle = np.clip(np.random.randn(), -2, 2) * math.radians(args.rotate) * (np.random.rand() < args.aug_rot)
-    matrix, mirrored = affine(centre, scale, size, angle), np.random.rand() < args.flip
+        jitter = np.random.uniform(-0.3, 0.3, 2) * window / scale
+        centre = box[:2] + box[2:] / 2 + jitter
+
+    angle = np.clip(np.random.randn(), -2, 2) * math.radians(args.rotate)
+    if np.random.rand() >= args.aug_rot:
+        angle = 0.0
+    matrix = affine(centre, scale, (height, width), angle)
+
+    mirrored = np.random.rand() < (flip if args.flip is None else args.flip)
     if mirrored:
-        matrix[0] = [0, 0, size[1]] - matrix[0]
+        matrix[0] = [0, 0, width] - matrix[0]  # x becomes width - x
     return matrix, mirrored
 
 
 @functools.cache
 def gaussian(radius: int) -> np.ndarray:
-    steps = np.arange(-radius, radius + 1) ** 2
-    return np.exp(-(steps + steps[:, None]) / (2 * ((2 * radius + 1) / 6) ** 2)).astype(np.float32)
+    squares = np.arange(-radius, radius + 1) ** 2
+    sigma = (2 * radius + 1) / 6
+    return np.exp(-(squares + squares[:, None]) / (2 * sigma**2)).astype(np.float32)
 
 
 def draw_peak(heat: np.ndarray, cell: np.ndarray, radius: int) -> None:
     x, y = cell.tolist()
-    top, left = max(y - radius, 0), max(x - radius, 0)
+    top = max(y - radius, 0)
+    left = max(x - radius, 0)
     window = heat[top : y + radius + 1, left : x + radius + 1]
     peak = gaussian(radius)[top - y + radius :, left - x + radius :]
     np.maximum(window, peak[: window.shape[0], : window.shape[1]], out=window)
 
 
-def make_targets(record: Record, matrix: np.ndarray, size: Sequence[int], categories: list[int], slots: int) -> Record:
-    """CenterNet's targets, in output cells. Slot k is object k; the "ignore" map covers crowds and the unlabelled."""
-    (h, w), (n, count, _) = (side // STRIDE for side in size), record["joints"].shape
-    turn, shift, seen = matrix[:, :2] / STRIDE, matrix[:, 2] / STRIDE, record["joints"][..., 2:] > 0
+def peak_radii(sides: np.ndarray) -> list[int]:
+    """CenterNet's radius for boxes of these (w, h). It solves its quadratics wrongly, but the loss was tuned so."""
+    total = np.ceil(sides).sum(1)
+    product = np.ceil(sides).prod(1)
+    return ((np.sqrt(1.96 * total**2 + 3.36 * product) - 1.4 * total) / 2).astype(int).tolist()
+
+
+def to_cells(record: Record, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The joints (objects, J, 2), and the boxes' low and high corners (objects, 2), in output cells."""
+    turn = matrix[:, :2] / STRIDE
+    shift = matrix[:, 2] / STRIDE
     joints = record["joints"][..., :2] @ turn.T + shift
-    middle = (record["boxes"][:, :2] + record["boxes"][:, 2:] / 2) @ turn.T + shift
-    half = np.sqrt(record["boxes"][:, 2:] ** 2 @ turn.T**2) / 2  # of the ellipse in the box: turned corners overshoot
-    low, high = middle - half, middle + half
+
+    # A turned box's corners overshoot its object, so we turn the ellipse inside the box, and take in the joints.
+    corners, sides = record["boxes"][:, :2], record["boxes"][:, 2:]
+    middle = (corners + sides / 2) @ turn.T + shift
+    half = np.sqrt(sides**2 @ turn.T**2) / 2
+    low = middle - half
+    high = middle + half
     if turn[0, 1]:
+        seen = record["joints"][..., 2:] > 0
         low = np.minimum(low, joints.min(1, where=seen, initial=np.inf))
         high = np.maximum(high, joints.max(1, where=seen, initial=-np.inf))
-    low, high = low.clip(0, (w - 1, h - 1)), high.clip(0, (w - 1, h - 1))
-    sides, centres = high - low, (low + high) / 2
-    cells, joint_cells = centres.astype(int), np.floor(joints).astype(int)
+    return joints, low, high
+
+
+def make_targets(record: Record, matrix: np.ndarray, size: Sequence[int], categories: list[int], slots: int) -> Record:
+    """CenterNet's targets, in output cells: three maps, and rows of which the k-th is for object k."""
+    h, w = size[0] // STRIDE, size[1] // STRIDE
+    joints, low, high = to_cells(record, matrix)
+    low = low.clip(0, (w - 1, h - 1))
+    high = high.clip(0, (w - 1, h - 1))
+    sides = high - low
+    centres = (low + high) / 2
+    cells = centres.astype(int)
+    joint_cells = np.floor(joints).astype(int)
+
     present = (sides > 0).all(1)
     learnt = present & ~record["ignored"] & np.isin(record["categories"], categories)
-    inside = learnt[:, None] & (seen & (joints >= 0) & (joints < (w, h))).all(2)
-    # CenterNet's radius. It solves its quadratics wrongly, but the loss was tuned with it.
-    total, product = np.ceil(sides).sum(1), np.ceil(sides).prod(1)
-    radii = ((np.sqrt(1.96 * total**2 + 3.36 * product) - 1.4 * total) / 2).astype(int).tolist()
-    hm, hm_hp = (np.zeros((channels, h, w), np.float32) for channels in (len(categories), count))
-    ignore = np.zeros((1, h, w), bool)
-    for k in np.flatnonzero(present & ~learnt):
-        ignore[0, int(low[k, 1]) : int(high[k, 1]) + 1, int(low[k, 0]) : int(high[k, 0]) + 1] = True
+    inside = ((joints >= 0) & (joints < (w, h))).all(2)
+    learnt_joints = learnt[:, None] & inside & (record["joints"][..., 2] > 0)  # (objects, J)
+
+    hm = np.zeros((len(categories), h, w), np.float32)  # a peak at each centre
+    hm_hp = np.zeros((joints.shape[1], h, w), np.float32)  # and at each joint
+    radii = peak_radii(sides)
     for k in np.flatnonzero(learnt):
         draw_peak(hm[categories.index(record["categories"][k])], cells[k], radii[k])
-        for j in np.flatnonzero(inside[k]):
+        for j in np.flatnonzero(learnt_joints[k]):
             draw_peak(hm_hp[j], joint_cells[k, j], radii[k])
+
+    ignore = np.zeros((1, h, w), bool)  # crowds and unlabelled objects are not background
+    for k in np.flatnonzero(present & ~learnt):
+        ignore[0, int(low[k, 1]) : int(high[k, 1]) + 1, int(low[k, 0]) : int(high[k, 0]) + 1] = True
+
+    rows = {
+        "reg_mask": learnt,
+        "ind": np.where(learnt, cells @ (1, w), 0),  # the centre's cell number, y w + x
+        "wh": sides,
+        "reg": centres - cells,
+        "hp_mask": learnt_joints,
+        "hp_ind": np.where(learnt_joints, joint_cells @ (1, w), 0),
+        "hps": joints - cells[:, None],
+        "hp_offset": joints - joint_cells,
+    }
     targets = {"hm": hm, "hm_hp": hm_hp, "ignore": ignore}
-    rows = {"ind": cells @ (1, w) * learnt, "reg_mask": learnt, "wh": sides, "reg": centres - cells}
-    rows |= {"hp_ind": joint_cells @ (1, w) * inside, "hp_mask": inside}
-    rows |= {"hps": joints - cells[:, None], "hp_offset": joints - joint_cells}
     for name, values in rows.items():
-        targets[name] = np.zeros((slots, *values.shape[1:]), np.float32 if values.dtype == float else values.dtype)
-        targets[name][:n] = values
+        dtype = np.float32 if values.dtype == float else values.dtype
+        targets[name] = np.zeros((slots, *values.shape[1:]), dtype)
+        targets[name][: len(values)] = values
     return targets
 
 
@@ -294,92 +618,191 @@ def draw_colours() -> np.ndarray:
     weights = np.array([1.0, 0, 0])
     for towards in np.random.permutation(np.diag([0, 1, 1])):  # black, the grey image, the mean grey
         weights = towards + np.random.uniform(0.6, 1.4) * (weights - towards)
-    return np.concatenate([weights, LIGHTING @ np.random.normal(0, 0.1, 3)]).astype(np.float32)
+    tint = LIGHTING @ np.random.normal(0, 0.1, 3)
+    return np.concatenate([weights, tint]).astype(np.float32)
+
+
+def normalise(images: Tensor, colours: Tensor | None = None) -> Tensor:
+    """BGR in 0..255, (N, 3, H, W) -> the model's input, in place. Colours change here so that workers send bytes."""
+    images.div_(255)
+    if colours is not None:
+        own, to_grey, to_mean, tint = colours[..., None, None].split([1, 1, 1, 3], 1)
+        grey = 0.114 * images[:, :1] + 0.587 * images[:, 1:2] + 0.299 * images[:, 2:]
+        images.mul_(own).add_(to_grey * grey + to_mean * grey.mean((2, 3), keepdim=True)).add_(tint)
+    for channel in range(3):  # plain numbers need no copy to the device
+        images[:, channel].sub_(MEAN[channel]).div_(STD[channel])
+    return images
 
 
 def to_input(run: common.Run, pixels: Tensor, colours: Tensor | None = None) -> Tensor:
-    """uint8 BGR (N, H, W, 3) -> normalised (N, 3, H, W). Colours change here, on the device, so workers send bytes."""
-    x = run.images(pixels).div_(255)
-    mean, std = torch.tensor([MEAN, STD]).to(run.device, non_blocking=True)[..., None, None]
-    if colours is not None:
-        own, to_grey, to_mean, tint = colours[..., None, None].split([1, 1, 1, 3], 1)
-        grey = 0.114 * x[:, :1] + 0.587 * x[:, 1:2] + 0.299 * x[:, 2:]
-        x.mul_(own).add_(to_grey * grey + to_mean * grey.mean((2, 3), keepdim=True)).add_(tint)
-    return x.sub_(mean).div_(std)
+    """uint8 BGR (N, H, W, 3) -> the model's input, on the run's device."""
+    return normalise(run.images(pixels), colours)
 
 
 class Poses(torch.utils.data.Dataset):
     """Samples of image (H, W, 3) uint8, the "matrix" that led there from the picture, and the targets."""
 
     def __init__(self, records: list[Record], spec: Record, args: Args, train: bool) -> None:
-        self.records, self.spec, self.args, self.train = common.Packed(records), spec, args, train
-        self.slots = max([1] + [len(record["boxes"]) for record in records])
-        self.checksum = common.Packed(record["joints"] for record in records).checksum
-        self.mirror = mirror_order(spec["names"])
+        self.records = common.Packed(records)
+        self.spec = spec
+        self.args = args
+        self.train = train
+        self.mirror = mirror_of(spec)
+        self.flip = flip_share(args, spec)
+        self.counts = np.array([len(record["boxes"]) for record in records], int)
+        self.slots = int(self.counts.max(initial=1))  # rows of targets in each sample
+
+        labels = (record[key] for record in records for key in ("joints", "boxes", "categories", "ignored"))
+        files = [record["file"] for record in records if "pixels" not in record]
+        self.checksum = common.data_checksum(labels, files) if train else None
 
     def __len__(self) -> int:
         return len(self.records)
 
     def __getitem__(self, index: int) -> Record:
-        record, args, sample = self.records[index], self.args, {}
+        record = self.records[index]
         image = read_picture(record)
+
+        sample = {}
         if self.train:
-            size: Sequence[int] = input_size(args)
-            matrix, mirrored = train_window(args, record, image, self.spec["zoom"])
-            record["joints"] = record["joints"][:, self.mirror] if mirrored else record["joints"]
+            size: Sequence[int] = input_size(self.args)
+            matrix, mirrored = train_window(self.args, record, image, self.spec["zoom"], self.flip)
+            if mirrored:
+                record["joints"] = record["joints"][:, self.mirror]
             sample["colours"] = draw_colours()
         else:
-            matrix, size = test_window(args, image, self.spec["zoom"])
-        if self.train or args.metric == "loss":
+            matrix, size = test_window(self.args, image, self.spec["zoom"], self.spec.get("multiple", 32))
+
+        sample["image"] = cv2.warpAffine(image, matrix, size[::-1])
+        sample["matrix"] = matrix.astype(np.float32)
+        if self.train or self.args.metric == "loss":
             sample |= make_targets(record, matrix, size, self.spec["categories"], self.slots)
-        return sample | {"image": cv2.warpAffine(image, matrix, size[::-1]), "matrix": matrix.astype(np.float32)}
+        return sample
+
+    def trimmed(self, batch: Record) -> Record:
+        """`batch` without the empty rows that only a fuller image needs: one crowded image must not slow all steps."""
+        slots = 32
+        while slots < self.counts[batch["index"]].max():  # few sizes, since kernels are tuned for each
+            slots *= 2
+        rows = ("reg_mask", "ind", "wh", "reg", "hp_mask", "hp_ind", "hps", "hp_offset")
+        return batch | {name: batch[name][:, :slots] for name in rows}
+
+
+# ---- the training and validation sets
+
+
+def read_set(path: Path) -> tuple[list[Record], Record]:
+    records, skeleton = read_coco(path)
+    check_usable(records, str(path))
+    locate_images(records, path)
+    return records, skeleton
+
+
+def hold_out(records: list[Record], path: Path) -> tuple[list[Record], list[Record]]:
+    """Split one file into four fifths to train on and a fifth to score, the same at every seed."""
+    if len(records) < 2:
+        raise UserError(f"{path} has one image, too few to hold one out; add images, or give it as --val_json too")
+    order = np.random.default_rng(0).permutation(len(records))
+    count = max(1, len(records) // 5)
+    train = [records[i] for i in sorted(order[count:])]
+    val = [records[i] for i in sorted(order[:count])]
+
+    log(f"a fixed, random fifth of {path} is held out for validation; --val_json names a file instead")
+    check_usable(train, f"the training part of {path}")
+    if not usable(val).any():
+        log("warning: the held-out images have no labelled object, so there will be no AP; give --val_json")
+    return train, val
+
+
+def read_training_sets(args: Args) -> tuple[list[Record], list[Record], Record]:
+    train_path, val_path = find_json(args)
+    if not train_path:
+        raise UserError("--val_json alone gives nothing to train on; add --train_json, or --test")
+    train, skeleton = read_set(train_path)
+    if val_path in (None, train_path) and not args.val_json:
+        return *hold_out(train, train_path), skeleton
+
+    assert val_path
+    val, other = read_set(val_path)
+    if other["names"] != skeleton["names"]:
+        raise UserError(f"{train_path} and {val_path} name different joints; give both the same skeleton")
+    unknown = set(other["categories"]) - set(skeleton["categories"])
+    if len(unknown) == len(other["categories"]):
+        raise UserError(f"{train_path} and {val_path} have no category id in common; number them alike")
+    if unknown:
+        log(f"warning: {val_path} has the category ids {listed(sorted(unknown))}, which {train_path} lacks")
+    if shared := {record["file"] for record in train} & {record["file"] for record in val}:
+        log(f"warning: {len(shared)} images of {val_path} are also trained on, so its figures will be too high")
+    return train, val, skeleton
+
+
+def read_test_set(args: Args, checkpoint: Record | None) -> tuple[list[Record], Record]:
+    train_path, val_path = find_json(args)
+    path = val_path or train_path
+    assert path
+    records, skeleton = read_set(path)
+
+    # A run that held out a fifth of this file is scored on that fifth, not on what it has learnt.
+    settings = (checkpoint or {}).get("settings", {})
+    names = ("data", "train_json", "val_json")
+    same_data = all(common.resolved(settings.get(name)) == common.resolved(getattr(args, name)) for name in names)
+    if same_data and path == train_path and not args.val_json:
+        _, records = hold_out(records, path)
+    return records, skeleton
 
 
 def choose_sigmas(args: Args, names: list[str]) -> list[float]:
-    if args.sigmas and len(args.sigmas) not in (1, len(names)):
-        raise UserError(f"--sigmas has {len(args.sigmas)} values for {len(names)} joints; give one, or one a joint")
-    if not args.sigmas and names != COCO_NAMES:
-        log("these are not COCO's joints, so OKS uses the sigma 0.05 for each; --sigmas sets others")
-    return np.resize(args.sigmas or (COCO_SIGMAS if names == COCO_NAMES else 0.05), len(names)).tolist()
+    """The OKS tolerance of each joint."""
+    if args.sigmas:
+        if len(args.sigmas) not in (1, len(names)):
+            raise UserError(f"--sigmas has {len(args.sigmas)} values for {len(names)} joints; give one, or one a joint")
+        return np.resize(args.sigmas, len(names)).tolist()
+    if names == COCO_NAMES:
+        return list(COCO_SIGMAS)
+    log("these are not COCO's joints, so OKS uses the sigma 0.05 for each; --sigmas sets others")
+    return [0.05] * len(names)
 
 
-def load_data(args: Args, checkpoint: Record | None) -> tuple[Poses, Poses, Record]:
-    """The training and validation sets, and the description of a model for them."""
-    if args.recipe == "demo" and not (args.data or args.train_json or args.val_json):
-        source = "generated stick figures"
-        (train, skeleton), (val, _) = generate_figures(range(200, 2200)), generate_figures(range(200))
+def choose_zoom(args: Args, records: list[Record]) -> float | None:
+    """The scale at which a typical object spans --object_size pixels."""
+    if not args.object_size:
+        return None
+    sizes = stacked(records, "boxes")[~stacked(records, "ignored"), 2:].max(1)
+    return min(2.0, args.object_size / float(np.median(sizes)))
+
+
+def load_data(args: Args, checkpoint: Record | None, stored: Record | None = None) -> tuple[Poses, Poses, Record]:
+    """The training and validation sets, and the `spec` of a model for them. A run that continues has `stored` it."""
+    if args.recipe == "demo" and not any((args.data, args.train_json, args.val_json)):
+        log("the data is generated stick figures; --data names your own")
+        train, skeleton = generate_figures(range(0) if args.test else range(200, 2200))
+        val, _ = generate_figures(range(200))
+    elif args.test:
+        train = []
+        val, skeleton = read_test_set(args, checkpoint)
     else:
-        train_path, val_path = find_json(args)
-        if not (train_path or args.test):
-            raise UserError("--val_json alone gives nothing to train on; add --train_json, or --test")
-        paths = [path for path in dict.fromkeys([None if args.test and val_path else train_path, val_path]) if path]
-        files, source = [read_coco(path) for path in paths], " and ".join(map(str, paths))
-        (train, skeleton), (val, other) = files[0], files[-1]
-        if other["names"] != skeleton["names"]:
-            raise UserError(f"{source} name different joints; give both the same skeleton")
-        for (records, _), path in zip(files, paths, strict=True):
-            locate_images(records, path)
-        if len(paths) == 1 and not (args.test or args.val_json):
-            order, count = np.random.default_rng(0).permutation(len(train)), max(1, len(train) // 5)
-            train, val = [train[i] for i in sorted(order[count:])], [train[i] for i in sorted(order[:count])]
-            log("there is no validation file: a fixed, random fifth of the images is held out")
-    train = [] if args.test else [record for record in train if len(record["boxes"])]
-    spec = describe(args, checkpoint, skeleton)
-    if args.object_size and train:  # the scale at which a typical object spans that many pixels
-        sizes = np.concatenate([record["boxes"][~record["ignored"], 2:].max(1) for record in train])
-        spec["zoom"] = min(2.0, args.object_size / float(np.median(sizes)))
-    if args.flip is None:
-        args.flip = 0.0 if mirror_order(spec["names"]) == list(range(len(spec["names"]))) else 0.5
-    log(f"data: {source}, {len(train)} images to train on, {len(val)} to score")
-    mirroring = "mirroring is on" if args.flip else "no mirroring (no left and right in the names, or --flip 0)"
-    log(f"skeleton: {len(spec['names'])} joints, {len(spec['categories'])} categories; {mirroring}")
-    spec["sigmas"] = choose_sigmas(args, spec["names"])
-    return Poses(train, spec, args, True), Poses(val, spec, args, False), spec
+        train, val, skeleton = read_training_sets(args)
+    train = [record for record in train if len(record["boxes"])]
+    log(f"data: {len(train)} images to train on, {len(val)} to score")
+    log(f"skeleton: {len(skeleton['names'])} joints, {len(skeleton['categories'])} categories")
+
+    if args.test:
+        spec = describe(args, checkpoint, skeleton)
+        spec["sigmas"] = choose_sigmas(args, spec["names"])
+    elif stored:
+        check_joints(stored["names"], skeleton["names"])
+        spec = stored
+    else:
+        spec = describe(args, checkpoint, skeleton)
+        spec["sigmas"] = choose_sigmas(args, spec["names"])
+        spec["zoom"] = choose_zoom(args, train)
+        log_mirroring(args, spec, train)
+    return Poses(train, spec, args, train=True), Poses(val, spec, args, train=False), spec
 
 
 # ---------------------------------------------------------------- model
 
-NARROWING = ("stages", "width", "up_width")  # what a recipe may set of a ResNet
+NARROWING = {"stages": 4, "width": 512, "up_width": 4096}  # what --network may set of a ResNet, and up to what
 RESNETS = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3], 152: [3, 8, 36, 3]}
 
 
@@ -392,20 +815,27 @@ class ResidualBlock(nn.Module):
 
     def __init__(self, c_in: int, c_out: int, stride: int, bottleneck: bool = False, project: bool = True) -> None:
         super().__init__()
-        shapes = [(c_in, c_out // 4, 1), (c_out // 4, c_out // 4, 3, stride), (c_out // 4, c_out, 1)]
-        shapes = shapes if bottleneck else [(c_in, c_out, 3, stride), (c_out, c_out, 3)]
-        self.depth = len(shapes)
-        for i, shape in enumerate(shapes, 1):
-            for name, layer in zip((f"conv{i}", f"bn{i}"), conv_bn(*shape), strict=True):
-                self.add_module(name, layer)
-        reshapes = project and (stride > 1 or c_in != c_out)
-        self.downsample = nn.Sequential(*conv_bn(c_in, c_out, 1, stride) if reshapes else ())
+        self.bottleneck = bottleneck
+        if bottleneck:
+            self.conv1, self.bn1 = conv_bn(c_in, c_out // 4, 1)
+            self.conv2, self.bn2 = conv_bn(c_out // 4, c_out // 4, 3, stride)
+            self.conv3, self.bn3 = conv_bn(c_out // 4, c_out, 1)
+        else:
+            self.conv1, self.bn1 = conv_bn(c_in, c_out, 3, stride)
+            self.conv2, self.bn2 = conv_bn(c_out, c_out, 3)
+
+        self.downsample = nn.Sequential()
+        if project and (stride > 1 or c_in != c_out):
+            self.downsample.extend(conv_bn(c_in, c_out, 1, stride))
 
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
-        y = x
-        for i in range(1, self.depth + 1):
-            y = getattr(self, f"bn{i}")(getattr(self, f"conv{i}")(y.relu_() if i > 1 else y))
-        return y.add_(self.downsample(x) if shortcut is None else shortcut).relu_()
+        y = self.bn1(self.conv1(x)).relu_()
+        y = self.bn2(self.conv2(y))
+        if self.bottleneck:
+            y = self.bn3(self.conv3(y.relu_()))
+        if shortcut is None:
+            shortcut = self.downsample(x)
+        return y.add_(shortcut).relu_()
 
 
 class DeformConv(nn.Module):
@@ -427,21 +857,27 @@ class DeformConv(nn.Module):
 
     def convolve(self, x: Tensor, moves: Tensor) -> Tensor:
         n, c, h, w = x.shape
-        taps, rows, columns = (torch.arange(size, device=x.device) for size in (9, h, w))
-        ys = moves[:, 0:18:2] + (taps // 3 - 1)[:, None, None] + rows[:, None]  # (N, 9, H, W)
-        xs = moves[:, 1:18:2] + (taps % 3 - 1)[:, None, None] + columns
+        taps = torch.arange(9, device=x.device)[:, None, None]
+        rows = torch.arange(h, device=x.device)[:, None]
+        columns = torch.arange(w, device=x.device)
+
+        # Where each tap looks, (N, 9, H, W): its move, plus its place in the kernel, plus the kernel's place.
+        ys = moves[:, 0:18:2] + (taps // 3 - 1) + rows
+        xs = moves[:, 1:18:2] + (taps % 3 - 1) + columns
         grid = torch.stack([(2 * xs + 1) / w - 1, (2 * ys + 1) / h - 1], -1).reshape(n, 9, h * w, 2)
+
         sampled = F.grid_sample(x.float().contiguous(), grid, align_corners=False)  # (N, C, 9, H W)
-        sampled = sampled * moves[:, 18:].sigmoid().reshape(n, 1, 9, h * w).contiguous()
-        y = self.weight.reshape(1, -1, 9 * c).expand(n, -1, -1) @ sampled.view(n, 9 * c, h * w)
+        mask = moves[:, 18:].sigmoid().reshape(n, 1, 9, h * w).contiguous()
+        weight = self.weight.reshape(1, -1, 9 * c).expand(n, -1, -1)
+        y = weight @ (sampled * mask).view(n, 9 * c, h * w)
         return y.view(n, -1, h, w) + self.bias[:, None, None]
 
 
 class Upsample(nn.ConvTranspose2d):
     def __init__(self, c_in: int, c_out: int, factor: int = 2, groups: int = 1, bilinear: bool = True) -> None:
         super().__init__(c_in, c_out, 2 * factor, factor, factor // 2, groups=groups, bias=False)
-        ramp = 1 - (torch.arange(2 * factor) - factor + 0.5).abs() / factor
         if bilinear:
+            ramp = 1 - (torch.arange(2 * factor) - factor + 0.5).abs() / factor
             self.weight.data[:, 0] = ramp[:, None] * ramp
         else:
             nn.init.normal_(self.weight, std=0.001)
@@ -458,23 +894,35 @@ class Tree(nn.Module):
 
     def __init__(self, depth: int, c_in: int, c_out: int, stride: int, extra: int = 0, with_input: int = 0) -> None:
         super().__init__()
-        self.depth, self.stride, self.with_input = depth, stride, with_input
-        extra += c_in * with_input
-        self.tree1 = Tree(1, c_in, c_out, stride) if depth > 1 else ResidualBlock(c_in, c_out, stride, project=False)
-        self.tree2 = Tree(1, c_out, c_out, 1, extra + c_out) if depth > 1 else ResidualBlock(c_out, c_out, 1)
-        if depth == 1:
-            self.root = nn.ModuleDict(dict(zip(("conv", "bn"), conv_bn(2 * c_out + extra, c_out, 1), strict=True)))
+        self.depth = depth
+        self.stride = stride
+        self.with_input = with_input  # whether the pooled input is merged too
+        if with_input:
+            extra += c_in
+
+        if depth > 1:
+            self.tree1: nn.Module = Tree(1, c_in, c_out, stride)
+            self.tree2: nn.Module = Tree(1, c_out, c_out, 1, extra + c_out)
+        else:
+            self.tree1 = ResidualBlock(c_in, c_out, stride, project=False)
+            self.tree2 = ResidualBlock(c_out, c_out, 1)
+            conv, bn = conv_bn(2 * c_out + extra, c_out, 1)
+            self.root = nn.ModuleDict({"conv": conv, "bn": bn})
+
         self.project = nn.Sequential(*conv_bn(c_in, c_out, 1) if c_in != c_out else ())
         self.project.requires_grad_(depth == 1)  # otherwise unused, but in CenterNet's checkpoints
 
     def forward(self, x: Tensor, extras: Sequence[Tensor] = ()) -> Tensor:
-        pooled = F.max_pool2d(x, 2) if self.stride > 1 and (self.with_input or self.depth == 1) else x
-        extras = [*extras, pooled] if self.with_input else extras
+        pooled = F.max_pool2d(x, 2) if self.stride > 1 else x
+        if self.with_input:
+            extras = [*extras, pooled]
         if self.depth > 1:
             first = self.tree1(x)
             return self.tree2(first, [*extras, first])
+
         first = self.tree1(x, self.project(pooled))
-        return self.root["bn"](self.root["conv"](torch.cat([self.tree2(first), first, *extras], 1))).relu_()
+        merged = torch.cat([self.tree2(first), first, *extras], 1)
+        return self.root["bn"](self.root["conv"](merged)).relu_()
 
 
 class DeformUnit(nn.Module):
@@ -492,73 +940,130 @@ class Merge(nn.ModuleDict):
 
     def __init__(self, widths: Sequence[int], factors: Sequence[int] = (2, 2, 2), last: bool = False) -> None:
         super().__init__()
-        self.last, width = last, widths[0]
-        for i, (coarse, factor) in enumerate(zip(widths[1:], factors, strict=False), 1):
-            self[f"proj_{i}"] = DeformUnit(coarse, width)
-            self[f"up_{i}"] = Upsample(width, width, factor, groups=width)
+        self.last = last
+        width = widths[0]
+        for i in range(1, len(widths)):
+            self[f"proj_{i}"] = DeformUnit(widths[i], width)
+            self[f"up_{i}"] = Upsample(width, width, factors[i - 1], groups=width)
             self[f"node_{i}"] = DeformUnit(width, width)
 
     def forward(self, maps: list[Tensor]) -> Any:
         results = maps[:1]
-        for i, coarse in enumerate(maps[1:], 1):
-            results.append(self[f"node_{i}"](self[f"up_{i}"](self[f"proj_{i}"](coarse)) + results[-1]))
+        for i in range(1, len(maps)):
+            enlarged = self[f"up_{i}"](self[f"proj_{i}"](maps[i]))
+            results.append(self[f"node_{i}"](enlarged + results[-1]))
         return results[-1] if self.last else results
 
 
 class Levels(nn.ModuleDict):
+    """DLA's way down: an image -> maps at strides 4, 8, 16 and 32."""
+
     def forward(self, x: Tensor) -> list[Tensor]:
-        return [x := layer(x) for name, layer in self.items() if name != "fc"][3:]  # strides 4 to 32
+        x = self["base_layer"](x)
+        levels = []
+        for level in range(6):
+            x = self[f"level{level}"](x)
+            levels.append(x)
+        return levels[2:]
 
 
 class Merges(nn.ModuleDict):
+    """DLA's way up: maps at strides 4 to 32 -> at 4, 8 and 16, each merged with all that are coarser."""
+
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
-        merged, found = levels[3:], []
-        for level, merge in zip(levels[2::-1], self.values(), strict=True):
+        merged = levels[3:]
+        found: list[Tensor] = []
+        for level, merge in zip(reversed(levels[:3]), self.values(), strict=True):
             merged = merge([level, *merged])
-            found.append(merged[-1])
-        return found[::-1]  # strides 4 to 16
+            found.insert(0, merged[-1])
+        return found
 
 
 def dla_34() -> tuple[Record, int]:
-    stem = {"base_layer": (3, 16, 7), "level0": (16, 16, 3), "level1": (16, 32, 3, 2)}
-    base = Levels({name: nn.Sequential(*conv_bn(*shape), nn.ReLU(inplace=True)) for name, shape in stem.items()})
-    for level, depth in enumerate((1, 2, 2, 1), 2):
-        base[f"level{level}"] = Tree(depth, 8 * 2**level, 16 * 2**level, 2, with_input=level > 2)
+    base = Levels()
+    base["base_layer"] = nn.Sequential(*conv_bn(3, 16, 7), nn.ReLU(inplace=True))
+    base["level0"] = nn.Sequential(*conv_bn(16, 16, 3), nn.ReLU(inplace=True))
+    base["level1"] = nn.Sequential(*conv_bn(16, 32, 3, 2), nn.ReLU(inplace=True))
+    base["level2"] = Tree(1, 32, 64, 2)
+    base["level3"] = Tree(2, 64, 128, 2, with_input=True)
+    base["level4"] = Tree(2, 128, 256, 2, with_input=True)
+    base["level5"] = Tree(1, 256, 512, 2, with_input=True)
     base["fc"] = nn.Conv2d(512, 1000, 1).requires_grad_(False)  # unused, but in CenterNet's checkpoints
-    merges = Merges({f"ida_{i}": Merge([256 >> i] + [512 >> i] * (i + 1)) for i in range(3)})
-    return {"base": base, "dla_up": merges, "ida_up": Merge((64, 128, 256), (2, 4), last=True)}, 64
+
+    merges = Merges()
+    merges["ida_0"] = Merge([256, 512])
+    merges["ida_1"] = Merge([128, 256, 256])
+    merges["ida_2"] = Merge([64, 128, 128, 128])
+    return {"base": base, "dla_up": merges, "ida_up": Merge([64, 128, 256], (2, 4), last=True)}, 64
 
 
 def resnet(depth: int, deform: bool, stages: int = 4, width: int = 64, up_width: int = 256) -> tuple[Record, int]:
-    layers: Record = dict(zip(("conv1", "bn1"), conv_bn(3, width, 7, 2), strict=True))
-    layers |= {"relu": nn.ReLU(inplace=True), "pool": nn.MaxPool2d(3, 2, 1)}
-    c_in, up = width, nn.Sequential()
+    conv, bn = conv_bn(3, width, 7, 2)
+    layers: Record = {"conv1": conv, "bn1": bn, "relu": nn.ReLU(inplace=True), "pool": nn.MaxPool2d(3, 2, 1)}
+
+    bottleneck = depth >= 50
+    c_in = width
     for stage, count in enumerate(RESNETS[depth][:stages]):
-        c_out = width * 2**stage * (4 if depth >= 50 else 1)
-        blocks = [ResidualBlock(c_in, c_out, 2 if stage else 1, depth >= 50)]
-        blocks += [ResidualBlock(c_out, c_out, 1, depth >= 50) for _ in range(count - 1)]
-        layers[f"layer{stage + 1}"], c_in = nn.Sequential(*blocks), c_out
-    for c_out in (256, 128, 64)[4 - stages :] if deform else [up_width] * (stages - 1):
+        c_out = width * 2**stage * (4 if bottleneck else 1)
+        blocks = [ResidualBlock(c_in, c_out, 2 if stage else 1, bottleneck)]
+        blocks += [ResidualBlock(c_out, c_out, 1, bottleneck) for _ in range(count - 1)]
+        layers[f"layer{stage + 1}"] = nn.Sequential(*blocks)
+        c_in = c_out
+
+    # One doubling for each stage after the first leads back to stride 4.
+    up = nn.Sequential()
+    for c_out in [256, 128, 64][4 - stages :] if deform else [up_width] * (stages - 1):
         if deform:
             up.extend([DeformConv(c_in, c_out), nn.BatchNorm2d(c_out), nn.ReLU(inplace=True)])
-        up.extend([Upsample(c_out if deform else c_in, c_out, bilinear=deform), nn.BatchNorm2d(c_out), nn.ReLU(True)])
+            c_in = c_out
+        up.extend([Upsample(c_in, c_out, bilinear=deform), nn.BatchNorm2d(c_out), nn.ReLU(inplace=True)])
         c_in = c_out
     return layers | {"deconv_layers": up}, c_in
 
 
 # A backbone gives its layers by name, which run in turn and end at stride 4, and the channels that come out.
 MODELS: Record = {f"res_{depth}": functools.partial(resnet, depth, False) for depth in RESNETS}
-MODELS |= {f"resdcn_{depth}": functools.partial(resnet, depth, True) for depth in RESNETS} | {"dla_34": dla_34}
+MODELS |= {f"resdcn_{depth}": functools.partial(resnet, depth, True) for depth in RESNETS}
+MODELS["dla_34"] = dla_34
+
+
+def head_channels(joints: int, classes: int) -> dict[str, int]:
+    return {
+        "hm": classes,  # logits of the objects' centres
+        "wh": 2,  # at a centre: the box's width and height,
+        "hps": 2 * joints,  # the way to each joint,
+        "reg": 2,  # and the centre's place within its cell
+        "hm_hp": joints,  # logits of the joints
+        "hp_offset": 2,  # at a joint: its place within its cell
+    }
+
+
+def make_head(name: str, kind: str, c_in: int, hidden: int, c_out: int) -> nn.Module:
+    """A head, initialised as CenterNet does it for this `kind` of backbone."""
+    convs: list[Any] = [nn.Conv2d(c_in, hidden, 3, padding=1)] if hidden else []
+    convs.append(nn.Conv2d(hidden or c_in, c_out, 1))
+
+    is_heat_map = name in ("hm", "hm_hp")
+    nn.init.constant_(convs[-1].bias, -2.19 if is_heat_map else 0)  # a heat map starts at 0.1
+    if not is_heat_map and kind != "dla":
+        for conv in convs if kind == "resdcn" else convs[-1:]:
+            nn.init.normal_(conv.weight, std=0.001)
+    return nn.Sequential(convs[0], nn.ReLU(inplace=True), convs[1]) if hidden else convs[0]
 
 
 def neighbourhoods(features: Tensor, cells: Tensor, kernel: int) -> Tensor:
     """(N, C, H, W) and (N, P) cell numbers -> (N P, C, kernel, kernel): the zero-padded window round each."""
     n, c, h, w = features.shape
     steps = torch.arange(kernel, device=cells.device) - kernel // 2
-    ys, xs = (cells // w)[..., None, None] + steps[:, None], (cells % w)[..., None, None] + steps
+    ys = (cells // w)[..., None, None] + steps[:, None]  # (N, P, kernel, 1)
+    xs = (cells % w)[..., None, None] + steps  # (N, P, 1, kernel)
     inside = (ys >= 0) & (ys < h) & (xs >= 0) & (xs < w)
-    rows = (torch.arange(n, device=cells.device).view(n, 1, 1, 1) * h * w + ys * w + xs) * inside
-    found = features.permute(0, 2, 3, 1).reshape(-1, c).index_select(0, rows.flatten()) * inside.view(-1, 1)
+
+    # Read the windows as rows of one (N H W, C) table. What lies outside reads row 0, and is then zeroed.
+    image = torch.arange(n, device=cells.device).view(n, 1, 1, 1)
+    rows = ((image * h + ys) * w + xs) * inside
+    table = features.permute(0, 2, 3, 1).reshape(-1, c)
+    found = table.index_select(0, rows.flatten()) * inside.view(-1, 1)
     return found.view(-1, kernel, kernel, c).permute(0, 3, 1, 2)
 
 
@@ -572,96 +1077,260 @@ class CenterNet(nn.Module):
         self, arch: str = "dla_34", joints: int = 17, classes: int = 1, head_conv: int = -1, **sizes: int
     ) -> None:
         super().__init__()
-        kind, (layers, channels) = arch.split("_")[0], MODELS[arch](**sizes)
-        self.head_conv = head_conv = head_conv if head_conv >= 0 else 256 if kind == "dla" else 64
-        heads = {"hm": classes, "wh": 2, "hps": 2 * joints, "reg": 2, "hm_hp": joints, "hp_offset": 2}
-        # the heads are in the order of CenterNet's optimiser state
-        self.trunk, self.heads = list(layers), sorted(heads) if kind == "res" else list(heads)
-        for name in self.heads:
-            convs: Any = [nn.Conv2d(channels, head_conv, 3, padding=1)] if head_conv else []
-            convs.append(nn.Conv2d(head_conv or channels, heads[name], 1))
-            nn.init.constant_(convs[-1].bias, -2.19 if "hm" in name else 0)  # a heat map starts at 0.1
-            if "hm" not in name and kind != "dla":
-                for conv in convs if kind == "resdcn" else convs[-1:]:
-                    nn.init.normal_(conv.weight, std=0.001)
-            layers[name] = nn.Sequential(convs[0], nn.ReLU(inplace=True), convs[1]) if head_conv else convs[0]
+        layers, channels = MODELS[arch](**sizes)
+        self.trunk = list(layers)
         for name, layer in layers.items():
             self.add_module(name, layer)
 
+        kind = arch.split("_")[0]
+        if head_conv < 0:
+            head_conv = 256 if kind == "dla" else 64
+        self.head_conv = head_conv
+
+        heads = head_channels(joints, classes)
+        self.heads = sorted(heads) if kind == "res" else list(heads)  # the order of CenterNet's optimiser state
+        for name in self.heads:
+            self.add_module(name, make_head(name, kind, channels, head_conv, heads[name]))
+
     def forward(self, images: Tensor, only_at: tuple[Tensor, Tensor] | None = None) -> dict[str, Tensor]:
-        """The loss reads the four regression maps at a few cells only. Given those, as (N, P) numbers of centre cells
-        and of joint cells, just they are computed, each as (N, P, C), with the same gradients."""
+        """`only_at` is a shortcut for a loss that reads the four regression maps at a few cells only.
+
+        Given the (N, P) numbers of centre cells and of joint cells, it computes just those, each as (N, P, C).
+        """
         features = images
         for name in self.trunk:
             features = getattr(self, name)(features)
         if only_at is None:
             return {name: getattr(self, name)(features) for name in self.heads}
+
+        centre_cells, joint_cells = only_at
         maps = {name: getattr(self, name)(features) for name in ("hm", "hm_hp")}
-        for cells, names in zip(only_at, (("wh", "hps", "reg"), ("hp_offset",)), strict=True):
-            windows = neighbourhoods(features, cells, 3 if self.head_conv else 1)
-            for name in names:
-                head = getattr(self, name)
-                y = head[1:](F.conv2d(windows, head[0].weight, head[0].bias)) if self.head_conv else head(windows)
-                maps[name] = y.reshape(*cells.shape, -1)
+        maps |= self.heads_at(features, centre_cells, ["wh", "hps", "reg"])
+        maps |= self.heads_at(features, joint_cells, ["hp_offset"])
+        return maps
+
+    def heads_at(self, features: Tensor, cells: Tensor, names: list[str]) -> dict[str, Tensor]:
+        windows = neighbourhoods(features, cells, 3 if self.head_conv else 1)
+        maps = {}
+        for name in names:
+            head = getattr(self, name)
+            if self.head_conv:
+                hidden = F.conv2d(windows, head[0].weight, head[0].bias)  # unpadded: a window gives one cell
+                values = head[1:](hidden)
+            else:
+                values = head(windows)
+            maps[name] = values.reshape(*cells.shape, -1)
         return maps
 
 
-def read_architecture(checkpoint: Record) -> Record:
-    """CenterNet's arguments, as far as a checkpoint tells. An ImageNet trunk is given our names and channel order."""
-    state, source = checkpoint["state_dict"], checkpoint["source"]
-    if "spec" in checkpoint:
-        return checkpoint["spec"]["model"]
-    for pattern, name in {r"kps\.": "Hourglass", r"landmarks\.|base\.features\.": "CenterFace's MobileNetV2"}.items():
-        if any(re.match(pattern, key) for key in state):
-            raise UserError(f"{source} is {name}, which is not supported; use res_N, resdcn_N or dla_34")
+def stacks(output: Any) -> list[dict[str, Tensor]]:
+    """A model gives its maps, or a list of such from several stacks. All are trained; the last is decoded."""
+    return [output] if isinstance(output, dict) else list(output)
+
+
+def is_built_in(arch: str, model_file: Any) -> bool:
+    return arch in MODELS and not model_file
+
+
+def build_model(options: Record, model_file: Any = None) -> nn.Module:
+    """The model for spec["model"]: one of MODELS, or what a file in models/pose/ or `model_file` builds."""
+    if is_built_in(options["arch"], model_file):
+        return CenterNet(**options)
+
+    options = dict(options)
+    arch = options.pop("arch")
+    heads = head_channels(options.pop("joints"), options.pop("classes"))
+    model = common.import_model("pose", arch, model_file).build(heads=heads, **options)
+
+    side = side_multiple(arch, model_file)
+    with torch.no_grad():
+        output = model.eval()(torch.zeros(1, 3, side, side))
+    for name, channels in heads.items():
+        shape = (1, channels, side // STRIDE, side // STRIDE)
+        if not all(isinstance(maps, dict) and np.shape(maps.get(name, 0)) == shape for maps in stacks(output)):
+            raise UserError(f"--model {arch} must give a dict whose {name} is {shape} for {side} px; see docs/pose.md")
+    return model.train()
+
+
+def side_multiple(arch: str, model_file: Any) -> int:
+    if is_built_in(arch, model_file):
+        return 32
+    return getattr(common.import_model("pose", arch, model_file), "SIDE_MULTIPLE", 32)
+
+
+# ---- what a checkpoint holds
+
+
+def head_weights(state: Record, head: str) -> list[Tensor]:
+    """The kernels of the modules with this name, at any depth, in order."""
+    return [value for name, value in state.items() if head in name.split(".") and name.endswith(".weight")]
+
+
+def with_our_names(checkpoint: Record) -> Record:
+    """`checkpoint`; but an ImageNet ResNet or DLA gets CenterNet's names, and a first layer for BGR in place of RGB."""
+    state = dict(checkpoint["state_dict"])
+    if head_weights(state, "hm") or "spec" in checkpoint:
+        return checkpoint
     if "base_layer.0.weight" in state:
-        state = checkpoint["state_dict"] = {f"base.{name}": value for name, value in state.items()}
-    depths = [sum(bool(re.fullmatch(rf"layer{s}\.\d+\.conv1\.weight", name)) for name in state) for s in "1234"]
-    fits = [d for d, counts in RESNETS.items() if counts == depths and (d >= 50) == ("layer1.0.conv3.weight" in state)]
-    stem = "conv1.weight" if fits else "base.base_layer.0.weight"
-    if stem not in state:
-        raise UserError(f"{source} holds neither a ResNet nor a DLA-34; check --checkpoint")
-    arch = f"{'resdcn' if 'deconv_layers.0.bias' in state else 'res'}_{fits[0]}" if fits else "dla_34"
-    heads = {name.split(".")[0]: len(value) for name, value in state.items() if name.endswith(".weight")}
-    if "hm" not in heads:
-        state[stem] = state[stem].flip(1)  # ImageNet weights take RGB
-        return {"arch": arch}
-    head_conv = len(state.get("hm.0.weight", ()))
-    return {"arch": arch, "head_conv": head_conv, "classes": heads["hm"], "joints": heads.get("hm_hp", 17)}
+        state = {f"base.{name}": value for name, value in state.items()}
+    for stem in state.keys() & {"conv1.weight", "base.base_layer.0.weight"}:
+        state[stem] = state[stem].flip(1)
+    return checkpoint | {"state_dict": state}
+
+
+def read_backbone(state: Record, source: str) -> str:
+    """Which of MODELS these weights are for."""
+    if "base.base_layer.0.weight" in state or "base_layer.0.weight" in state:
+        return "dla_34"
+
+    counts = [sum(f"layer{stage}.{block}.conv1.weight" in state for block in range(40)) for stage in (1, 2, 3, 4)]
+    bottleneck = "layer1.0.conv3.weight" in state
+    for depth, blocks in RESNETS.items():
+        if blocks == counts and (depth >= 50) == bottleneck:
+            return f"resdcn_{depth}" if "deconv_layers.0.bias" in state else f"res_{depth}"
+
+    what = "neither a ResNet nor a DLA-34"
+    for pattern, name in {r"kps\.": "Hourglass", r"landmarks\.|base\.features\.": "CenterFace's MobileNetV2"}.items():
+        if re.search(f"(?m)^({pattern})", "\n".join(state)):
+            what = f"{name}, which is not built in"
+    raise UserError(f"{source} holds {what}; check --checkpoint, or give its model as --model FILE.py")
+
+
+def read_architecture(checkpoint: Record, arch: str | None = None) -> Record:
+    """The model's arguments, as far as a checkpoint tells. `arch` names a model file that we cannot recognise."""
+    if "spec" in checkpoint:
+        return dict(checkpoint["spec"]["model"])
+
+    state = checkpoint["state_dict"]
+    options: Record = {"arch": arch or read_backbone(state, checkpoint["source"])}
+    if centres := head_weights(state, "hm"):  # a bare trunk has none
+        joints = head_weights(state, "hm_hp")  # nor has a detector these
+        options["classes"] = len(centres[-1])
+        options["joints"] = len(joints[-1]) if joints else 17
+        if not arch:
+            options["head_conv"] = len(state.get("hm.0.weight", ()))
+    return options
+
+
+def choose_model(args: Args, checkpoint: Record | None) -> Record:
+    """The model's arguments: the checkpoint's, or else the recipe's; and over those the typed ones."""
+    found = {}
+    if checkpoint:
+        found = read_architecture(checkpoint, None if is_built_in(args.model, args.model_file) else args.model)
+    arch = args.model if "model" in args.typed else found.get("arch", args.model)
+
+    options = found | {"arch": arch}
+    if "joints" not in found:
+        options |= recipe_sizes(args, arch)
+    elif arch != found["arch"] and not args.model_file:
+        raise UserError(f"--model {arch} does not fit the checkpoint's {found['arch']}; leave it out")
+
+    if "network" in args.typed:
+        check_network(args, arch)
+        options |= args.network
+    if args.head_conv >= 0:
+        options["head_conv"] = args.head_conv
+    return options
+
+
+def recipe_sizes(args: Args, arch: str) -> Record:
+    """A recipe's `network` is written for a ResNet. Other models take only its head_conv."""
+    if is_built_in(arch, args.model_file) and arch.startswith("res"):
+        return dict(args.network)
+    return {name: value for name, value in args.network.items() if name not in NARROWING}
+
+
+def check_network(args: Args, arch: str) -> None:
+    if not is_built_in(arch, args.model_file):
+        return
+    limits = {"head_conv": 4096} | (NARROWING if arch.startswith("res") else {})
+    for name, value in args.network.items():
+        if not isinstance(value, int) or not 1 <= value <= limits.get(name, 0):
+            raise UserError(f"--network: {arch} takes no {name} of {value}; it takes from 1 up to {limits}")
+
+
+def check_input_size(args: Args, multiple: int) -> None:
+    if any(side % multiple for side in input_size(args)):
+        flags = "--input_res, --input_h and --input_w"
+        raise UserError(f"the input is {input_size(args)}: give {flags} multiples of {multiple}")
+
+
+def check_joints(trained: list[str], labelled: list[str]) -> None:
+    if len(trained) != len(labelled):
+        raise UserError(f"the checkpoint has {len(trained)} joints, the data {len(labelled)}; check both")
+    if trained != labelled and sorted(trained) == sorted(labelled):
+        raise UserError(f"the data has the checkpoint's joints in another order; export them as {listed(trained)}")
+
+
+def category_ids(trained: list[int], labelled: list[int]) -> list[int]:
+    """The id that each of the model's classes has in the data."""
+    if set(labelled) <= set(trained):
+        return trained
+    if len(labelled) == len(trained):
+        log(f"warning: the checkpoint's category ids {listed(trained)} are taken to be the data's {listed(labelled)}")
+        return labelled
+    if set(trained) < set(labelled):
+        log(f"warning: of the data's category ids {listed(labelled)}, the checkpoint finds only {listed(trained)}")
+        return trained
+    raise UserError(f"the checkpoint has the category ids {listed(trained)}, the data {listed(labelled)}; check both")
+
+
+def trained_skeleton(checkpoint: Record, options: Record, labelled: Record | None) -> Record:
+    """What the checkpoint's outputs mean, in the terms of the `labelled` data if there is any."""
+    if "joints" not in options:
+        raise UserError(f"{checkpoint['source']} holds no trained heads; train from it first")
+    joints = options["joints"]
+    classes = list(range(1, options["classes"] + 1))
+    if "spec" in checkpoint:
+        skeleton = checkpoint["spec"]
+    elif labelled and len(labelled["names"]) == joints:  # CenterNet's checkpoints hold no names
+        skeleton = labelled | {"categories": classes}
+    elif joints == 17:
+        skeleton = {"names": COCO_NAMES, "edges": COCO_EDGES, "categories": classes}
+    else:
+        skeleton = {"names": list(map(str, range(joints))), "edges": [], "categories": classes}
+
+    if not labelled:
+        return skeleton
+    check_joints(skeleton["names"], labelled["names"])
+    return skeleton | {"categories": category_ids(skeleton["categories"], labelled["categories"])}
 
 
 def describe(args: Args, checkpoint: Record | None, skeleton: Record | None) -> Record:
-    """The model's arguments, the skeleton, and the zoom at which the model sees pictures (None: whole images)."""
-    told, ours = read_architecture(checkpoint) if checkpoint else {}, (checkpoint or {}).get("spec", {})
-    model = (told if "joints" in told else args.network) | {"arch": told.get("arch", args.model)}
-    model |= {"arch": args.model} if "model" in args.typed else {}
-    model = model if model["arch"].startswith("res") else {k: v for k, v in model.items() if k not in NARROWING}
-    model |= {"head_conv": args.head_conv} if args.head_conv >= 0 else {}
-    args.model, joints, classes = model["arch"], told.get("joints", 17), told.get("classes", 1)
-    if args.test or args.predict:
-        if skeleton and len(skeleton["names"]) != joints:
-            raise UserError(f"the checkpoint has {joints} joints, the data {len(skeleton['names'])}; check both")
-        names, edges = (COCO_NAMES, COCO_EDGES) if joints == 17 else (list(map(str, range(joints))), [])
-        skeleton = ours or skeleton or {"names": names, "edges": edges, "categories": list(range(1, classes + 1))}
+    """`spec`: the model's arguments, the skeleton, and the zoom at which the model sees pictures (None: whole)."""
+    options = choose_model(args, checkpoint)
+    multiple = side_multiple(options["arch"], args.model_file)
+    check_input_size(args, multiple)
+
+    if checkpoint and (args.test or not skeleton):
+        if "object_size" in args.typed and args.object_size != checkpoint.get("settings", {}).get("object_size"):
+            raise UserError("--object_size sets the scale of a new run, and trained weights keep theirs; leave it out")
+        skeleton = trained_skeleton(checkpoint, options, skeleton)
     assert skeleton
-    model |= {"joints": len(skeleton["names"]), "classes": len(skeleton["categories"])}
-    return {"zoom": None} | skeleton | {"model": model}
+
+    options["joints"] = len(skeleton["names"])
+    options["classes"] = len(skeleton["categories"])
+    spec = {"zoom": None} | skeleton | {"model": options, "multiple": multiple}
+    if "mirror" not in spec:
+        spec["mirror"] = choose_mirror(args, spec["names"])
+    if args.flip_test and spec["mirror"] == sorted(spec["mirror"]):
+        log("warning: --flip_test swaps no joints, which is right only if none of them has a side")
+    return spec
 
 
 def fresh_tensors(checkpoint: Record | None, spec: Record) -> str:
-    """What may start anew in training: the heads, and after a bare trunk all that a trunk does not have."""
-    names = "hm|wh|hps|reg|hm_hp|hp_offset"
-    if checkpoint and not any(name.startswith("hm.") for name in checkpoint["state_dict"]):
+    """What may be reinitialised in training: the heads, and after a bare trunk all that a trunk does not have."""
+    names = r"(.*\.)?(hm|wh|hps|reg|hm_hp|hp_offset)"
+    if checkpoint and not head_weights(checkpoint["state_dict"], "hm"):
         names += r"|fc|deconv_layers|dla_up|ida_up|base\.(fc|level[34]\.project)"
-        names += "|layer4" if spec["model"].get("stages", 4) < 4 else ""
+        for stage in range(spec["model"].get("stages", 4), 4):  # a shallower ResNet leaves these out
+            names += f"|layer{stage + 1}"
     return rf"({names})\."
 
 
-def load_model(source: str) -> CenterNet:
-    """A checkpoint of ours or of CenterNet's, in eval mode."""
-    checkpoint = common.read_checkpoint(source)
-    common.load_weights(model := CenterNet(**read_architecture(checkpoint)), checkpoint)
-    return model.eval()
+def load_model(source: str, model_file: Any = None) -> nn.Module:
+    """A checkpoint of ours or of CenterNet's, in eval mode. A model of your own needs its `model_file`."""
+    return Predictor(source, "cpu", model_file).model
 
 
 # ---------------------------------------------------------------- loss and metrics
@@ -676,22 +1345,38 @@ def focal_loss(logits: Tensor, target: Tensor, ignore: Tensor) -> Tensor:
     # The value is CenterNet's, whose probabilities are clamped to 1e-4 from 0 and 1. The gradient passes the clamp,
     # or a peak that is badly missed would never be learnt.
     logits = logits.float().contiguous()
-    limit, positive = math.log(1 / 1e-4 - 1), target == 1
+    limit = math.log(1 / 1e-4 - 1)
     logits = logits + (logits.clamp(-limit, limit) - logits).detach()
+
+    # Cells near a peak count less as negatives, and ignored cells not at all.
+    positive = target == 1
+    counted = ~(ignore & (target == 0))
+    weight = torch.where(positive, 1.0, (1 - target).square().square() * counted)
+
     wrongness = torch.where(positive, -logits, logits)
-    weight = torch.where(positive, 1.0, (1 - target).square().square() * ~(ignore & (target == 0)))
-    return (weight * wrongness.sigmoid().square() * F.softplus(wrongness)).sum() / positive.sum().clamp(min=1)
+    losses = weight * wrongness.sigmoid().square() * F.softplus(wrongness)  # -(1 - p)^2 log p, for the right answer's p
+    return losses.sum() / positive.sum().clamp(min=1)
 
 
-def compute_loss(maps: dict[str, Tensor], batch: Record, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+def compute_loss(maps: Any, batch: Record, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The weighted sum, and its unweighted terms. Each is the mean over the model's stacks."""
+
+    def focal(name: str) -> Tensor:
+        return torch.stack([focal_loss(stack[name], batch[name], batch["ignore"]) for stack in stacks(maps)]).mean()
+
     def l1(name: str, cells: str, mask: str) -> Tensor:
-        found = maps[name] if maps[name].dim() == 3 else at_cells(maps[name], batch[cells].flatten(1))
-        errors = (found.float().reshape(batch[name].shape) - batch[name]).abs() * batch[mask][..., None]
-        return errors.sum() / (2 * batch[mask].sum() + 1e-4)
+        sums = []
+        for stack in stacks(maps):
+            found = stack[name]
+            if found.dim() == 4:  # a whole map; `only_at` has already picked the cells
+                found = at_cells(found, batch[cells].flatten(1))
+            errors = (found.float().reshape(batch[name].shape) - batch[name]).abs()  # (..., 2): x, y
+            sums.append((errors * batch[mask][..., None]).sum())
+        return torch.stack(sums).mean() / (2 * batch[mask].sum() + 1e-4)
 
     terms = {  # each with its weight
-        "hm_loss": (args.hm_weight, focal_loss(maps["hm"], batch["hm"], batch["ignore"])),
-        "hm_hp_loss": (args.hm_hp_weight, focal_loss(maps["hm_hp"], batch["hm_hp"], batch["ignore"])),
+        "hm_loss": (args.hm_weight, focal("hm")),
+        "hm_hp_loss": (args.hm_hp_weight, focal("hm_hp")),
         "wh_loss": (args.wh_weight, l1("wh", "ind", "reg_mask")),
         "off_loss": (args.off_weight, l1("reg", "ind", "reg_mask")),
         "hp_loss": (args.hp_weight, l1("hps", "ind", "hp_mask")),
@@ -701,114 +1386,242 @@ def compute_loss(maps: dict[str, Tensor], batch: Record, args: Args) -> tuple[Te
     return total, {name: term for name, (_, term) in terms.items()}
 
 
-# Detections are rows: x, y, w, h, score, category id, then x, y and confidence of each joint.
+# ---- COCO's keypoint AP. A detection is a row: x, y, w, h, score, category id, then each joint's x, y, confidence.
+
+SCORE, CATEGORY, JOINTS = 4, 5, 6  # columns of such a row
+MAX_DETECTIONS = 20  # that count in an image, for each category
 OKS_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 AREA_RANGES = np.array([[0, 1e10], [32**2, 96**2], [96**2, 1e10]])  # all, medium, large
 
 
 def keypoint_similarity(rows: np.ndarray, joints: np.ndarray, boxes: np.ndarray, spread: np.ndarray) -> np.ndarray:
     """OKS, (images, detections, objects). With no labelled joint, distance counts from three times an object's box."""
-    seen, squares = joints[:, None, ..., 2] > 0, 0
+    seen = joints[:, None, ..., 2] > 0  # (images, 1, objects, J)
     unlabelled = ~seen.any(3, keepdims=True)
+
+    squares = 0
     for axis in (0, 1):
-        points, corner, side = rows[:, :, None, 6 + axis :: 3], *(boxes[:, None, :, [axis + k]] for k in (0, 2))
-        nearest = np.where(unlabelled, points.clip(corner - side, corner + 2 * side), joints[:, None, ..., axis])
-        squares += (points - nearest) ** 2
-    return (np.exp(-squares / spread[:, None]) * (seen | unlabelled)).sum(3) / (seen | unlabelled).sum(3)
+        points = rows[:, :, None, JOINTS + axis :: 3]  # (images, detections, 1, J)
+        corner = boxes[:, None, :, axis, None]
+        side = boxes[:, None, :, axis + 2, None]
+        truth = np.where(unlabelled, points.clip(corner - side, corner + 2 * side), joints[:, None, ..., axis])
+        squares += (points - truth) ** 2
+
+    counted = seen | unlabelled
+    return (np.exp(-squares / spread[:, None]) * counted).sum(3) / counted.sum(3)
 
 
 def match(rows: np.ndarray, truth: Record, sigmas: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """COCO's greedy matching, at once for I images of D detections and equally many objects, 3 ranges, 10 thresholds.
 
-    Returns true and false positives, each (I D, 3, 10), and the objects that count in each range, (I, 3).
+    Returns true and false positives, each (I D, 3, 10), and the number of objects that count in each range, (I, 3).
     """
-    (low, high), areas, objects = AREA_RANGES.T[..., None], truth["areas"][:, None], truth["areas"].shape[1]
+    images, detections, _ = rows.shape
+    objects = truth["areas"].shape[1]
+    low, high = AREA_RANGES.T[..., None]
+    areas = truth["areas"][:, None]
     counts = ~truth["ignored"][:, None] & (areas >= low) & (areas <= high)  # (I, 3, objects)
+
     spread = 2 * (2 * sigmas) ** 2 * (truth["areas"][..., None] + np.spacing(1))
-    oks = keypoint_similarity(rows, truth["joints"], truth["boxes"], spread)[:, :, None, None]
-    ranks = oks.argsort(4, kind="stable").argsort(4) + 1  # on a tie the later object wins
-    best, free = np.zeros((*rows.shape[:2], 3, 10), int), np.ones((len(rows), 3, 10, objects), bool)
-    for d in range(rows.shape[1]):  # any object that counts comes before any that is ignored
-        appeal = (ranks[:, d] + objects * counts[:, :, None]) * (free & (oks[:, d] >= OKS_THRESHOLDS[:, None]))
+    oks = keypoint_similarity(rows, truth["joints"], truth["boxes"], spread)[:, :, None, None]  # (I, D, 1, 1, objects)
+
+    # An object's appeal to a detection is its rank by OKS, from 1; on a tie the later one wins. Any object that
+    # counts comes before any that is ignored.
+    ranks = oks.argsort(4, kind="stable").argsort(4) + 1
+    bonus = np.where(counts, objects, 0)[:, :, None]
+
+    # From the best score down, each detection takes the most appealing object that is free and close enough.
+    best = np.zeros((images, detections, 3, 10), int)  # the appeal of what it took; 0 for nothing
+    free = np.ones((images, 3, 10, objects), bool)
+    for d in range(detections):
+        available = free & (oks[:, d] >= OKS_THRESHOLDS[:, None])
+        appeal = np.where(available, ranks[:, d] + bonus, 0)
         best[:, d] = appeal.max(3, initial=0)
-        free &= (appeal != best[:, d, ..., None]) | (appeal == 0) | truth["crowd"][:, None, None]
-    best, sizes = best.reshape(-1, 3, 10), (rows[..., 2] * rows[..., 3]).reshape(-1, 1, 1)
+        taken = available & (appeal == best[:, d, ..., None])
+        free &= ~taken | truth["crowd"][:, None, None]  # a crowd can be taken again
+
+    # A detection that took nothing is false only in the ranges that its own size falls in.
+    best = best.reshape(-1, 3, 10)
+    sizes = (rows[..., 2] * rows[..., 3]).reshape(-1, 1, 1)
     return best > objects, (best == 0) & (sizes >= low) & (sizes <= high), counts.sum(2)
 
 
-def keypoint_ap(records: Any, detections: Sequence[np.ndarray], sigmas: Sequence[float]) -> Record:
-    """COCO's ten figures in percent, from each image's record and its detection rows."""
-    groups, found = collections.defaultdict(list), collections.defaultdict(list)
+def best_rows(rows: np.ndarray, category: int) -> np.ndarray:
+    """The detections of one image and category that count, best first."""
+    own = np.flatnonzero(rows[:, CATEGORY] == category)
+    order = np.argsort(-rows[own, SCORE], kind="stable")
+    return rows[own[order[:MAX_DETECTIONS]]]
+
+
+def match_images(records: Any, detections: Iterable[np.ndarray], sigmas: np.ndarray) -> dict[int, list[tuple]]:
+    """For each category, a list of (image numbers, scores, what `match` returns)."""
     fields = ("joints", "boxes", "areas", "crowd", "ignored")
-    for image, (record, rows) in enumerate(zip(records, detections, strict=True)):
-        for category in {*record["categories"].tolist(), *rows[:, 5].tolist()}:
-            own, objects = np.flatnonzero(rows[:, 5] == category), np.flatnonzero(record["categories"] == category)
-            own = rows[own[np.argsort(-rows[own, 4], kind="stable")[:20]]]
-            groups[category, len(own), len(objects)].append((image, own, *(record[name][objects] for name in fields)))
-    for (category, count, _), group in groups.items():
-        images, rows, *truth = map(np.array, zip(*group, strict=True))
-        flags = match(rows, dict(zip(fields, truth, strict=True)), np.array(sigmas))
-        found[category].append((images.repeat(count), rows[..., 4].ravel(), *flags))
-    curves: list[list[Any]] = [[], [], []]  # for each range and category: AP and recall at each threshold
-    for parts in found.values():
+    matches = collections.defaultdict(list)
+    pairs = enumerate(zip(records, detections, strict=True))
+
+    # Images with equally many detections and objects are matched together, 128 at a time to bound the memory.
+    for _ in range(0, len(records), 128):
+        groups = collections.defaultdict(list)
+        for image, (record, rows) in itertools.islice(pairs, 128):
+            for category in {*record["categories"].tolist(), *rows[:, CATEGORY].tolist()}:
+                own = best_rows(rows, category)
+                objects = np.flatnonzero(record["categories"] == category)
+                truth = [record[name][objects] for name in fields]
+                groups[category, len(own), len(objects)].append((image, own, *truth))
+
+        for (category, count, _), group in groups.items():
+            images, rows, *truth = map(np.array, zip(*group, strict=True))
+            outcome = match(rows, dict(zip(fields, truth, strict=True)), sigmas)
+            matches[category].append((images.repeat(count), rows[..., SCORE].flatten(), *outcome))
+    return matches
+
+
+def precision_and_recall(hits: np.ndarray, misses: np.ndarray, objects: int) -> tuple[float, float]:
+    """The average precision and the final recall of detections that are sorted by score."""
+    true = hits.cumsum()
+    recall = true / objects
+    precision = true / (true + misses.cumsum() + np.spacing(1))
+
+    # Read the best precision at or beyond each of 101 recalls; it is 0 at a recall that is never reached.
+    best_beyond = np.maximum.accumulate(np.append(precision, 0)[::-1])[::-1]
+    places = np.searchsorted(recall, np.linspace(0, 1, 101))
+    return best_beyond[places].mean(), recall.max(initial=0)
+
+
+def keypoint_ap(records: Any, detections: Iterable[np.ndarray], sigmas: Sequence[float]) -> Record:
+    """COCO's ten figures in percent, from each image's record and its detection rows."""
+    curves: list[list[Any]] = [[], [], []]  # for each range: (categories with objects in it, 10 thresholds, AP and AR)
+    for parts in match_images(records, detections, np.array(sigmas)).values():
         images, scores, hits, misses, counts = map(np.concatenate, zip(*parts, strict=True))
         order = np.lexsort((images, -scores))
-        true, false = (flags[order].transpose(1, 2, 0).copy().cumsum(2) for flags in (hits, misses))
-        for area in np.flatnonzero(totals := counts.sum(0)):
-            precision = np.pad(true[area] / (true[area] + false[area] + np.spacing(1)), ((0, 0), (0, 1)))
-            precision, recall = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1], true[area] / totals[area]
-            ap = [p[np.searchsorted(r, np.linspace(0, 1, 101))].mean() for p, r in zip(precision, recall, strict=True)]
-            curves[area].append([ap, recall.max(1, initial=0)])
-    figures: Record = {"samples": len(detections)}
-    columns: Record = {"": (0, slice(None)), "50": (0, 0), "75": (0, 5), "m": (1, slice(None)), "l": (2, slice(None))}
-    for row, kind in enumerate(("AP", "AR")):
-        for suffix, (area, at) in columns.items():
-            figures[kind + suffix] = 100 * float(np.array(curves[area])[:, row, at].mean()) if curves[area] else None
+        hits, misses, objects = hits[order], misses[order], counts.sum(0)
+        for area in np.flatnonzero(objects):
+            curve = [precision_and_recall(hits[:, area, t], misses[:, area, t], objects[area]) for t in range(10)]
+            curves[area].append(curve)
+
+    every = slice(None)
+    columns: Record = {"": (0, every), "50": (0, 0), "75": (0, 5), "m": (1, every), "l": (2, every)}
+    figures: Record = {"samples": len(records)}
+    for k, kind in enumerate(["AP", "AR"]):
+        for suffix, (area, thresholds) in columns.items():
+            values = np.reshape(curves[area], (-1, 10, 2))[:, thresholds, k]
+            figures[kind + suffix] = 100 * float(values.mean()) if values.size else None
     return figures
+
+
+def as_rows(results: list[Record], joints: int, boxed: bool) -> np.ndarray:
+    """One image's COCO results as detection rows. Without boxes, the joints' extent gives their size."""
+    rows = np.zeros((len(results), JOINTS + 3 * joints))
+    if results:
+        rows[:, SCORE] = [result["score"] for result in results]
+        rows[:, CATEGORY] = [result["category_id"] for result in results]
+        rows[:, JOINTS:] = [result["keypoints"] for result in results]
+        if boxed:
+            rows[:, :4] = [result["bbox"] for result in results]
+        else:
+            rows[:, 2:4] = np.ptp(rows[:, JOINTS:].reshape(-1, joints, 3)[..., :2], axis=1)
+    return rows
 
 
 def score_results(args: Args) -> Record:
     """The figures of an existing COCO results file."""
     train_path, val_path = find_json(args)
-    (records, skeleton), results = read_coco(val_path or train_path or ""), read_json(args.results, lazy=True)
-    groups, length = collections.defaultdict(list), 3 * len(skeleton["names"])
-    by_image: Record = {record["id"]: [] for record in records}
+    records, skeleton = read_coco(val_path or train_path or "")
+    sigmas = choose_sigmas(args, skeleton["names"])
+
+    by_image: dict[Any, list[Record]] = {record["id"]: [] for record in records}
     try:
+        results = read_json(args.results, lazy=True)
         for result in results:
-            groups[result["image_id"], result["category_id"]].append(result)
-        for (image, category), group in groups.items():
-            for result in sorted(group, key=lambda result: -result["score"])[:20]:
-                joints = json.loads(result["keypoints"])
-                xs, ys = joints[0::3], joints[1::3]
-                box = result["bbox"] if results[0].get("bbox") else [0, 0, max(xs) - min(xs), max(ys) - min(ys)]
-                by_image[image].append([*box, result["score"], category, *joints])
-        detections = [np.array(rows, float).reshape(len(rows), 6 + length) for rows in by_image.values()]
+            by_image[result["image_id"]].append(result)
+        boxed = bool(results and results[0].get("bbox"))  # as in pycocotools, the first result decides
+        detections = [as_rows(found, len(sigmas), boxed) for found in by_image.values()]
     except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{args.results}: not COCO results for these images and joints ({error!r}); check it") from None
-    return keypoint_ap(records, detections, choose_sigmas(args, skeleton["names"])) | {"weights": args.results}
+        raise UserError(f"{args.results}: not COCO results for these images and joints ({error!r:.100})") from None
+
+    if unknown := {int(result["category_id"]) for result in results} - set(skeleton["categories"]):
+        log(f"warning: {args.results} has the category ids {listed(sorted(unknown))}, which match no object")
+    return keypoint_ap(records, detections, sigmas) | {"weights": args.results}
+
+
+class Detections:
+    """Each image's rows, kept in a scratch file: those of a large set with many joints would fill the memory."""
+
+    def __init__(self, run: common.Run, count: int, file: IO[bytes]) -> None:
+        self.run = run
+        self.count = count
+        self.file = file
+        self.places: dict[int, int] = {}
+
+    def add(self, index: int, rows: np.ndarray) -> None:
+        self.places[index] = self.file.seek(0, 2)  # its end
+        np.save(self.file, rows)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        """The rows of all ranks, in the images' order. Every rank must iterate equally far."""
+        for start in range(0, self.count, 32):
+            mine = {}
+            for index in range(start, start + 32):
+                if index in self.places:
+                    self.file.seek(self.places[index])
+                    mine[index] = np.load(self.file)
+            yield from self.run.gather(mine)
+
+
+def write_results(run: common.Run, records: Any, detections: Detections) -> None:
+    def results() -> Iterator[Record]:
+        for record, rows in zip(records, detections, strict=True):
+            for row in rows:
+                yield {"image_id": record["id"]} | as_result(row)
+
+    if run.rank == 0:
+        common.write_json_list(run.dir / "results.json", results())
+    else:
+        for _ in detections:  # this hands our rows to rank 0
+            pass
+
+
+def write_preview(run: common.Run, records: Any, detections: Detections, spec: Record) -> None:
+    tiles = []
+    for record, rows in zip(records, itertools.islice(detections, 4), strict=False):
+        image = read_picture(record)
+        labelled = np.where(record["joints"][..., 2:] > 0, record["joints"], 0)
+        found = rows[rows[:, SCORE] >= run.args.vis_thresh, JOINTS:]
+        tiles.append((draw(image, labelled, spec), "truth"))
+        tiles.append((draw(image, found, spec), "predicted"))
+    run.preview(tiles, width=384)
+
+
+def sample_losses(maps: Record, batch: Record, args: Args) -> Iterator[tuple[int, float]]:
+    """Each sample's own loss, so that their mean does not depend on the batch size."""
+    for i, index in enumerate(batch["index"]):
+        own_maps = {name: value[i : i + 1] for name, value in maps.items()}
+        targets = {name: value[i : i + 1] for name, value in batch.items() if torch.is_tensor(value)}
+        yield index, compute_loss(own_maps, targets, args)[0].item()
 
 
 @torch.no_grad()
 def evaluate(run: common.Run, model: nn.Module, dataset: Poses, spec: Record) -> Record:
-    found, losses = dict[int, np.ndarray](), {}
-    for batch in run.eval_batches(dataset):
-        detections, maps = infer(run, model, batch["image"], batch["matrix"].cpu().numpy(), spec)
-        found.update(zip(batch["index"], detections, strict=True))
-        if run.args.metric == "loss":
-            for i, index in enumerate(batch["index"]):
-                one = {name: value[i : i + 1] for name, value in batch.items() if torch.is_tensor(value)}
-                losses[index] = compute_loss({name: m[i : i + 1] for name, m in maps.items()}, one, run.args)[0].item()
-    detections, tiles = run.gather(found), []
-    for record, rows in zip(dataset.records, detections[:4], strict=False):
-        image, sure = read_picture(record), rows[rows[:, 4] >= run.args.vis_thresh]
-        tiles += [(draw(image, record["joints"], spec), "truth"), (draw(image, sure[:, 6:], spec), "predicted")]
-    run.preview(tiles, width=384)
-    if (run.args.test or run.step == run.total_steps) and not run.rank:
-        pairs = zip(dataset.records, detections, strict=True)
-        results = [{"image_id": record["id"]} | as_result(row) for record, rows in pairs for row in rows]
-        common.write_json(run.dir / "results.json", results, indent=None)
-    loss = {"loss": float(np.mean(run.gather(losses)))} if run.args.metric == "loss" else {}
-    return keypoint_ap(dataset.records, detections, spec["sigmas"]) | loss
+    """COCO's figures. Also writes preview.png, and in a test or at a run's end results.json."""
+    losses: dict[int, float] = {}
+    run.dir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=run.dir) as scratch:
+        detections = Detections(run, len(dataset), scratch)
+        for batch in run.eval_batches(dataset):
+            found, maps = infer(run, model, batch["image"], batch["matrix"].cpu().numpy(), spec)
+            for index, rows in zip(batch["index"], found, strict=True):
+                detections.add(index, rows)
+            if run.args.metric == "loss":
+                losses.update(sample_losses(maps, dataset.trimmed(batch), run.args))
+
+        write_preview(run, dataset.records, detections, spec)
+        if run.args.test or run.step == run.total_steps:
+            write_results(run, dataset.records, detections)
+        figures = keypoint_ap(dataset.records, detections, spec["sigmas"])
+
+    if run.args.metric == "loss":
+        figures["loss"] = float(np.mean(run.gather(losses)))
+    return figures
 
 
 # ---------------------------------------------------------------- prediction
@@ -817,75 +1630,118 @@ def evaluate(run: common.Run, model: nn.Module, dataset: Poses, spec: Record) ->
 def best_peaks(heat: Tensor, k: int, groups: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The k highest 3x3 maxima in each of `groups` groups of channels: score, channel, cell number and (x, y)."""
     n, _, h, w = heat.shape
-    peaks = (heat * (F.max_pool2d(heat, 3, 1, 1) == heat)).reshape(n, groups, -1)
+    is_peak = F.max_pool2d(heat, 3, 1, 1) == heat
+    peaks = (heat * is_peak).reshape(n, groups, -1)
     scores, places = peaks.topk(min(k, peaks.shape[2]))
     cells = places % (h * w)
     return scores, places // (h * w), cells.flatten(1), torch.stack([cells % w, cells // w], -1).float()
 
 
+def snap_to_peaks(maps: dict[str, Tensor], joints: Tensor, centres: Tensor, sides: Tensor, k: int) -> Tensor:
+    """Move regressed joints (N, J, K, 2) to the nearest peak of their kind, if that is strong, near and in the box.
+
+    Returns (N, J, K, 3), with the heat at each joint as its confidence.
+    """
+    _, count, h, w = maps["hm_hp"].shape
+    strengths, _, cells, peaks = best_peaks(maps["hm_hp"], k, count)
+    peaks = peaks + at_cells(maps["hp_offset"], cells).view_as(peaks)  # (N, J, peaks, 2)
+
+    across = joints[..., 0, None] - peaks[:, :, None, :, 0]  # (N, J, K, peaks)
+    down = joints[..., 1, None] - peaks[:, :, None, :, 1]
+    weak = strengths[:, :, None] <= 0.1
+    distance, nearest = (across**2 + down**2).sqrt().masked_fill(weak, math.inf).min(3)
+    peaks = peaks.gather(2, nearest[..., None].expand_as(joints))
+
+    in_box = ((peaks - centres[:, None]).abs() <= sides[:, None] / 2).all(3)
+    snaps = in_box & (distance <= 0.3 * sides.amax(2)[:, None])
+
+    own_cells = joints[..., 1].clamp(0, h - 1).long() * w + joints[..., 0].clamp(0, w - 1).long()
+    confidence = torch.where(snaps, strengths.gather(2, nearest), maps["hm_hp"].flatten(2).gather(2, own_cells))
+    return torch.cat([torch.where(snaps[..., None], peaks, joints), confidence[..., None]], 3)
+
+
 def decode(maps: dict[str, Tensor], k: int) -> Tensor:
     """Maps, the two heat maps as probabilities -> (N, k, 6 + 3 J) detections in cells, with class numbers from 0."""
-    n, count, h, w = maps["hm_hp"].shape
-    scores, classes, cells, xy = best_peaks(maps["hm"], k, 1)
-    centres, sides = xy[:, 0] + at_cells(maps["reg"], cells), at_cells(maps["wh"], cells)  # (N, K, 2)
-    joints = xy + at_cells(maps["hps"], cells).view(n, -1, count, 2).transpose(1, 2)  # (N, J, K, 2)
-    # a regressed joint moves to the nearest peak of its kind, if that is strong, near and in the box
-    strengths, _, cells, peaks = best_peaks(maps["hm_hp"], k, count)
-    peaks = peaks + at_cells(maps["hp_offset"], cells).view_as(peaks)
-    across, down = (joints[..., axis, None] - peaks[:, :, None, :, axis] for axis in (0, 1))
-    distance, nearest = (across**2 + down**2).sqrt().masked_fill(strengths[:, :, None] <= 0.1, math.inf).min(3)
-    peaks = peaks.gather(2, nearest[..., None].expand_as(joints))
-    snap = ((peaks - centres[:, None]).abs() <= sides[:, None] / 2).all(3) & (distance <= 0.3 * sides.amax(2)[:, None])
-    under = joints[..., 1].clamp(0, h - 1).long() * w + joints[..., 0].clamp(0, w - 1).long()
-    confidence = torch.where(snap, strengths.gather(2, nearest), maps["hm_hp"].flatten(2).gather(2, under))
-    joints = torch.cat([torch.where(snap[..., None], peaks, joints), confidence[..., None]], 3)
-    return torch.cat([centres - sides / 2, sides, scores.mT, classes.mT.float(), joints.transpose(1, 2).flatten(2)], 2)
+    scores, classes, cells, xy = best_peaks(maps["hm"], k, 1)  # xy: (N, 1, K, 2)
+    centres = xy[:, 0] + at_cells(maps["reg"], cells)  # (N, K, 2)
+    sides = at_cells(maps["wh"], cells)
+
+    joints = xy + at_cells(maps["hps"], cells).unflatten(2, (-1, 2)).transpose(1, 2)  # (N, J, K, 2)
+    joints = snap_to_peaks(maps, joints, centres, sides, k).transpose(1, 2).flatten(2)
+    return torch.cat([centres - sides / 2, sides, scores.mT, classes.mT.float(), joints], 2)
 
 
 def average_mirrored(maps: dict[str, Tensor], mirrored: dict[str, Tensor], order: list[int]) -> dict[str, Tensor]:
+    """The mean of an image's maps and its mirror image's. The two sub-cell offsets stay the image's own."""
     back = {name: value.flip(3) for name, value in mirrored.items()}
+    back["hm_hp"] = back["hm_hp"][:, order]
+
+    # Offsets start at a cell's first pixel, and that is its last one in the mirror.
     x, y = back["hps"].unflatten(1, (-1, 2))[:, order].unbind(2)
-    # offsets start at a cell's first pixel, and that is its last one in the mirror
-    back |= {"hps": torch.stack([1 - 1 / STRIDE - x, y], 2).flatten(1, 2), "hm_hp": back["hm_hp"][:, order]}
+    back["hps"] = torch.stack([1 - 1 / STRIDE - x, y], 2).flatten(1, 2)
     return maps | {name: (maps[name] + back[name]) / 2 for name in ("hm", "hm_hp", "wh", "hps")}
 
 
 def to_picture(rows: np.ndarray, matrix: np.ndarray, categories: list[int]) -> np.ndarray:
     """Decoded rows in the picture's pixels and with the file's category ids, for a `matrix` that does not turn."""
-    rows, scale = rows[rows[:, 4] > 0].astype(float), float(matrix[0, 0])
+    rows = rows[rows[:, SCORE] > 0].astype(float)
+    scale = float(matrix[0, 0])
     for axis in (0, 1):
-        columns = [axis, *range(6 + axis, rows.shape[1], 3)]
+        columns = [axis, *range(JOINTS + axis, rows.shape[1], 3)]  # the box's corner, and the joints
         rows[:, columns] = ((STRIDE * rows[:, columns] - matrix[axis, 2]) / scale).round(2)
-    rows[:, 2:4], rows[:, 8::3] = (rows[:, 2:4] * STRIDE / scale).round(2), rows[:, 8::3].round(3)
-    rows[:, 5] = np.array(categories)[rows[:, 5].astype(int)]
+    rows[:, 2:4] = (rows[:, 2:4] * STRIDE / scale).round(2)
+    rows[:, JOINTS + 2 :: 3] = rows[:, JOINTS + 2 :: 3].round(3)
+    rows[:, CATEGORY] = np.array(categories)[rows[:, CATEGORY].astype(int)]
     return rows
+
+
+def detect(model: nn.Module, images: Tensor, matrices: Any, spec: Record, args: Args) -> tuple[list, Record]:
+    """Each input's detection rows, and the raw maps."""
+
+    def maps_of(view: Tensor) -> Record:
+        return {name: value.float() for name, value in stacks(model(view))[-1].items()}
+
+    def as_probabilities(maps: Record) -> Record:
+        return maps | {"hm": maps["hm"].sigmoid(), "hm_hp": maps["hm_hp"].sigmoid()}
+
+    raw = maps_of(images)
+    maps = as_probabilities(raw)
+    if args.flip_test:
+        maps = average_mirrored(maps, as_probabilities(maps_of(images.flip(3))), mirror_of(spec))
+
+    decoded = decode(maps, args.K).cpu().numpy()
+    return [to_picture(rows, matrix, spec["categories"]) for rows, matrix in zip(decoded, matrices, strict=True)], raw
 
 
 @torch.no_grad()
 def infer(run: common.Run, model: nn.Module, pixels: Tensor, matrices: Any, spec: Record) -> tuple[list, Record]:
-    """Each image's detection rows, and the raw maps."""
-    images, raw = to_input(run, pixels), []
-    for view in (images, images.flip(3)) if run.args.flip_test else (images,):
-        with run.autocast():
-            raw.append({name: value.float() for name, value in model(view).items()})
-    views = [maps | {name: maps[name].sigmoid() for name in ("hm", "hm_hp")} for maps in raw]
-    maps = average_mirrored(views[0], views[1], mirror_order(spec["names"])) if run.args.flip_test else views[0]
-    decoded = decode(maps, run.args.K).cpu().numpy()
-    return [to_picture(rows, m, spec["categories"]) for rows, m in zip(decoded, matrices, strict=True)], raw[0]
+    """`detect` for uint8 BGR (N, H, W, 3), on the run's device and in its precision."""
+    images = to_input(run, pixels)
+    with run.autocast():
+        return detect(model, images, matrices, spec, run.args)
 
 
 def as_result(row: np.ndarray) -> Record:
-    return {"category_id": int(row[5]), "bbox": row[:4].tolist(), "score": row[4], "keypoints": row[6:].tolist()}
+    return {
+        "category_id": int(row[CATEGORY]),
+        "bbox": row[:4].tolist(),
+        "score": float(row[SCORE]),
+        "keypoints": row[JOINTS:].tolist(),
+    }
 
 
 def draw(image: np.ndarray, people: np.ndarray, spec: Record) -> np.ndarray:
     """Skeletons on a copy of the image, enlarged if it is tiny. Each joint has its own colour."""
-    scale, count = max(1, 384 // max(image.shape)), len(spec["names"])
-    image, thickness = cv2.resize(image, None, fx=scale, fy=scale), 1 + scale * max(image.shape) // 600
-    colours = cv2.applyColorMap(np.linspace([30], [225], count).astype(np.uint8), cv2.COLORMAP_TURBO)[:, 0].tolist()
+    scale = max(1, 384 // max(image.shape))
+    image = cv2.resize(image, None, fx=scale, fy=scale)
+    thickness = 1 + max(image.shape) // 600
+    count = len(spec["names"])
+    shades = np.linspace([30], [225], count).astype(np.uint8)
+    colours = cv2.applyColorMap(shades, cv2.COLORMAP_TURBO)[:, 0].tolist()
+
     for joints in people.reshape(-1, count, 3):
         points = ((joints[:, :2] + 0.5) * scale).clip(-1e5, 1e5).astype(int).tolist()
-        shown = joints[:, :2].any(1) & (joints[:, 2] >= 0)
+        shown = joints[:, :2].any(1)  # an unlabelled joint is at (0, 0)
         for a, b in spec["edges"]:
             if shown[a] and shown[b]:
                 cv2.line(image, points[a], points[b], (0, 255, 0), thickness, cv2.LINE_AA)
@@ -894,71 +1750,221 @@ def draw(image: np.ndarray, people: np.ndarray, spec: Record) -> np.ndarray:
     return image
 
 
+def settings_of(checkpoint: Record, model_file: Any, changes: Record) -> Args:
+    """The flags that --predict would have with this checkpoint."""
+    if checkpoint["ours"]:
+        common.check_origin(checkpoint, "pose")
+    args = parse_args(["--recipe", "coco"])
+    if unknown := changes.keys() - vars(args).keys():
+        raise TypeError(f"Predictor has no setting {listed(unknown)}")
+
+    vars(args).update(checkpoint.get("settings", {}) | checkpoint.get("testing", {}) | changes)
+    args.model_file = model_file
+    return args
+
+
+class Predictor:
+    """Predictor("best.pth")("photo.jpg") -> [{"category_id", "bbox", "score", "keypoints"}, ...], best first.
+
+    `settings` overrule the checkpoint's, under the flags' names: vis_thresh=0.5, flip_test=True, keep_res=True ...
+    """
+
+    def __init__(
+        self, source: Any, device: Any = "auto", model_file: Any = None, args: Args | None = None, **settings: Any
+    ) -> None:
+        checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
+        self.args = args or settings_of(checkpoint, model_file, settings)
+        self.spec = describe(self.args, checkpoint, None)
+        self.device = common.choose_device(device)
+        self.precision: Callable[[], Any] = functools.partial(common.full_float32, self.device)
+        self.model = build_model(self.spec["model"], self.args.model_file)
+        common.load_weights(self.model, checkpoint)
+        self.model.to(self.device).eval()
+
+    def __call__(self, picture: Any) -> list[Record]:
+        """`picture` is a path, or a BGR uint8 array."""
+        return self.batch([picture])[0]
+
+    @torch.no_grad()
+    def batch(self, pictures: Sequence[Any]) -> list[list[Record]]:
+        """Each picture's answer. Neighbours whose inputs have the same size go through the model together."""
+        inputs = []
+        for image in map(common.as_picture, pictures):
+            matrix, size = test_window(self.args, image, self.spec["zoom"], self.spec["multiple"])
+            inputs.append((cv2.warpAffine(image, matrix, size[::-1]), matrix))
+
+        answers = []
+        for _, group in itertools.groupby(inputs, lambda pair: pair[0].shape):
+            pixels, matrices = zip(*group, strict=True)
+            images = normalise(common.to_images(torch.from_numpy(np.stack(pixels)), self.device))
+            with self.precision():
+                found, _ = detect(self.model, images, matrices, self.spec, self.args)
+            for rows in found:
+                answers.append([as_result(row) for row in rows if row[SCORE] >= self.args.vis_thresh])
+        return answers
+
+
 def predict(run: common.Run) -> None:
-    spec, found = describe(run.args, run.checkpoint, None), {}
-    run.prepare(model := CenterNet(**spec["model"]).eval(), spec)
-    for index, (name, image) in enumerate(common.read_frames(run.args.predict)):
-        if index % run.world == run.rank:
-            matrix, size = test_window(run.args, image, spec["zoom"])
-            pixels = torch.from_numpy(cv2.warpAffine(image, matrix, size[::-1]))
-            (rows,), _ = infer(run, model, pixels[None], [matrix], spec)
-            rows = rows[rows[:, 4] >= run.args.vis_thresh]
-            path = run.dir / "predictions" / f"{index:06d}_{Path(name).stem}.jpg"
-            common.write_image(path, draw(image, rows[:, 6:], spec))
-            found[index] = {"input": name, "picture": str(path), "height": image.shape[0], "width": image.shape[1]}
-            found[index] |= {"edges": spec["edges"], "detections": list(map(as_result, rows))}
-    run.write_predictions(run.gather(found))
+    predictor = Predictor(run.checkpoint, run.device, args=run.args)
+    predictor.precision = run.autocast  # for a typed --amp
+    log(f"model: {predictor.spec['model']['arch']}, on {run.device}")
+
+    def within_limits(frame: common.Frame) -> bool:
+        try:
+            test_window(run.args, frame.image, predictor.spec["zoom"])
+        except UserError as error:
+            out.skip(UserError(f"{frame.name}: {error}"))
+            return False
+        return True
+
+    with run.predictions() as out:
+        for frames in out.batches(filter(within_limits, out.frames()), run.args.test_batch_size):
+            for frame, found in zip(frames, predictor.batch([frame.image for frame in frames]), strict=True):
+                path = out.dir / f"{frame.index:06d}_{common.stem(frame.name)}.jpg"
+                people = np.array([detection["keypoints"] for detection in found])
+                common.write_image(path, draw(frame.image, people, predictor.spec))
+
+                height, width, _ = frame.image.shape
+                row = {"input": frame.name, "picture": str(path), "height": height, "width": width}
+                out.add(frame.index, [row | {"edges": predictor.spec["edges"], "detections": found}])
+                if frame.index < 10:
+                    scores = listed(f"{detection['score']:.2f}" for detection in found)
+                    log(f"{frame.name}: {len(found)} found" + (f", with scores {scores}" if found else ""))
 
 
 # ---------------------------------------------------------------- flags
 
+# Flags of CenterNet and its Ascend port that we leave out: what to do instead, and their names. One that is written
+# with its default, as debug=0, is accepted at that value.
+LEFT_OUT = {
+    "look at preview.png, or use --predict": "debug=0 debugger_theme=white",
+    "use --predict": "demo= output_video",
+    "leave it out: train.log has the loss and the timing": "print_iter=0 hide_data_time",
+    "leave it out: all GPUs get equal shares of --batch_size": "master_batch_size=-1 master_batch=-1",
+    "use --total_iter": "num_iters=-1",
+    "name the files with --train_json and --val_json": "trainval",
+    "leave it out: the maps have a stride of 4": "down_ratio=4",
+    "leave it out: there is one test scale, which --input_res or --keep_res sets": "test_scales=1 nms fix_res",
+    "use --workers 0": "not_prefetch_test",
+    "edit train_window or draw_colours": "shift=0.1 scale=0.4 not_rand_crop no_color_aug",
+    "edit compute_loss": "reg_loss=l1 mse_loss dense_hp",
+    "all six heads are trained; weigh them with --hm_hp_weight, --off_weight and --wh_weight": "not_hm_hp "
+    "not_reg_offset not_reg_hp_offset not_reg_bbox",
+    "use --hp_weight": "lm_weight",
+    "use --profile": "profiling start_step=90 stop_step=100",
+    "score your own detections with --test --results": "eval_oracle_hm eval_oracle_wh eval_oracle_offset "
+    "eval_oracle_kps eval_oracle_hmhp eval_oracle_hp_offset eval_oracle_dep",
+    "leave it out: the only task here is multi_pose": "task=multi_pose norm_wh dense_wh cat_spec_wh aug_ddd=0.5 "
+    "rect_mask kitti_split=3dop dep_weight=1 dim_weight=1 rot_weight=1 peak_thresh=0.2 agnostic_ex "
+    "scores_thresh=0.1 center_thresh=0.1 aggr_weight=0.0",
+}
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
+
+def leave_out(parser: common.Parser) -> None:
+    def only(default: str, advice: str, text: str) -> None:
+        if text != default:
+            raise argparse.ArgumentTypeError(f"only '{default}' is supported; {advice}")
+
+    for advice, flags in LEFT_OUT.items():
+        for flag in flags.split():
+            name, has_default, default = flag.partition("=")
+            if has_default:
+                check = functools.partial(only, default, advice)
+                parser.add_hidden(f"--{name}", {"dest": name, "type": check})
+            else:
+                parser.refuse(**{name: advice})
+
+
+def input_side(text: str) -> int | None:
+    if text == "-1":  # CenterNet's way to leave it unset
+        return None
+    return common.number(int, 1, common.MAX_SIDE)(text)
+
+
+def json_object(text: str) -> Record:
+    return dict(json.loads(text))
+
+
+def make_parser() -> common.Parser:
     parser = common.Parser("pose", __doc__, RECIPES, MODELS)
+
     add = parser.group("data")
     add("--train_json", "the training annotations; otherwise found in --data")
     add("--val_json", "the validation annotations")
+
     add = parser.group("model")
-    add("--head_conv", "width of the heads; -1 is 256 for dla_34, else 64", -1, common.number(int, -1))
-    add("--input_res", "side of the input, a multiple of 32", 512, common.COUNT)
-    add("--input_h", "its height, if that differs", None, common.COUNT)
-    add("--input_w", "its width, if that differs", None, common.COUNT)
+    add("--head_conv", "width of the heads; -1 is 256 for dla_34, else 64", -1, common.number(int, -1, 4096))
+    add("--network", "json: stages, width and up_width of a ResNet, or keywords for a model file", {}, json_object)
+    add("--input_res", "side of the input, a multiple of 32", 512, input_side)
+    add("--input_h", "its height, if that differs", None, input_side)
+    add("--input_w", "its width, if that differs", None, input_side)
     add("--keep_res", "evaluate images at their own size", False)
-    parser.settings("model", network={}, object_size=None)
+    add("--object_size", "train on crops in which the median object spans N pixels; 0 is off", None, common.NATURAL)
+
     add = parser.group("training")
-    for name in ("hm", "hm_hp", "hp", "off", "wh"):
-        add(f"--{name}_weight", f"of {name}_loss", 0.1 if name == "wh" else 1.0, common.AMOUNT)
+    add("--hm_weight", "weight of the centres' heat map in the loss", 1.0, common.AMOUNT)
+    add("--hm_hp_weight", "of the joints' heat maps", 1.0, common.AMOUNT)
+    add("--hp_weight", "of the regressed joints", 1.0, common.AMOUNT)
+    add("--off_weight", "of the sub-cell offsets", 1.0, common.AMOUNT)
+    add("--wh_weight", "of the box's size", 0.1, common.AMOUNT)
     add("--rotate", "deviation of the random rotation, in degrees", 0.0, common.AMOUNT)
     add("--aug_rot", "share of the samples that it applies to", 1.0, common.SHARE)
     add("--flip", "share that is mirrored; otherwise 0.5 if joint names have left and right", None, common.SHARE)
     add("--sigmas", "OKS tolerance: one value, or one a joint", None, common.number(float, 1e-6), nargs="+")
     add("--metric", "what best.pth follows", "AP", ["AP", "loss"])
+
     add = parser.group("testing")
-    add("--K", "detections an image", 100, common.COUNT)
+    add("--K", "detections an image", 100, common.number(int, 1, MAX_OBJECTS))
     add("--flip_test", "average with the mirror image", False)
     add("--vis_thresh", "lowest score that is drawn, and kept by --predict", 0.3, common.SHARE)
     add("--results", "with --test: score this COCO results file; needs no images or model")
+
     add = parser.group("CenterNet and its Ascend port")
     add("centernet_task", "the only task here", None, ["multi_pose"], nargs="?", metavar="multi_pose")
-    add("--dataset", "the recipe coco", None, ["coco_hp"])
+    add("--dataset", "the recipe coco", None, ["coco_hp", "coco"])
     add("--pretrained", "start the trunk from timm's ImageNet weights", False)
     add("--save_all", "keep a checkpoint at each validation", False)
     add("--distributed_launch", "implied by --world_size", False)
     parser.alias(arch="model", exp_id="name", num_workers="workers", num_epochs="epochs", val_intervals="eval_every")
     parser.alias(load_model="checkpoint", pretrained_weight_path="checkpoint", device_list="gpus")
-    typed = parser.typed(argv)
-    if "results" in typed and "test" not in typed:
+    leave_out(parser)
+
+    parser.show("train_json", "val_json", "input_res", "sigmas", "pretrained", "vis_thresh")
+    return parser
+
+
+def imagenet_weights(args: Args) -> str:
+    if not is_built_in(args.model, args.model_file):
+        raise UserError(f"--pretrained knows no weights for --model {args.model}; give them as --checkpoint")
+    if args.model == "dla_34":
+        return "hf:timm/dla34.in1k"
+    return f"hf:timm/resnet{args.model.split('_')[-1]}.a1_in1k"
+
+
+def results_folder(args: Args) -> str:
+    """Scoring a file gets a folder of its own: the default folder's test.json is about a run's own weights."""
+    if not args.test:
         raise UserError("--results scores an existing file; add --test")
-    args = parser.resolve(({"recipe": "coco"} if typed.keys() & {"dataset", "centernet_task"} else {}) | typed, "coco")
-    if any(side % 32 for side in input_size(args)):
-        raise UserError(f"the input is {input_size(args)}: give --input_res, --input_h and --input_w multiples of 32")
-    if args.pretrained and not (args.checkpoint or args.resume or args.test or args.predict):
-        trunk = "dla34.in1k" if args.model == "dla_34" else f"resnet{args.model.split('_')[-1]}.a1_in1k"
-        args.checkpoint = f"hf:timm/{trunk}"
-    if args.results and not args.name:  # the default folder's test.json is about a run's own weights
-        args.name = f"pose_{Path(args.results).stem}"
-    if args.save_all and not args.keep_every:
-        args.keep_every = args.eval_every
+    return args.name or f"pose_{Path(args.results).stem}"
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    parser = make_parser()
+    typed = parser.typed(argv)
+    typed = {name: value for name, value in typed.items() if value not in (None, "")}  # CenterNet's "not given"
+    if typed.keys() & {"dataset", "centernet_task"}:
+        typed.setdefault("recipe", "coco")
+    if typed.get("object_size"):  # crops at one scale need a test at that scale
+        typed.setdefault("keep_res", True)
+    args = parser.resolve(typed, "coco")
+    check_input_size(args, 32)
+
+    if args.pretrained and not any((args.checkpoint, args.resume, args.test, args.predict)):
+        args.checkpoint = imagenet_weights(args)
+    if args.results:
+        args.name = results_folder(args)
+    if args.save_all:
+        args.keep_every = args.keep_every or args.eval_every
     return args
 
 
@@ -973,18 +1979,22 @@ def main(argv: Sequence[str] | None = None) -> None:
             return run.write_test({"val": score_results(args)})
         if args.predict:
             return predict(run)
-        train_set, val_set, spec = load_data(args, run.checkpoint)
-        model = CenterNet(**spec["model"])
-        net = run.prepare(model, spec, fresh=fresh_tensors(run.checkpoint, spec), large=min(input_size(args)) >= 256)
+
+        train_set, val_set, spec = load_data(args, run.checkpoint, run.spec)
+        model = build_model(spec["model"], args.model_file)
+        if run.checkpoint:
+            run.checkpoint = with_our_names(run.checkpoint)
+        net = run.prepare(model, spec, fresh=fresh_tensors(run.checkpoint, spec), name=spec["model"]["arch"])
         if args.test:
             return run.write_test({"val": evaluate(run, model, val_set, spec)})
 
         optimizer = run.optimizer(torch.optim.Adam, model.parameters())
         for batches in run.rounds(train_set, optimizer):
-            for batch in batches:
+            for batch in map(train_set.trimmed, batches):
                 images = to_input(run, batch["image"], batch["colours"])
+                cells = batch["ind"], batch["hp_ind"].flatten(1)  # all that the loss reads of the regression maps
                 with run.autocast():
-                    maps = net(images, only_at=(batch["ind"], batch["hp_ind"].flatten(1)))
+                    maps = net(images, only_at=cells) if isinstance(model, CenterNet) else net(images)
                 loss, terms = compute_loss(maps, batch, args)
                 run.update(loss, **terms)
             run.report({"val": evaluate(run, model, val_set, spec)}, args.metric, lower=args.metric == "loss")

@@ -127,8 +127,8 @@ def test_an_imagenet_trunk_starts_the_model_with_its_channels_turned(capsys):
     flags = ["-n", "small", *QUICK[2:], *edited(), "--checkpoint", "resnet18.pth"]
     call("pose", *flags, "--lr", 0)
     assert torch.equal(load("run/latest.pth")["state_dict"]["conv1.weight"], trunk["conv1.weight"].flip(1))
-    assert "starting fresh in deconv_layers" in capsys.readouterr().out
-    assert "error" in refused(capsys, "pose", *flags, "--test")
+    assert "reinitialised deconv_layers, hm, hm_hp" in capsys.readouterr().out
+    assert "resnet18.pth holds no trained heads" in refused(capsys, "pose", *flags, "--test")
 
 
 @pytest.mark.parametrize(("key", "named"), [("kps.0.up1.weight", "Hourglass"), ("landmarks.0.weight", "CenterFace")])
@@ -144,6 +144,46 @@ def test_people_keep_their_track_when_their_order_changes_or_they_vanish():
     places = [[0, 100], [103, 2], [106], [109, 6]]
     clip = link_poses.link([{"detections": list(map(person, xs))} for xs in places], 2, 2)
     assert clip[:, :, 0, 0].tolist() == [[100, 103, 106, 109], [0, 2, 0, 6]]
+
+
+def test_linking_looks_at_each_detection_a_bounded_number_of_times():
+    class Counted(dict):
+        reads = 0
+
+        def __getitem__(self, key):
+            Counted.reads += 1
+            return super().__getitem__(key)
+
+    def reads(length):  # one person stays; each frame also has a false detection somewhere new
+        def person(x, score):
+            return Counted(keypoints=[x, 10, 1.0], bbox=[x, 10, 20, 20], score=score)
+
+        Counted.reads = 0
+        frames = [{"detections": [person(5, 0.9), person(100 * (time + 1), 0.4)]} for time in range(length)]
+        assert (link_poses.link(frames, 1, 1)[0, :, 0, 0] == 5).all()
+        return Counted.reads
+
+    assert reads(800) < 2.1 * reads(400)
+
+
+@pytest.mark.parametrize(("gap", "tracks"), [(29, 1), (30, 2)])
+def test_a_track_ends_after_a_long_absence(gap, tracks):
+    seen = {"detections": [{"keypoints": [5, 10, 1.0], "bbox": [0, 0, 20, 20], "score": 0.9}]}
+    assert len(link_poses.link([seen, *[{"detections": []}] * gap, seen], 1, 2)) == tracks
+
+
+def test_videos_become_labelled_clips_and_an_empty_one_is_named(capsys):
+    person = {"keypoints": [5, 10, 0.5, 7, 30, 1.0], "bbox": [0, 0, 20, 20], "score": 0.9}
+    frames = {"wave/a.mp4#0": [person], "wave/a.mp4#1": [], "sit/b.mp4#0": []}
+    known = {"height": 40, "width": 60, "edges": [[0, 1]]}
+    Path("found.json").write_text(json.dumps([known | {"input": k, "detections": v} for k, v in frames.items()]))
+    link_poses.main(["found.json", "clips.pkl", "--label_by_folder"])
+
+    data = common.read_pickle("clips.pkl")
+    assert [data["names"][clip["label"]] for clip in data["annotations"]] == ["wave", "sit"]
+    assert data["annotations"][0]["keypoint"].tolist() == [[[[5, 10], [7, 30]], [[0, 0], [0, 0]]]]
+    assert data["annotations"][0]["keypoint_score"][0, 0].tolist() == [0.5, 1] and data["edges"] == [[0, 1]]
+    assert "1 of 2 clips, such as sit/b.mp4" in capsys.readouterr().out
 
 
 @pytest.mark.slow

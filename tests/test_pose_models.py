@@ -78,6 +78,14 @@ def test_losses(prefix):
         assert float(value) == pytest.approx(float(LOSS[prefix + name]), rel=1e-4), name
 
 
+def test_the_loss_of_stacks_is_their_mean():
+    batch = golden_samples()
+    first = {name: torch.from_numpy(LOSS[f"head_{name}"]) for name in HEADS}
+    second = {name: value.flip(3) for name, value in first.items()}
+    one, other, both = (tp.compute_loss(maps, batch, ARGS)[0] for maps in (first, second, [first, second]))
+    assert one != other and both == pytest.approx((one + other) / 2)
+
+
 def test_a_badly_missed_peak_has_a_gradient_and_an_ignored_cell_none():
     logits = torch.tensor([-12.0, 2, 2], requires_grad=True)
     tp.focal_loss(logits, torch.tensor([1.0, 0, 0]), torch.tensor([False, True, False])).backward()
