@@ -15,6 +15,7 @@ import train_skeleton as ts
 from tools import convert_ntu, fuse_scores
 
 QUICK = ["-n", "demo", "--total_iter", 2, "--clip_len", 8, "--seed", 0, "--work_dir", "run"]
+FORMAT = {"type": "FormatGCNInput"}
 CONFIG = """
 graph = dict(layout='coco', mode='spatial')
 model = dict(
@@ -90,7 +91,7 @@ def test_a_stored_run_of_format_1_opens_and_goes_on(capsys):
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        *(("'STGCN'", repr(name), name) for name in ("ResNet3dSlowOnly", "DGSTGCN", "AAGCN", "MSG3D")),
+        *(("'STGCN'", repr(name), name) for name in ("ResNet3dSlowOnly", "AAGCN", "MSG3D")),
         ("'PoseDecode'", "'Flip'", "Flip"),
         ("num_stages=2", "gcn_conv_pos='post'", "gcn_conv_pos"),
         ("memcached=True", "class_prob=[1, 2, 1]", "class_prob"),
@@ -101,6 +102,21 @@ def test_a_stored_run_of_format_1_opens_and_goes_on(capsys):
         ("total_epochs = 2", "total_epochs = (", "b.py"),
         ("'coco'", "'nturgb+d'", "use the layout coco"),
         ("num_classes=3", "num_classes=2", "num_classes"),
+        ("'STGCN'", "'DGSTGCN'", "mode='spatial'"),
+        ("dataset='coco'", "dataset='openpose'", "bones of openpose"),
+        ("'coco'", "'mine'", "--edges"),
+        ("num_stages=2", "data_bn_type='MVC', num_person=1", "num_person=2"),
+        ("clip_len=8, ", "", "needs clip_len"),
+        ("lr=0.1", "lr='0.1'", "lr='0.1'"),
+        ("'PreNormalize2D'", "'PreNormalize3D'", "look 2D"),
+        # past the limits
+        ("num_classes=3", "num_classes=10**9", "100,000"),
+        ("clip_len=8", "clip_len=10**9", "10,000"),
+        ("num_clips=views", "num_clips=10**8", "limit"),
+        ("num_stages=2", "num_stages=10**9", "num_stages"),
+        ("times=2", "times=10**12", "times"),
+        pytest.param("times=2", "times=" + "[" * 5000 + "]" * 5000, "b.py", id="nested"),
+        ("graph = dict(", "x = 1\nfor _ in range(5000): x = [x, x]\ngraph = dict(max_hop=x, ", "max_hop=[["),
     ],
 )
 def test_what_a_config_cannot_have_is_named(old, new, named, capsys):
@@ -115,10 +131,11 @@ def test_awkward_clips_train_and_score_in_2d_and_3d(capsys):
             late, unseen = x.copy(), x.copy()
             late[:, 0], unseen[0, 3:9, 5] = 0, np.nan
             kinds = [late, unseen, 0 * x, x[:0], x[:, :1], np.concatenate([x] * 4), x[0], x.astype(np.float16)]
-            return {"keypoint": kinds[index % 8]}
+            return {"keypoint": kinds[index % 8], "img_shape": None, "keypoint_score": None}
 
         call("skeleton", *QUICK, "--data", changed(awkward), "--fresh")
-        assert "more than 2 people" in capsys.readouterr().out
+        output = capsys.readouterr().out
+        assert "more than 2 people" in output and "6 of 20 clips, such as 2, show nobody" in output
         assert np.isfinite(np.load("run/scores.npz")["scores"]).all()
 
 
@@ -147,6 +164,17 @@ def test_a_bare_list_is_split_and_lost_ids_and_labels_from_1_are_told(capsys):
         (lambda i, e: {"keypoint": e["keypoint"][:, :, :13]}, "--edges"),
         (lambda i, e: {"keypoint": e["keypoint"][:, :, : 17 - (i == 5)]}, "clip 5"),
         (lambda i, e: {"keypoint": e["keypoint"][0, 0]}, "(M, T, V, 2 or 3)"),
+        (lambda i, e: {"keypoint": [e["keypoint"][0], e["keypoint"][0, 1:]]}, "clip 0: 'keypoint' is missing, ragged"),
+        (lambda i, e: {"keypoint": np.array([e["keypoint"][0], None], object)}, "ragged"),
+        (lambda i, e: {"keypoint_score": [[1, 1], [1]]}, "'keypoint_score' is missing, ragged"),
+        (lambda i, e: {"keypoint_score": np.ones(e["keypoint"].shape[2::-1])}, "keypoint_score must be (1, "),
+        (lambda i, e: {"keypoint_score": np.zeros(e["keypoint"].shape[:3])}, "score of about 0"),
+        (lambda i, e: {"keypoint": e["keypoint"] * np.nan}, "NaN"),
+        (lambda i, e: {"keypoint": np.ones((1, 2, 5000, 2))}, "limit is 1000 joints"),
+        (lambda i, e: {"img_shape": (0, 0)}, "img_shape [0, 0]"),
+        (lambda i, e: {"label": int(i >= 20)}, "single class in train"),
+        (lambda i, e: {"label": i * 10**9}, "100,000 classes"),
+        (lambda i, e: {"label": float("nan")}, "label nan"),
         (lambda i, e: {"keypoint": e["keypoint"] + (900, 0), "img_shape": (1280, 720)}, "(height, width)"),
     ],
 )
@@ -169,11 +197,20 @@ def test_own_edges_and_predictions_from_a_pickle_or_an_array():
         assert entry["top"][0]["name"] == ["sit", "wave", "walk"][row.argmax()]
 
 
-def test_a_pyskl_checkpoint_predicts_with_no_config():
-    torch.save({"meta": {}, "state_dict": ts.Recognizer(5, **ts.MODELS["ctrgcn"]).state_dict()}, "theirs.pth")
+def test_a_pyskl_checkpoint_predicts_with_no_config(capsys):
+    model = ts.Recognizer(5, **ts.MODELS["ctrgcn"], **ts.NARROW)
+    torch.nn.init.normal_(model.cls_head.fc_cls.weight)
+    torch.save({"meta": {}, "state_dict": model.state_dict()}, "theirs.pth")
     np.save("clip.npy", np.random.default_rng(0).normal(size=(1, 20, 25, 3)))
     call("skeleton", "--checkpoint", "theirs.pth", "--predict", "clip.npy", "--clip_len", 8, "--work_dir", "out")
-    assert sum(top["score"] for top in read_json(Path("out/predictions.json"))[0]["top"]) == pytest.approx(1)
+
+    clip = {"x": np.load("clip.npy").astype(np.float32), "dims": 3}
+    ts.normalize_3d(clip)
+    views = ts.make_sample(clip, [{"type": "UniformSample", "clip_len": 8, "num_clips": 10}, FORMAT], test=True)
+    expected = model.eval()(torch.from_numpy(views)).softmax(1).mean(0).tolist()
+    found = {top["label"]: top["score"] for top in read_json(Path("out/predictions.json"))[0]["top"]}
+    assert found == pytest.approx(dict(enumerate(expected)), abs=1e-5) and np.ptp(expected) > 0.01
+    assert "--feats j and --clip_len 8 are assumed" in capsys.readouterr().out
 
 
 def test_fusion_aligns_clips_by_id(capsys):
@@ -185,6 +222,23 @@ def test_fusion_aligns_clips_by_id(capsys):
         assert json.loads(capsys.readouterr().out)["top1"] == top1
     with pytest.raises(SystemExit):
         fuse_scores.main(["j.npz", "c.npz"])
+    assert "c.npz scored other clips" in capsys.readouterr().err
+
+
+def test_fusion_tells_clips_with_one_id_apart(capsys):
+    np.savez("j.npz", ids=["a", "a"], labels=[0, 1], scores=[[0.9, 0.1], [0.6, 0.4]])
+    np.savez("b.npz", ids=["a", "a"], labels=[1, 0], scores=[[0.1, 0.9], [0.4, 0.6]])
+    fuse_scores.main(["j.npz", "b.npz"])
+    assert json.loads(capsys.readouterr().out)["top1"] == 100
+
+
+def test_the_converter_refuses_a_clip_that_is_there_twice(capsys):
+    for folder in ("ntu/60", "ntu/120"):
+        Path(folder).mkdir(parents=True)
+        Path(folder, "S001C001P001R001A001.skeleton").write_text("0\n")
+    with pytest.raises(SystemExit):
+        convert_ntu.main(["ntu", "ntu.pkl"])
+    assert "the same clip" in capsys.readouterr().err
 
 
 def test_raw_ntu_files_convert_as_in_pyskl():

@@ -1,0 +1,198 @@
+"""DG-STGCN (Duan, Wang, Chen and Lin, 2022): graph convolutions whose graphs are learned, and differ for each clip.
+
+The state-dict names and the initialisation are PYSKL's. Each unit takes and gives (N M persons, C, T frames, V joints).
+"""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def pointwise(c_in: int, c_out: int) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(c_in, c_out, 1), nn.BatchNorm2d(c_out))
+
+
+class TemporalConv(nn.Module):
+    def __init__(self, c_in: int, c_out: int, kernel: int, stride: int, dilation: int = 1, bn: bool = True) -> None:
+        super().__init__()
+        padding = dilation * (kernel // 2)
+        self.conv = nn.Conv2d(c_in, c_out, (kernel, 1), (stride, 1), (padding, 0), (dilation, 1))
+        self.bn = nn.BatchNorm2d(c_out) if bn else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.bn(self.conv(x))
+
+
+class DynamicGraphConv(nn.Module):
+    """K groups of channels, each with its own graph: a learned one, plus two terms that depend on the clip."""
+
+    def __init__(self, c_in: int, c_out: int, A: Tensor, ratio: float) -> None:
+        super().__init__()
+        groups = len(A)
+        inner = groups * max(1, int(ratio * c_out))
+        self.A = nn.Parameter(A.clone())
+        self.alpha = nn.Parameter(torch.zeros(groups))  # PYSKL stores K of each, and uses the first
+        self.beta = nn.Parameter(torch.zeros(groups))
+
+        self.pre = nn.Sequential(*pointwise(c_in, inner), nn.ReLU(inplace=True))
+        self.post = nn.Conv2d(inner, c_out, 1)
+        self.conv1 = nn.Conv2d(c_in, inner, 1)
+        self.conv2 = nn.Conv2d(c_in, inner, 1)
+        self.down = pointwise(c_in, c_out) if c_in != c_out else nn.Identity()
+        self.bn = nn.BatchNorm2d(c_out)
+
+    def forward(self, x: Tensor) -> Tensor:
+        n, _, _, v = x.shape
+        mean = x.mean(2, keepdim=True)  # over time
+        source = self.conv1(mean).reshape(n, len(self.A), -1, v)  # (N M, K, C / K, V)
+        target = self.conv2(mean).reshape(n, len(self.A), -1, v)
+
+        # graph[..., u, w] weighs what joint w receives from joint u.
+        by_channel = (source[..., :, None] - target[..., None, :]).tanh()  # (N M, K, C / K, V, V)
+        by_group = (source.transpose(2, 3) @ target).softmax(2)  # (N M, K, V, V)
+        graph = self.alpha[0] * by_channel + (self.A + self.beta[0] * by_group)[:, :, None]
+
+        y = self.pre(x) @ graph.flatten(1, 2)
+        return F.relu(self.bn(self.post(y)) + self.down(x))
+
+
+class DynamicTemporalConv(nn.Module):
+    """ST-GCN++'s six branches, run on the joints and on their mean, which is then mixed back into each joint."""
+
+    def __init__(self, channels: int, stride: int, joints: int) -> None:
+        super().__init__()
+        self.add_coeff = nn.Parameter(torch.zeros(joints))
+
+        width = channels // 6
+        widths = [channels - 5 * width] + [width] * 3  # the first branch takes the remainder
+        self.branches = nn.ModuleList()
+        for dilation, own in enumerate(widths, 1):
+            conv = TemporalConv(own, own, 3, stride, dilation, bn=False)
+            self.branches.append(nn.Sequential(*pointwise(channels, own), nn.ReLU(inplace=True), conv))
+        pool = nn.MaxPool2d((3, 1), (stride, 1), (1, 0))
+        self.branches.append(nn.Sequential(*pointwise(channels, width), nn.ReLU(inplace=True), pool))
+        self.branches.append(nn.Conv2d(channels, width, 1, (stride, 1)))
+
+        self.transform = nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU(True), nn.Conv2d(channels, channels, 1))
+        self.bn = nn.BatchNorm2d(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        v = x.shape[3]
+        x = torch.cat([x, x.mean(3, keepdim=True)], 3)  # the whole body, as one more joint
+        y = torch.cat([branch(x) for branch in self.branches], 1)
+        y = y[..., :v] + y[..., v:] * self.add_coeff[:v].to(y.dtype)
+        return self.bn(self.transform(y))
+
+
+class Block(nn.Module):
+    def __init__(self, gcn: nn.Module, tcn: nn.Module, residual: nn.Module | None, dropout: float) -> None:
+        super().__init__()
+        self.gcn = gcn
+        self.tcn = tcn
+        self.residual = residual
+        self.dropout = dropout
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = F.dropout(self.tcn(self.gcn(x)), self.dropout, self.training)
+        if self.residual is not None:
+            y = y + self.residual(x)
+        return y.relu()
+
+
+class DGSTGCN(nn.Module):
+    """(N, M, T, V, C) -> (N, classes) logits. Of the skeleton's graph `A` it uses only the number of joints."""
+
+    head_name = "cls_head"
+
+    def __init__(
+        self,
+        A: Tensor,
+        num_classes: int = 60,
+        in_channels: int = 3,
+        num_person: int = 2,
+        data_bn_type: str = "VC",
+        base_channels: int = 64,
+        ch_ratio: float = 2,
+        num_stages: int = 10,
+        inflate_stages: Sequence[int] = (5, 8),
+        down_stages: Sequence[int] = (5, 8),
+        gcn_ratio: float = 0.125,
+        num_filter: int = 8,
+        init_off: float = 0.04,
+        init_std: float = 0.02,
+        tcn_num_joints: int = 25,
+        tcn_dropout: float = 0,
+        dropout: float = 0,
+    ) -> None:
+        super().__init__()
+        joints = A.shape[-1]
+        graphs = torch.randn(num_filter, joints, joints) * init_std + init_off  # every block starts from this one draw
+
+        def block(c_in: int, c_out: int, stride: int, residual: nn.Module | None, dropout: float) -> Block:
+            gcn = DynamicGraphConv(c_in, c_out, graphs, gcn_ratio)
+            tcn = DynamicTemporalConv(c_out, stride, max(joints, tcn_num_joints))  # PYSKL keeps 25 for fewer joints
+            return Block(gcn, tcn, residual, dropout)
+
+        blocks = nn.Sequential()
+        if in_channels != base_channels:
+            blocks.append(block(in_channels, base_channels, 1, None, 0))
+
+        c_in = base_channels
+        inflations = 0
+        for stage in range(2, num_stages + 1):
+            if stage in inflate_stages:
+                inflations += 1
+            c_out = int(base_channels * ch_ratio**inflations + 1e-4)
+            stride = 2 if stage in down_stages else 1
+            residual = nn.Identity() if (c_in, stride) == (c_out, 1) else TemporalConv(c_in, c_out, 1, stride)
+            blocks.append(block(c_in, c_out, stride, residual, tcn_dropout))
+            c_in = c_out
+
+        slots = num_person if data_bn_type == "MVC" else 1
+        self.backbone: Any = nn.ModuleDict({"data_bn": nn.BatchNorm1d(slots * joints * in_channels), "gcn": blocks})
+
+        self.dropout = dropout
+        linear = nn.Linear(c_in, num_classes)
+        nn.init.normal_(linear.weight, std=0.01)
+        nn.init.zeros_(linear.bias)
+        self.cls_head: Any = nn.ModuleDict({"fc_cls": linear})
+
+    def forward(self, clips: Tensor) -> Tensor:
+        n, m, t, v, c = clips.shape
+        data_bn = self.backbone.data_bn
+        x = clips.permute(0, 1, 3, 4, 2).contiguous()
+        x = data_bn(x.view(-1, data_bn.num_features, t))
+        x = x.view(n * m, v, c, t).permute(0, 2, 3, 1).contiguous()  # (N M, C, T, V): persons join the batch
+
+        x = self.backbone.gcn(x).mean((2, 3))  # over frames and joints
+        x = x.view(n, m, -1).mean(1)  # over persons
+        return self.cls_head.fc_cls(F.dropout(x, self.dropout, self.training))
+
+
+build = DGSTGCN
+
+
+def read_architecture(state: dict[str, Tensor]) -> dict[str, Any] | None:
+    """The arguments of `build` for PYSKL's weights of this model, or None for another's."""
+    if "backbone.gcn.0.tcn.add_coeff" not in state:
+        return None
+
+    widths = [len(value) for key, value in state.items() if re.fullmatch(r"backbone\.gcn\.\d+\.gcn\.bn\.bias", key)]
+    wider = [stage for stage, (before, after) in enumerate(itertools.pairwise(widths), 2) if before != after]
+    groups = len(state["backbone.gcn.0.gcn.A"])
+    last_inner = len(state[f"backbone.gcn.{len(widths) - 1}.gcn.conv1.bias"])
+    return {
+        "in_channels": state["backbone.gcn.0.gcn.conv1.weight"].shape[1],
+        "base_channels": widths[0],
+        "num_stages": len(widths),
+        "inflate_stages": wider,
+        "down_stages": wider,  # the weights do not show a stride; PYSKL halves the frames where it widens
+        "num_filter": groups,
+        "gcn_ratio": (last_inner // groups + 1e-6) / widths[-1],  # the margin survives rounding down
+        "tcn_num_joints": len(state["backbone.gcn.0.tcn.add_coeff"]),
+    }
