@@ -27,15 +27,20 @@ Track = tuple[int, np.ndarray]  # a body's first frame, and its joints (T, 25, 3
 
 def read_tracks(path: Path) -> list[Track]:
     """Frames with nobody in them are not counted."""
-    lines, starts, frame = iter(common.read_lines(path)), dict[str, int](), 0
+    lines = iter(common.read_lines(path))
+    starts: dict[str, int] = {}
     joints: dict[str, list] = {}
+    frame = 0
     try:
         for _ in range(int(next(lines))):
-            for _ in range(bodies := int(next(lines))):
-                body, count = next(lines).split()[0], int(next(lines))
+            bodies = int(next(lines))
+            for _ in range(bodies):
+                body = next(lines).split()[0]
+                count = int(next(lines))
                 starts.setdefault(body, frame)
                 joints.setdefault(body, []).append([next(lines).split()[:3] for _ in range(count)])
-            frame += bodies > 0
+            if bodies:
+                frame += 1
         return [(starts[body], np.array(rows, np.float32).reshape(len(rows), 25, 3)) for body, rows in joints.items()]
     except (StopIteration, ValueError):
         raise common.UserError(f"{path}: cut short, or not an NTU skeleton file; copy it again, or --skip it") from None
@@ -51,13 +56,19 @@ def motion(joints: np.ndarray) -> float:
     return float(joints.reshape(-1, 3).var(0).sum())
 
 
-def pack_tracks(tracks: list[Track]) -> np.ndarray:
-    """(1 or 2, T, 25, 3): short and squat tracks go, and the others share two slots, the liveliest first."""
+def people_among(tracks: list[Track]) -> list[Track]:
+    """The tracks that are neither short nor squat, the liveliest first. The thresholds are PYSKL's."""
     tracks = [track for track in tracks if len(track[1]) > 11] or tracks
     tracks = [track for track in tracks if 1 - len(upright(track[1])) / len(track[1]) < 0.69754] or tracks
+    return sorted(tracks, key=lambda track: -min(motion(part) for part in (track[1], upright(track[1])) if len(part)))
+
+
+def pack_tracks(tracks: list[Track]) -> np.ndarray:
+    """(1 or 2, T, 25, 3): each person's track goes into the first of two slots that is free at its time."""
+    tracks = people_among(tracks)
     if len(tracks) == 1:
         return tracks[0][1][None]
-    tracks.sort(key=lambda track: -min(motion(part) for part in (track[1], upright(track[1])) if len(part)))
+
     slots = np.zeros((2, max(start + len(joints) for start, joints in tracks), 25, 3), np.float32)
     spans: list[list[int]] = [[], []]
     for start, joints in tracks:
@@ -67,9 +78,28 @@ def pack_tracks(tracks: list[Track]) -> np.ndarray:
                 slots[slot, start:end] = joints
                 span += [start, end] if slot == 0 else [0, end]  # as in PYSKL, the second slot only fills forwards
                 break
+
     used = np.flatnonzero(slots.any((0, 2, 3)))
     slots = slots[:, used[0] : used[-1] + 1]
-    return slots if slots[0, 0, 1].any() or not slots[1, 0, 1].any() else slots[::-1]
+    if slots[1, 0, 1].any() and not slots[0, 0, 1].any():  # the first slot should have a spine in the first frame
+        return slots[::-1]
+    return slots
+
+
+def splits_of(setup: int, camera: int, subject: int) -> list[str]:
+    """The clip's split in each of the benchmark's three protocols."""
+    trains = dict(xsub=subject in TRAINING_SUBJECTS, xview=camera != 1, xset=setup % 2 == 0)
+    return [f"{protocol}_train" if trains[protocol] else f"{protocol}_val" for protocol in trains]
+
+
+def find_files(folder: Path) -> list[Path]:
+    found: dict[str, Path] = {}
+    for path in folder.rglob("[!.]*.skeleton"):
+        if not re.fullmatch(NAME, path.stem):
+            raise common.UserError(f"{path}: the label is read from a name such as S001C001P001R001A001; rename it")
+        if found.setdefault(path.stem, path) != path:
+            raise common.UserError(f"{path} and {found[path.stem]} are the same clip; remove one")
+    return [found[name] for name in sorted(found)]
 
 
 @common.command()
@@ -80,18 +110,19 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--skip", help="a text file with names to leave out, such as NTU's list of faulty samples")
     args = parser.parse_args(argv)
     skipped = {found[0] for found in re.finditer(NAME, common.read_text(args.skip))} if args.skip else set()
-    annotations, splits = [], dict[str, list[str]]()
-    for path in tqdm(sorted(args.folder.rglob("[!.]*.skeleton"), key=lambda path: path.name), disable=None):
-        if not (fields := re.fullmatch(NAME, path.stem)):
-            raise common.UserError(f"{path}: the label is read from a name such as S001C001P001R001A001; rename it")
+
+    annotations = []
+    splits: dict[str, list[str]] = {}
+    for path in tqdm(find_files(args.folder), disable=None):
         if path.stem in skipped or not (tracks := read_tracks(path)):
             print(f"left out {path.name}: {'listed in --skip' if path.stem in skipped else 'nobody in it'}")
             continue
-        setup, camera, subject, action = map(int, fields.groups())
+        setup, camera, subject, action = map(int, re.findall(NAME, path.stem)[0])
         joints = pack_tracks(tracks).astype(np.float16)
         annotations.append(dict(frame_dir=path.stem, label=action - 1, keypoint=joints, total_frames=joints.shape[1]))
-        for name, trains in dict(xsub=subject in TRAINING_SUBJECTS, xview=camera != 1, xset=setup % 2 == 0).items():
-            splits.setdefault(f"{name}_{'train' if trains else 'val'}", []).append(path.stem)
+        for name in splits_of(setup, camera, subject):
+            splits.setdefault(name, []).append(path.stem)
+
     if not annotations:
         raise common.UserError(f"{args.folder}: no .skeleton file with a person; name the folder that holds them")
     common.write_file(args.out, pickle.dumps({"split": splits, "annotations": annotations}))

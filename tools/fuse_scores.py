@@ -18,10 +18,10 @@ from train_skeleton import class_metrics
 
 
 def read_scores(path: Path) -> list[np.ndarray]:
-    """Ids, labels and scores, sorted by id."""
+    """Ids, labels and scores, sorted by id. Clips that share an id are told apart by their label, then their order."""
     try:
         with np.load(path / "scores.npz" if path.is_dir() else path) as file:
-            order = np.argsort(file["ids"], kind="stable")
+            order = np.lexsort((file["labels"], file["ids"]))
             return [file[name][order] for name in ("ids", "labels", "scores")]
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
         raise common.UserError(f"{path} is no scores.npz; train_skeleton.py --test writes one") from None
@@ -33,12 +33,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("runs", nargs="+", type=Path, help="run folders, or score files")
     parser.add_argument("--weights", nargs="+", type=common.AMOUNT, help="one a run; otherwise equal")
     args = parser.parse_args(argv)
-    weights, streams = args.weights or [1] * len(args.runs), [read_scores(path) for path in args.runs]
-    if len(weights) != len(streams):
-        raise common.UserError(f"--weights has {len(weights)} values for {len(streams)} runs; give one a run")
-    ids, labels, first = streams[0]
+
+    weights = args.weights or [1] * len(args.runs)
+    if len(weights) != len(args.runs) or not any(weights):
+        raise common.UserError(f"--weights is {weights} for {len(args.runs)} runs; give one a run, and not only zeros")
+
+    ids, labels, first = read_scores(args.runs[0])
     fused = np.zeros(first.shape)
-    for path, weight, (own_ids, own_labels, scores) in zip(args.runs, weights, streams, strict=True):
+    for path, weight in zip(args.runs, weights, strict=True):
+        own_ids, own_labels, scores = read_scores(path)
         if not (np.array_equal(ids, own_ids) and np.array_equal(labels, own_labels) and scores.shape == first.shape):
             raise common.UserError(f"{path} scored other clips or classes than {args.runs[0]}; test both on one split")
         fused += weight * scores
