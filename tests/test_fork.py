@@ -19,13 +19,13 @@ import train_skeleton
 # "..." stands for that piece itself.
 EDITS = {
     "skeleton": [
-        ("self.blocks_name, self.dropout =", "blocks = nn.Sequential(nn.Conv2d(in_channels, c_in, 5))\n        ..."),
+        ("self.blocks_name =", "blocks = nn.Sequential(nn.Conv2d(in_channels, c_out, 5))\n        ..."),
         (
             'return F.cross_entropy(logits.float(), batch["label"], label_smoothing=args.label_smoothing), {}',
             'mine = logits.square().mean()\n    return F.cross_entropy(logits, batch["label"]) + mine, {"mine": mine}',
         ),
         (
-            'if path.endswith(".npy"):',
+            'if path.lower().endswith(".npy"):',
             'if path.endswith(".npz"):\n        data = [{"keypoint": x, "label": y} for x, y in '
             "zip(*np.load(path).values())]\n    el...",
         ),
