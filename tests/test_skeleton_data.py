@@ -63,7 +63,8 @@ def test_pyskls_own_command(capsys):
     assert [figures["weights"] for figures in results.values()] == ["latest.pth", "best.pth"]
     assert load("out/b/epoch_1.pth")["step"] == 5  # 20 clips twice, 8 at a time
     call("skeleton", "b.py", "--data", Path("clips.pkl").rename("moved.pkl"), "--test")
-    assert read_json(Path("out/b/test.json"))["val"] == results["val_best"]
+    (moved,) = Path("out/b").glob("*/test.json")  # a test on another file leaves the run's own figures alone
+    assert read_json(moved)["val"] | {"weights": "best.pth"} == results["val_best"]
 
 
 def test_load_from_resume_from_and_auto_resume(capsys):

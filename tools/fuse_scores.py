@@ -10,10 +10,12 @@ import sys
 import zipfile
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import common  # first: it sets what torch and OpenCV read as they load
+
+# isort: split
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import common
 from train_skeleton import class_metrics
 
 
