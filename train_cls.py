@@ -10,15 +10,26 @@ python train_cls.py --checkpoint best.pth --predict photos
 import ast
 import contextlib
 import copy
+import importlib.util
+import itertools
 import json
 import math
+import operator
+import os
 import re
 import sys
 import zlib
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING or not __package__:  # first: it sets what torch and OpenCV read as they load
+    import common
+    from common import Args, Record, UserError, log
+else:  # installed from the wheel
+    from . import common
+    from .common import Args, Record, UserError, log
 
 import cv2
 import numpy as np
@@ -26,19 +37,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-if TYPE_CHECKING or not __package__:
-    import common
-    from common import Args, Record, UserError, log
-else:  # installed from the wheel
-    from . import common
-    from .common import Args, Record, UserError, log
-
 # ---------------------------------------------------------------- recipes
 
 QUICK = dict(model="resnet8", style="cifar", batch_size=64, lr=0.1, weight_decay=1e-3, warmup=100, amp="auto")
-PYCLS = dict(lr_policy="cos", precise_bn=8192, test_batch_size=100)
+PYCLS = dict(lr_policy="cos", precise_bn=8192, test_batch_size=100, gpu_batch=128)
 IMAGENET_RUN = dict(PYCLS, epochs=100, batch_size=1024, lr=0.8, weight_decay=5e-5, warmup_epochs=5, lighting=0.1)
 CIFAR_RUN = dict(PYCLS, epochs=200, batch_size=128, lr=0.1, weight_decay=5e-4, precise_bn=1024, style="cifar")
+
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=600, eval_steps=150),
     "small": dict(QUICK, total_iter=2600, eval_steps=650, label_smoothing=0.1, weight_decay=2e-3),
@@ -49,16 +54,18 @@ RECIPES: dict[str, Record] = {
 
 # ---------------------------------------------------------------- data
 
-# How a picture becomes an input: the short side goes to "resize", then "crop" is cut out. Mean and std are R, G, B.
+# A style is a model's preprocessing: the short side goes to "resize" pixels by "filter", a square of "crop" is cut out,
+# and "mean" and "std" (R, G, B in 0..1) normalise it. "shift" augments by small moves in place of random crops.
 IMAGENET = dict(crop=224, resize=256, mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225], bgr=False, shift=False)
-CIFAR = dict(mean=[value / 255 for value in (125.3, 123.0, 113.9)], std=[value / 255 for value in (63.0, 62.1, 66.7)])
+CIFAR = dict(mean=[125.3 / 255, 123.0 / 255, 113.9 / 255], std=[63.0 / 255, 62.1 / 255, 66.7 / 255])
 STYLES: dict[str, Record] = {
     "pycls": dict(IMAGENET, filter="opencv", bgr=True),
     "torchvision": dict(IMAGENET, filter="bilinear"),
     "timm": dict(IMAGENET, filter="bicubic", resize=235),
     "cifar": dict(CIFAR, filter="bilinear", crop=32, resize=32, bgr=False, shift=True),
 }
-TORCHVISION_V2 = "11ad3fa6|cd907fc2|f82ba261|1a0047aa|110c445d|9ba9bcbe|d733dc28"  # these resize to 232
+FILTERS = ("opencv", "bilinear", "bicubic")
+
 LIGHTING = np.array([[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]])
 LIGHTING *= [0.2175, 0.0188, 0.0045]  # ImageNet's principal colours, each times its weight
 
@@ -71,36 +78,59 @@ def resize(image: np.ndarray, height: int, width: int, method: str) -> np.ndarra
     """With OpenCV's plain bilinear, as pycls does, or with Pillow's antialiased filters, which torch also has."""
     if method == "opencv" or image.shape[:2] == (height, width):
         return cv2.resize(image, (width, height))
-    pixels = torch.from_numpy(np.ascontiguousarray(image)).permute(2, 0, 1)[None]
-    return F.interpolate(pixels, (height, width), mode=method, antialias=True)[0].permute(1, 2, 0).numpy()
+
+    pixels = torch.from_numpy(np.ascontiguousarray(image)).permute(2, 0, 1)[None]  # (1, 3, H, W)
+    pixels = F.interpolate(pixels, (height, width), mode=method, antialias=True)
+    return pixels[0].permute(1, 2, 0).numpy()
 
 
 def centre_crop(image: np.ndarray, style: Record) -> np.ndarray:
-    short, size = min(image.shape[:2]), style["crop"]
-    h, w = (side * style["resize"] // short for side in image.shape[:2])
-    top, left = ((math.ceil if style["filter"] == "opencv" else round)((side - size) / 2) for side in (h, w))
-    return resize(image, h, w, style["filter"])[top : top + size, left : left + size]
+    """The input for evaluation: the middle square of the resized picture."""
+    size = style["crop"]
+    short = min(image.shape[:2])
+
+    # A thin strip would fill the memory when enlarged, and its ends are cut off anyway.
+    top, left = (max(0, side - 64 * short) // 2 for side in image.shape[:2])
+    image = image[top : image.shape[0] - top, left : image.shape[1] - left]
+
+    height, width = (side * style["resize"] // short for side in image.shape[:2])
+    image = resize(image, height, width, style["filter"])
+
+    whole = math.ceil if style["filter"] == "opencv" else round  # as pycls does, or as torchvision does
+    top = whole((height - size) / 2)
+    left = whole((width - size) / 2)
+    return image[top : top + size, left : left + size]
 
 
 def random_crop(image: np.ndarray, style: Record) -> np.ndarray:
-    """pycls's: 8 to 100% of the area, cut out before anything else is done to it."""
-    (height, width), size = image.shape[:2], style["crop"]
+    """pycls's augmentation: 8 to 100% of the area, cut out before anything else is done to it."""
+    height, width = image.shape[:2]
+    size = style["crop"]
+
     for _ in range(10):
-        area, aspect = np.random.uniform(0.08, 1) * height * width, np.random.uniform(3 / 4, 4 / 3)
-        h, w = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-        h, w = (w, h) if np.random.rand() < 0.5 else (h, w)
+        area = np.random.uniform(0.08, 1) * height * width
+        aspect = np.random.uniform(3 / 4, 4 / 3)
+        h = round(math.sqrt(area / aspect))
+        w = round(math.sqrt(area * aspect))
+        if np.random.rand() < 0.5:
+            h, w = w, h
+
         if 0 < h <= height and 0 < w <= width:
-            top, left = np.random.randint(max(1, height - h)), np.random.randint(max(1, width - w))
+            top = np.random.randint(max(1, height - h))
+            left = np.random.randint(max(1, width - w))
             return resize(image[top : top + h, left : left + w], size, size, style["filter"])
-    return centre_crop(image, style | {"resize": size})
+
+    return centre_crop(image, style | {"resize": size})  # no box fitted
 
 
 def random_shift(image: np.ndarray, style: Record) -> np.ndarray:
-    """For small pictures: move by up to an eighth, filling with the mean colour."""
-    size, pad = len(image), max(1, len(image) // 8)
-    colour = [255 * value for value in style["mean"][::-1]]
-    top, left = np.random.randint(2 * pad, size=2)
+    """The augmentation for small pictures: move by up to an eighth, filling with the mean colour."""
+    size = len(image)
+    pad = max(1, size // 8)
+    colour = [255 * value for value in style["mean"][::-1]]  # BGR
     padded = cv2.copyMakeBorder(image, pad, pad, pad, pad, cv2.BORDER_CONSTANT, value=colour)
+
+    top, left = np.random.randint(2 * pad, size=2)
     return padded[top : top + size, left : left + size]
 
 
@@ -110,167 +140,482 @@ class Images(torch.utils.data.Dataset):
     Unless `strict`, a file that cannot be read is named under "skipped", and a random other one stands in.
     """
 
-    def __init__(self, items: common.Packed, style: Record, train: bool, strict: bool = False) -> None:
-        self.items, self.style, self.train, self.strict, self.checksum = items, style, train, strict, items.checksum
+    def __init__(
+        self, items: common.Packed, style: Record, train: bool, strict: bool = False, flip: float = 0.5
+    ) -> None:
+        self.items = items
+        self.style = style
+        self.train = train
+        self.strict = strict
+        self.flip = flip
+        self.checksum: Any = items.checksum
         self.skipped: set[str] = set()
-        self.shrunk: dict[str, np.ndarray] = {}  # decoding a photo takes longer than a small model's step
+        self.shrunk: dict[str, np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.items)
 
-    def picture(self, source: str | np.ndarray) -> np.ndarray:
-        if not self.style["shift"]:
-            return (random_crop if self.train else centre_crop)(read_photo(source), self.style)
-        image = self.shrunk.get(source) if isinstance(source, str) else None
-        if image is None:
-            image = centre_crop(read_photo(source), self.style).copy()
-            if isinstance(source, str) and len(self.shrunk) * image.size < 2**27:
-                self.shrunk[source] = image
-        return random_shift(image, self.style) if self.train else image
-
     def __getitem__(self, index: int) -> Record:
-        problems: list[str] = []
-        while len(problems) < 20:
-            source, label = self.items[np.random.randint(len(self)) if problems else index]
+        problem = ""
+        for _ in range(20):
+            source, label = self.items[index]
             try:
                 image = self.picture(source)
             except (UserError, OSError) as error:
                 if self.strict:
                     raise
-                problems.append(str(error))
+                problem = problem or str(error)
+                index = np.random.randint(len(self))
                 continue
-            image = cv2.flip(image, 1) if self.train and np.random.rand() < 0.5 else np.ascontiguousarray(image)
-            return {"image": image, "label": label, "skipped": "".join(problems[:1])}
-        raise UserError(f"too many files cannot be read, such as {problems[0]}")
+
+            if self.train and np.random.rand() < self.flip:
+                image = cv2.flip(image, 1)
+            return {"image": np.ascontiguousarray(image), "label": label, "skipped": problem}
+
+        raise UserError(f"too many files cannot be read, such as {problem}")
+
+    def picture(self, source: str | np.ndarray) -> np.ndarray:
+        if self.style["shift"]:
+            image = self.small_picture(source)
+            return random_shift(image, self.style) if self.train else image
+
+        crop = random_crop if self.train else centre_crop
+        return crop(read_photo(source), self.style)
+
+    def small_picture(self, source: str | np.ndarray) -> np.ndarray:
+        """Decoding a photo takes longer than a small model's step, so up to 128 MiB of crops are kept."""
+        if not isinstance(source, str):
+            return centre_crop(source, self.style)
+        if source in self.shrunk:
+            return self.shrunk[source]
+
+        image = centre_crop(read_photo(source), self.style).copy()
+        if len(self.shrunk) * image.size < 2**27:
+            self.shrunk[source] = image
+        return image
 
     def count_skipped(self, batch: Record) -> None:
+        """Name each unreadable file once, and stop at more than 1% of the set."""
         for problem in set(filter(None, batch["skipped"])) - self.skipped:
             self.skipped.add(problem)
             message = f"warning: {len(self.skipped)} skipped so far; {problem}"
             log(message, show=False)
             print(message, file=sys.stderr)  # from any rank
+
             if len(self.skipped) > min(1000, max(5, len(self) // 100)):
                 raise UserError(f"{len(self.skipped)} files cannot be read, which is too many; the last is {problem}")
 
 
+def normalise(images: Tensor, style: Record, tints: np.ndarray | float = 0) -> Tensor:
+    """Float BGR (N, 3, S, S) in 0..255 -> the model's input. `tints`, (N, 3) RGB in 0..1, are added to the pictures."""
+    mean = np.array([style["mean"]]) - tints
+    numbers = 255 * np.stack(np.broadcast_arrays(mean, style["std"]))  # (2, N or 1, 3)
+    if style["bgr"]:
+        numbers = numbers[..., ::-1]
+    else:
+        images = images.flip(1)
+
+    # The copy must not make a step wait for the GPU. But on MPS, one that does not wait may read freed memory.
+    staged = torch.from_numpy(numbers.astype(np.float32))[..., None, None]
+    if images.is_cuda:
+        staged = staged.pin_memory()
+    shift, scale = staged.to(images.device, non_blocking=not images.is_mps)
+    return images.sub_(shift).div_(scale)
+
+
 def to_input(run: common.Run, pixels: Tensor, style: Record, lighting: float = 0) -> Tensor:
-    """uint8 BGR (N, S, S, 3) -> normalised (N, 3, S, S) in the model's channel order, on the device."""
-    mean = 255 * (style["mean"] - np.random.normal(0, lighting, (len(pixels), 3)) @ LIGHTING.T)  # a tint an image
-    numbers = np.stack([mean, np.broadcast_to(255 * np.array(style["std"]), mean.shape)]).astype(np.float32)
-    numbers = numbers[..., ::-1].copy() if style["bgr"] else numbers
-    shift, scale = torch.from_numpy(numbers).to(run.device, non_blocking=True)[..., None, None]
-    return run.images(pixels if style["bgr"] else pixels.flip(3)).sub_(shift).div_(scale)
+    """uint8 BGR (N, S, S, 3) -> normalised (N, 3, S, S) on the device, with colour noise of deviation `lighting`."""
+    tints = np.random.normal(0, lighting, (len(pixels), 3)) @ LIGHTING.T
+    return normalise(run.images(pixels), style, tints)
 
 
-def find_cifar(data: str | None) -> Path | None:
-    folders = [Path(data, name) for name in ("", "cifar-10-batches-py", "cifar-100-python")] if data else []
-    marks = ("data_batch_1", "test_batch", "train")
-    return next((folder for folder in folders if any((folder / name).is_file() for name in marks)), None)
-
-
-def read_cifar(path: Path, *fields: str) -> list[Any]:
-    """Those of `fields` that the pickle has."""
-    found = common.read_pickle(path)
-    found = {k.decode() if isinstance(k, bytes) else k: v for k, v in found.items()} if isinstance(found, dict) else {}
-    if not (values := [found[field] for field in fields if field in found]):
-        raise UserError(f"{path} is not a CIFAR file: it has no {fields[0]}; copy it again")
-    return values
-
-
-def load_cifar(root: Path, testing: bool) -> tuple[list[str], Any, Any]:
-    def items(names: list[str]) -> Iterator[tuple[np.ndarray, int]]:
-        for name in names:
-            planes, labels = read_cifar(root / name, "data", "labels", "fine_labels")
-            yield from zip(planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)[..., ::-1].copy(), labels, strict=True)
-
-    ten = not (root / "train").is_file()
-    names = read_cifar(root / ("batches.meta" if ten else "meta"), "label_names", "fine_label_names")[0]
-    train = [] if testing else [f"data_batch_{n}" for n in range(1, 6)] if ten else ["train"]
-    names = [name.decode() if isinstance(name, bytes) else name for name in names]
-    return names, items(train), items(["test_batch" if ten else "test"])
-
-
-def class_folders(root: Path) -> list[str]:
-    if not (names := sorted(name for name in common.list_folder(root) if (root / name).is_dir())):
-        flat = any(common.list_images(root))
-        raise UserError(f"{root}: {'its images lie flat' if flat else 'no images'}; put them in one folder a class")
-    return names
-
-
-def list_classes(root: Path, names: list[str], held_out: bool | None = None) -> Iterator[tuple[str, int]]:
-    """(file, label) for the class folders in `root`; or only for the fifth that is held out, or for the rest."""
-    labels = {name: label for label, name in enumerate(names)}
-    for name in class_folders(root):
-        files = list(common.list_images(root / name))
-        if files and name not in labels:
-            raise UserError(f"{root / name} is none of the {len(names)} classes; rename it, or give --classes FILE")
-        if held_out is not None:  # by a hash of the name, so the split is the same in every run
-            files.sort(key=lambda file: zlib.crc32(Path(file).name.encode(errors="replace")))
-            count = max(len(files) // 5, len(files) > 1)
-            files = files[:count] if held_out else files[count:]
-        yield from ((file, labels[name]) for file in files)
-
-
-def load_folders(args: Args, names: list[str] | None, trained_on: str | None) -> tuple[list[str], Any, Any]:
-    root = Path(args.data)
-    if not root.is_dir():
-        raise UserError(f"{root}: no such folder; give --data a folder of class folders, or CIFAR's batches")
-    val = next((root / name for name in args.val_folders if (root / name).is_dir()), None)
-    train = root / args.train_folder if (root / args.train_folder).is_dir() else None if val else root
-    if not (train or args.test):
-        raise UserError(f"{root} has no {args.train_folder} folder; add one, or add --test")
-    names = names or class_folders(train or val or root)
-    if val:
-        return names, list_classes(train, names) if train and not args.test else [], list_classes(val, names)
-    assert train
-    if args.test and trained_on != root.resolve().name:
-        return names, [], list_classes(train, names)
-    log(f"{root} has no val folder: a fixed, random fifth of each class is held out")
-    return names, [] if args.test else list_classes(train, names, False), list_classes(train, names, True)
+# ---- generated shapes and CIFAR
 
 
 def generate_shapes(numbers: range) -> Iterator[tuple[np.ndarray, int]]:
     """The demo's data: a shape of any colour, size and angle, among clutter."""
     outlines = [[1] * 3, [1] * 4, [1] * 24, [1, 0.45] * 5, [1, 0.3] * 4, [1, 0.4] * 2]  # radii round the centre
     for number in numbers:
-        rng, radii = np.random.default_rng(number), np.array(outlines[number % 6])
+        rng = np.random.default_rng(number)
+        label = number % 6
+
         image = cv2.resize(rng.integers(0, 130, (4, 4, 3), np.uint8), (32, 32))
         for ends in rng.integers(0, 32, (2, 2, 2)).tolist():
             cv2.line(image, *ends, rng.integers(0, 256, 3).tolist(), 1, cv2.LINE_AA)
-        points = radii * rng.uniform(8, 13) * np.exp(2j * np.pi * (np.arange(len(radii)) / len(radii) + rng.random()))
-        corners = 16 * (np.column_stack([points.real, points.imag]) + rng.uniform(12, 20, 2))
+
+        radii = np.array(outlines[label]) * rng.uniform(8, 13)
+        turns = np.arange(len(radii)) / len(radii) + rng.random()
+        points = radii * np.exp(2j * np.pi * turns)
+        corners = 16 * (np.column_stack([points.real, points.imag]) + rng.uniform(12, 20, 2))  # in 1/16 px
         cv2.fillPoly(image, [corners.astype(np.int32)], rng.integers(110, 256, 3).tolist(), cv2.LINE_AA, shift=4)
-        yield image, number % 6
+        yield image, label
 
 
-def load_data(args: Args, checkpoint: Record | None) -> tuple[Images, Images, Record]:
-    """The training and validation sets, and the description of a model for them."""
-    ours = checkpoint.get("spec", {}) if checkpoint and (args.test or args.resume) else {}
-    given = common.read_lines(args.classes) if args.classes else None
-    if given == []:
-        raise UserError(f"{args.classes} is empty; give one class name a line")
+def find_cifar(data: str | None) -> Path | None:
+    for name in ("", "cifar-10-batches-py", "cifar-100-python"):
+        if data and any(Path(data, name, file).is_file() for file in ("data_batch_1", "test_batch", "train")):
+            return Path(data, name)
+    return None
+
+
+def as_text(name: Any) -> str:
+    """Python 2's pickles hold bytes. And numpy's strings would make a checkpoint that weights_only=True refuses."""
+    return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
+
+
+def read_cifar(path: Path, *fields: str) -> list[Any]:
+    """Those of `fields` that the pickle has."""
+    found = common.read_pickle(path)
+    found = {as_text(key): value for key, value in found.items()} if isinstance(found, dict) else {}
+    values = [found[field] for field in fields if field in found]
+    if not values:
+        raise UserError(f"{path} is not a CIFAR file: it has no {fields[0]}; copy it again")
+    return values
+
+
+def cifar_items(root: Path, files: list[str], classes: int) -> Iterator[tuple[np.ndarray, int]]:
+    for name in files:
+        try:
+            planes, labels = read_cifar(root / name, "data", "labels", "fine_labels")
+            images = np.reshape(planes, (len(labels), 3, 32, 32)).transpose(0, 2, 3, 1)  # (N, 32, 32, 3) RGB
+            fits = images.dtype == np.uint8 and set(labels) <= set(range(classes))
+        except (ValueError, TypeError):
+            fits = False
+        if not fits:
+            raise UserError(f"{root / name} must hold N x 3072 uint8 data, and N labels from 0 to {classes - 1}")
+        yield from zip(images[..., ::-1].copy(), map(int, labels), strict=True)
+
+
+def load_cifar(root: Path, testing: bool) -> tuple[list[str], Any, Any]:
+    """The class names, and the training and validation items."""
+    if (root / "train").is_file():  # CIFAR-100
+        meta, train, val = "meta", ["train"], ["test"]
+    else:
+        meta, train, val = "batches.meta", [f"data_batch_{n}" for n in range(1, 6)], ["test_batch"]
+
+    names = list(map(as_text, read_cifar(root / meta, "label_names", "fine_label_names")[0]))
+    return names, cifar_items(root, [] if testing else train, len(names)), cifar_items(root, val, len(names))
+
+
+# ---- folders of pictures: which are splits, and which are classes (docs/cls.md has the layouts)
+
+LABEL_TABLE = r"(?i)\.(csv|tsv|xlsx?|jsonl?|parquet)$|(label|annot|train|val|test|list).*\.(txt|mat)$"
+ONLY_A_SPLIT = r"(?i)(training|val|validation|test|testing)[\W_]*(set|data|images|imgs|\d*)"  # unlike "train"
+AS_CLASSES = "if these folders are classes, add --no_find_splits"
+
+
+def subfolders(root: Path) -> Iterator[str]:
+    """In text order, less links that lead back up."""
+    for name in sorted(common.list_folder(root)):
+        if name.lower().endswith(common.IMAGE_TYPES):
+            continue
+        path = root / name
+        if not path.exists():
+            raise UserError(f"{path} is a link to nothing; mend or remove it")
+        if path.is_dir() and not root.resolve().is_relative_to(path.resolve()):
+            yield name
+
+
+def picture_folders(root: Path, most: int | None = None) -> list[str]:
+    """The subfolders with pictures at any depth; `most` spares a walk through the rest."""
+    return list(itertools.islice((name for name in subfolders(root) if any(common.list_images(root / name))), most))
+
+
+def count_loose(folder: Path) -> int:
+    """The pictures that lie in no subfolder."""
+    return sum(name.lower().endswith(common.IMAGE_TYPES) for name in common.list_folder(folder))
+
+
+def label_table(folder: Path) -> Path | None:
+    return min((path for path in folder.glob("[!.]*") if re.search(LABEL_TABLE, path.name)), default=None)
+
+
+def not_in_classes(folder: Path) -> UserError:
+    """Why `folder` does not give two classes."""
+    common.log_ignored(folder, sum(1 for _ in common.list_images(folder)))  # stops if the file format is the cause
+    if not any(common.list_images(folder)):
+        cause = "no images"
+    elif table := label_table(folder) or label_table(folder.parent):
+        cause = f"its images lie flat, and a label table such as {table} is not read"
+    else:
+        cause = "its images lie flat or in one folder"
+    return UserError(f"{folder}: {cause}; put them in one folder a class, for two classes or more")
+
+
+def class_folders(root: Path) -> list[str]:
+    """Empty ones count too: a class's label is its rank."""
+    if names := list(subfolders(root)):
+        return names
+    raise not_in_classes(root)
+
+
+def holds_splits(folder: Path) -> bool:
+    """Whether it has a training split beside another split, and little else."""
+    kinds = [common.split_of(name) for name in subfolders(folder)]
+    return "train" in kinds and len(set(kinds) - {None}) > 1 and 2 * kinds.count(None) <= len(kinds)
+
+
+def unwrap(folder: Path, keep: Collection[str | None]) -> Path:
+    """Go down through folders that only wrap another, as an archive's does, but not into those named in `keep`."""
+    while len(inside := picture_folders(folder, 2)) == 1 and count_loose(folder) < 4:  # a cover picture or so
+        only = folder / inside[0]
+        starts_split = common.split_of(only.name) and not common.split_of(folder.name)  # unlike seg_train/seg_train
+        if only.name in keep or starts_split or not picture_folders(only, 1):
+            break
+        folder = only
+    return folder
+
+
+def find_splits(root: Path) -> list[str]:
+    """The subfolders that are splits. A name alone does not tell, for "train" and "test_tube" can be classes."""
+    folders = picture_folders(root)
+    named = list(filter(common.split_of, folders))
+    nested = [name for name in named if picture_folders(root / name, 1)]
+    mostly_named = 2 * len(named) >= len(folders)
+
+    if len(nested) > 1 or (nested and mostly_named) or holds_splits(root):
+        return named
+    if doubtful := nested or [name for name in subfolders(root) if re.fullmatch(ONLY_A_SPLIT, name)]:
+        fix = f"move it away, give --train_folder, or {AS_CLASSES}"
+        raise UserError(f"{root / doubtful[0]} may be a split or a class; {fix}")
+    if named:
+        log(f"warning: {named} in {root} hold no class folders, so they are taken as classes, not as splits")
+    return []
+
+
+def named_split(args: Args, root: Path, flag: str) -> Path | None:
+    """The first that exists of the folders that this flag names."""
+    names = getattr(args, flag) or []
+    for name in [names] if isinstance(names, str) else names:
+        if (root / name).is_dir():
+            return root / name
+    if flag in args.typed:
+        raise UserError(f"--{flag} {names}: {root} has no such folder; check the spelling")
+    return None
+
+
+def split_of_kind(root: Path, splits: list[str], kind: str, flag: str) -> Path | None:
+    found = [name for name in splits if common.split_of(name) == kind]
+    if kind in found:
+        return root / kind
+    if len(found) > 1:
+        raise UserError(f"{root}: any of {found} may be the {kind} split; choose one with --{flag}")
+    return root / found[0] if found else None
+
+
+def choose_val(root: Path, splits: list[str], classes: Collection[str]) -> Path | None:
+    """The validation split; without one, a test split that has labels."""
+    if val := split_of_kind(root, splits, "val", "val_folders"):
+        return val
+
+    labelled = []
+    for name in splits:
+        inside = picture_folders(unwrap(root / name, classes), 2)
+        if len(inside) > 1 or any(folder in classes for folder in inside):
+            labelled.append(name)
+    return split_of_kind(root, labelled, "test", "val_folders")
+
+
+def recognise_splits(args: Args, classes: list[str]) -> tuple[Path | None, Path | None]:
+    """The folders of class folders to train on and to score. Either may be absent, but not both."""
+    root = unwrap(Path(args.data), [*classes, args.train_folder])
+    for name in filter(common.split_of, subfolders(root)):
+        if not any(common.list_images(root / name)):  # a whole split in an unread format must not look absent
+            common.log_ignored(root / name, 0)
+
+    train = named_split(args, root, "train_folder")
+    splits = list(filter(common.split_of, picture_folders(root))) if train else find_splits(root)
+
+    if train := train or split_of_kind(root, splits, "train", "train_folder"):
+        classes = classes or list(subfolders(unwrap(train, [])))
+    val = named_split(args, root, "val_folders") or choose_val(root, splits, classes)
+    if not (train or val):
+        return root, None
+
+    log(f"splits, by their names: train {train}, val {val}; --train_folder and --val_folders choose others")
+    unused = [name for name in picture_folders(root) if root / name not in (train, val)]
+    if unused and val != root:
+        log(f"warning: {unused} in {root} not used; --test --data FOLDER scores one with labels, --predict any")
+    return train and unwrap(train, classes), val and unwrap(val, classes)
+
+
+def locate_splits(args: Args, classes: list[str]) -> tuple[Path | None, Path | None]:
+    root = Path(args.data)
+    if not root.is_dir():
+        raise UserError(f"{root}: no such folder; give --data a folder of class folders, or CIFAR's batches")
+
+    if args.find_splits:
+        train, val = recognise_splits(args, classes)
+    else:
+        val = named_split(args, root, "val_folders")
+        train = named_split(args, root, "train_folder") or (None if val else root)
+    if not (train or args.test):
+        raise UserError(f"{root} has no train folder; add one, name it with --train_folder, or add --test")
+    return train, val
+
+
+def inner_split(root: Path) -> str | None:
+    """In the layout CLASS/train/*, CLASS/val/*, the kind of split to score."""
+    folders = picture_folders(root)
+    holders = [root / name for name in folders if holds_splits(root / name)]
+    splits = [holder / name for holder in holders for name in picture_folders(holder)]
+    if not splits:
+        return None
+    if len(holders) < len(folders) or any(len(picture_folders(split, 2)) > 1 for split in splits):
+        raise UserError(f"{holders[0]} holds splits of its own; give it as --data, or {AS_CLASSES}")
+
+    kind = "val" if any(common.split_of(split.name) == "val" for split in splits) else "test"
+    log(f"each class in {root} has its own splits: train to train on, {kind} to score; --no_find_splits merges them")
+    return kind
+
+
+def check_classes(root: Path) -> None:
+    """Stop unless the folders to train on look like classes."""
+    folders = picture_folders(root)
+    if len(folders) < 2:
+        raise not_in_classes(root)
+
+    named = list(filter(common.split_of, folders))
+    if holds_splits(root) or any(set(subfolders(root / name)) & set(folders) for name in named):
+        raise UserError(f"{root} holds splits of its own; give it as --data, or {AS_CLASSES}")
+
+    table = label_table(root)
+    if table and (named or re.search("(?i)images|imgs", " ".join(folders))):
+        raise UserError(f"a label table such as {table} is not read; make one folder a class, or {AS_CLASSES}")
+
+
+def class_files(folder: Path, split: str | None) -> list[str]:
+    """The pictures of one class; with `split`, only those in its subfolders of that kind."""
+    parts = [name for name in subfolders(folder) if common.split_of(name) == split] if split else [""]
+    return [file for name in parts for file in common.list_images(folder / name)]
+
+
+def list_classes(
+    root: Path, names: list[str], held_out: bool | None = None, split: str | None = None
+) -> Iterator[tuple[str, int]]:
+    """(file, label) for the class folders in `root`; or only for the fifth that is held out, or for the rest."""
+    labels = {name: label for label, name in enumerate(names)}
+    for name in class_folders(root):
+        files = class_files(root / name, split)
+        if files and name not in labels:
+            if label_table(root) and len(picture_folders(root, 2)) == 1:  # as in Tiny ImageNet's val/images
+                raise not_in_classes(root)
+            raise UserError(f"{root / name} is none of the {len(names)} classes; rename it, or give --classes FILE")
+
+        if held_out is not None:  # by a hash of the name, so the split is the same in every run
+            files.sort(key=lambda file: zlib.crc32(Path(file).name.encode(errors="replace")))
+            count = max(len(files) // 5, min(1, len(files) - 1))
+            files = files[:count] if held_out else files[count:]
+        for file in files:
+            yield file, labels[name]
+
+
+def report_ignored(root: Path) -> None:
+    """Count what lies among the class folders and is not read."""
+    common.log_ignored(root, sum(1 for _ in common.list_images(root)))
+    loose = count_loose(root)
+    if loose and picture_folders(root, 1):
+        log(f"warning: {loose} pictures in {root} lie in no class folder, and are ignored")
+
+
+def load_folders(
+    args: Args, names: list[str] | None, trained_on: str | None, checksum: Any = None
+) -> tuple[list[str], Any, Any]:
+    """The class names, and the training and validation items. `trained_on` and `checksum` identify a model's data."""
+    train, val = locate_splits(args, names or [])
+    for folder in filter(None, (train, val)):
+        report_ignored(folder)
+    if train and args.find_splits and not args.test:
+        check_classes(train)
+    names = names or class_folders(train or val or Path())
+
+    if val:
+        return names, list_classes(train, names) if train else [], list_classes(val, names)
+    assert train
+    if args.find_splits and (kind := inner_split(train)):
+        return names, list_classes(train, names, split="train"), list_classes(train, names, split=kind)
+
+    # A test scores all the pictures, unless the model was trained on four fifths of them.
+    rest = common.Packed(list_classes(train, names, held_out=False))
+    if args.test and trained_on != Path(args.data).resolve().name and checksum != checksum_of(rest):
+        return names, [], list_classes(train, names)
+    log(f"{train} has no labelled val folder beside it: a fixed, random fifth of each class is held out")
+    return names, rest, list_classes(train, names, held_out=True)
+
+
+# ---- the data set
+
+
+def checksum_of(items: common.Packed) -> Any:
+    """The same for the same pictures and labels, wherever they lie."""
+    if not items or not isinstance(items[0][0], str):
+        return common.data_checksum(items, [])
+    facts = ((os.path.basename(file), label) for file, label in items)
+    return common.data_checksum(facts, [file for file, _ in items])
+
+
+def read_classes(path: str) -> list[str]:
+    if names := common.read_lines(path):
+        return names
+    raise UserError(f"{path} is empty; give one class name a line")
+
+
+def read_items(args: Args, known: list[str] | None, stored: Record) -> tuple[list[str], Any, Any]:
+    """The class names, and the (file or BGR array, label) items for training and for validation."""
     if not args.data and args.recipe == "demo":
         names = ["triangle", "square", "circle", "star", "cross", "diamond"]
-        train, val = generate_shapes(range(600, 12_600)), generate_shapes(range(600))
-    else:
+        return names, generate_shapes(range(600, 12_600)), generate_shapes(range(600))
+
+    if not args.data:  # where pycls keeps it
         usual = args.dataset or ("cifar10" if args.style == "cifar" else "imagenet")
-        args.data = args.data or f"pycls/datasets/data/{usual}"
-        if cifar := find_cifar(args.data):
-            names, train, val = load_cifar(cifar, args.test)
-        else:
-            names, train, val = load_folders(args, given or ours.get("names"), ours.get("data"))
-    if given and given != names:
+        args = Args(**vars(args) | {"data": f"pycls/datasets/data/{usual}"})
+    if cifar := find_cifar(args.data):
+        return load_cifar(cifar, args.test)
+    return load_folders(args, known, stored.get("data"), stored.get("checksum"))
+
+
+def check_items(args: Args, names: list[str], train: common.Packed, val: common.Packed) -> None:
+    """Stop at data that teaches or scores nothing, and say what there is."""
+    source = args.data or "the data"
+    if not 2 <= len(set(names)) == len(names) <= common.MAX_CLASSES:
+        raise UserError(f"{args.classes or source}: 2 to {common.MAX_CLASSES:,} classes are needed, each named once")
+    if not val:
+        raise UserError(f"{source}: no validation images in its class folders")
+    if not (train or args.test):
+        raise UserError(f"{source}: no training images in its class folders")
+
+    log(f"data: {args.data or args.recipe}, {len(train)} to train on, {len(val)} to score, {len(names)} classes")
+    log(f"the first classes: {names[:8]}")
+    present = {label for _, label in train}
+    if train and (absent := [name for label, name in enumerate(names) if label not in present]):
+        log(f"warning: {len(absent)} classes have no pictures to train on, such as {absent[:3]}")
+
+
+def load_data(args: Args, checkpoint: Record | None, continued: Record | None = None) -> tuple[Images, Images, Record]:
+    """The training and validation sets, and the `spec` of a model for them: `continued`, if a saved run goes on."""
+    stored = continued or {}
+    if checkpoint and args.test:
+        stored = checkpoint.get("spec") or {"names": own_names(checkpoint)}
+    given = read_classes(args.classes) if args.classes and ("classes" in args.typed or not stored) else None
+
+    names, train, val = read_items(args, given or stored.get("names"), stored)
+    names = list(map(as_text, names))
+    if given not in (None, names):
         raise UserError(f"--classes {args.classes}: this data set names its own classes; leave the flag out")
-    train_items, val_items = common.Packed(train), common.Packed(val)
-    if not len(val_items) or not (len(train_items) or args.test):
-        raise UserError(f"{args.data}: no {'training' if len(val_items) else 'validation'} images in its class folders")
-    if len(set(names)) < max(2, len(names)):
-        raise UserError(f"{args.classes or args.data}: two classes or more are needed, each named once")
-    counts = f"{len(train_items)} to train on, {len(val_items)} to score, {len(names)} classes"
-    log(f"data: {args.data or 'generated shapes'}, {counts}")
-    spec = describe(args, checkpoint, names, val_items)
-    spec["data"] = Path(args.data or "").resolve().name
-    return Images(train_items, spec["style"], True), Images(val_items, spec["style"], False, args.test), spec
+    if continued and continued["names"] != names:
+        raise UserError(f"{args.classes or args.data} has other classes than this run began with; add --fresh")
+
+    train = common.Packed([] if args.test else train)
+    val = common.Packed(val)
+    check_items(args, names, train, val)
+
+    checksum = checksum_of(train)
+    origin = {"data": Path(args.data or "").resolve().name, "checksum": checksum}
+    spec = continued or describe(args, checkpoint, names, val) | origin
+
+    train_set = Images(train, spec["style"], train=True, flip=args.flip)
+    train_set.checksum = checksum
+    return train_set, Images(val, spec["style"], train=False, strict=args.test), spec
 
 
 # ---------------------------------------------------------------- model
@@ -278,6 +623,7 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Images, Images, Re
 ACTIVATIONS: Record = {"relu": lambda: nn.ReLU(inplace=True), "silu": nn.SiLU, "swish": nn.SiLU, "gelu": nn.GELU}
 STEMS = {"simple_stem_in": (3, 2), "res_stem_cifar": (3, 1), "res_stem_in": (7, 2), "pool": (3, 1)}  # kernel, stride
 BLOCKS = ("res_bottleneck_block", "res_bottleneck_linear_block", "res_basic_block", "vanilla_block")
+
 # fmt: off
 REGNETS = {  # depth, w0, wa, wm and group width, of RegNetX and of RegNetY
     "200mf": [(13, 24, 36.44, 2.49, 8),    (13, 24, 36.44, 2.49, 8)],
@@ -307,16 +653,24 @@ RESNETS = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23,
 
 def regnet(depth: int, w0: int, wa: float, wm: float, group_w: int, bot_mul: float = 1, stride: int = 2) -> Record:
     """The stages that RegNet's six numbers stand for."""
+    # Block j is w0 + wa * j wide, rounded to w0 times a power of wm. Blocks of equal width form a stage.
     powers = np.round(np.log((w0 + wa * np.arange(depth)) / w0) / np.log(wm))
-    widths, depths = np.unique(np.round(w0 * wm**powers / 8).astype(int) * 8, return_counts=True)
-    stages: Record = {"depths": depths.tolist(), "widths": [], "group_ws": []}
-    for width in widths.tolist():
+    block_widths = np.round(w0 * wm**powers / 8).astype(int) * 8
+    stage_widths, depths = np.unique(block_widths, return_counts=True)
+
+    # The inner width must be a multiple of the group width.
+    widths, group_ws = [], []
+    for width in stage_widths.tolist():
         inner = max(1, int(width * bot_mul))
         group = min(group_w, inner)
         unit = math.lcm(group, int(bot_mul)) if bot_mul > 1 else group
-        stages["widths"].append(int(max(unit, round(inner / unit) * unit) / bot_mul))
-        stages["group_ws"].append(group)
-    return stages | {"strides": [stride] * len(widths), "bot_muls": [bot_mul] * len(widths)}
+        widths.append(int(max(unit, round(inner / unit) * unit) / bot_mul))
+        group_ws.append(group)
+
+    count = len(widths)
+    return dict(
+        depths=depths.tolist(), widths=widths, group_ws=group_ws, strides=[stride] * count, bot_muls=[bot_mul] * count
+    )
 
 
 def resnet(depth: int, groups: int = 1, group_w: int = 64) -> Record:
@@ -324,9 +678,11 @@ def resnet(depth: int, groups: int = 1, group_w: int = 64) -> Record:
     if depth not in RESNETS:
         stages = dict(depths=[(depth - 2) // 6] * 3, widths=[16, 32, 64], strides=[1, 2, 2])
         return dict(stages, stem_type="res_stem_cifar", stem_w=16, block_type="res_basic_block")
+
     found = dict(stem_type="res_stem_in", stem_w=64, depths=RESNETS[depth], strides=[1, 2, 2, 2])
     if depth < 50:
         return dict(found, widths=[64, 128, 256, 512], block_type="res_basic_block")
+
     group_ws = [group_w * 2**stage for stage in range(4)]
     return dict(found, widths=[256, 512, 1024, 2048], bot_muls=[groups * group_w / 256] * 4, group_ws=group_ws)
 
@@ -353,7 +709,11 @@ def conv_bn(
     """Layers by name: a convolution, its batch norm (NAME_bn, or `bn`), and the activation if one is given."""
     conv = nn.Conv2d(c_in, c_out, kernel, stride, kernel // 2, groups=groups, bias=False)
     nn.init.normal_(conv.weight, std=math.sqrt(2 / (kernel * kernel * c_out)))
-    return {name: conv, bn or f"{name}_bn": nn.BatchNorm2d(c_out)} | ({f"{name}_af": ACTIVATIONS[act]()} if act else {})
+
+    layers = {name: conv, bn or f"{name}_bn": nn.BatchNorm2d(c_out)}
+    if act:
+        layers[f"{name}_af"] = ACTIVATIONS[act]()
+    return layers
 
 
 def chain(layers: Record) -> nn.Sequential:
@@ -361,9 +721,12 @@ def chain(layers: Record) -> nn.Sequential:
 
 
 class SqueezeExcite(nn.Module):
+    """Scales each channel by a gate that is computed from the means of all channels."""
+
     def __init__(self, channels: int, width: int, act: str) -> None:
         super().__init__()
-        squeeze, excite = nn.Conv2d(channels, width, 1), nn.Conv2d(width, channels, 1)
+        squeeze = nn.Conv2d(channels, width, 1)
+        excite = nn.Conv2d(width, channels, 1)
         for conv in (squeeze, excite):
             nn.init.normal_(conv.weight, std=math.sqrt(2 / conv.out_channels))
         self.f_ex = nn.Sequential(squeeze, ACTIVATIONS[act](), excite, nn.Sigmoid())
@@ -380,32 +743,63 @@ class ResidualBlock(nn.Module):
         self.same = c_in == c_out and stride == 1
         self.projects = bool(act) and not self.same
         if self.projects:
-            self.proj, self.bn = list[nn.Module](conv_bn("proj", c_in, c_out, 1, stride).values())
-        self.f, self.af = chain(layers), ACTIVATIONS[act]() if act else nn.Identity()
+            shortcut = conv_bn("proj", c_in, c_out, 1, stride)
+            self.proj = shortcut["proj"]
+            self.bn = shortcut["proj_bn"]
+        self.f = chain(layers)
+        self.af = ACTIVATIONS[act]() if act else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.f(x)
-        if self.same or self.projects:
-            y += x if self.same else self.bn(self.proj(x))
+        if self.same:
+            y += x
+        elif self.projects:
+            y += self.bn(self.proj(x))
         return self.af(y)
 
 
 class MBConv(nn.Sequential):
+    """EfficientNet's block: expand, filter each channel, gate, and project."""
+
     def __init__(
         self, c_in: int, c_out: int, stride: int, ratio: float, kernel: int, se_r: float, act: str, drop: float
     ) -> None:
         inner = int(c_in * ratio)
         layers = conv_bn("exp", c_in, inner, 1, act=act) if inner != c_in else {}
         layers |= conv_bn("dwise", inner, inner, kernel, stride, inner, act)
-        layers |= {"se": SqueezeExcite(inner, int(c_in * se_r), act)} | conv_bn("lin_proj", inner, c_out, 1)
+        layers["se"] = SqueezeExcite(inner, int(c_in * se_r), act)
+        layers |= conv_bn("lin_proj", inner, c_out, 1)
+
         super().__init__(OrderedDict(layers))
-        self.same, self.drop = c_in == c_out and stride == 1, drop
+        self.same = c_in == c_out and stride == 1
+        self.drop = drop
 
     def forward(self, x: Tensor) -> Tensor:
         y = super().forward(x)
-        if self.same and self.training and self.drop:  # drop-connect: whole samples skip the block
+        if not self.same:
+            return y
+        if self.training and self.drop:  # drop-connect: whole samples skip the block
             y = y * F.dropout(torch.ones_like(y[:, :1, :1, :1]), self.drop)
-        return x + y if self.same else y
+        return x + y
+
+
+def bottleneck(
+    c_in: int, inner: int, c_out: int, stride: int, stride_1x1: bool, groups: int, se_r: float, act: str
+) -> Record:
+    """The layers of a residual branch: 1x1, grouped 3x3, perhaps a gate, and 1x1."""
+    stride_a, stride_b = (stride, 1) if stride_1x1 else (1, stride)
+    layers = conv_bn("a", c_in, inner, 1, stride_a, act=act)
+    layers |= conv_bn("b", inner, inner, 3, stride_b, groups, act)
+    if se_r:
+        layers["se"] = SqueezeExcite(inner, round(c_in * se_r), act)
+    return layers | conv_bn("c", inner, c_out, 1)
+
+
+def build_stem(kind: str, width: int, act: str) -> nn.Sequential:
+    layers = conv_bn("conv", 3, width, *STEMS[kind], act=act, bn="bn")
+    if kind in ("res_stem_in", "pool"):
+        layers["pool"] = nn.MaxPool2d(3, 2, 1)
+    return chain(layers)
 
 
 class AnyNet(nn.Sequential):
@@ -434,139 +828,482 @@ class AnyNet(nn.Sequential):
         bn_momentum: float = 0.1,
         zero_init: bool = False,
     ) -> None:
-        def block(stage: int, c_in: int, c_out: int, stride: int, act: str = activation) -> nn.Module:
+        def block(stage: int, c_in: int, c_out: int, stride: int) -> nn.Module:
             if block_type == "mbconv":
-                return MBConv(c_in, c_out, stride, exp_ratios[stage], kernels[stage], se_r, act, dc_ratio)
+                return MBConv(c_in, c_out, stride, exp_ratios[stage], kernels[stage], se_r, activation, dc_ratio)
+
             if "bottleneck" in block_type:
-                inner = round(c_out * (bot_muls[stage] if bot_muls else 1))
+                inner = round(c_out * bot_muls[stage]) if bot_muls else c_out
                 groups = inner // group_ws[stage] if group_ws else inner
-                f = conv_bn("a", c_in, inner, 1, stride if stride_1x1 else 1, act=act)
-                f |= conv_bn("b", inner, inner, 3, 1 if stride_1x1 else stride, groups, act)
-                f |= {"se": SqueezeExcite(inner, round(c_in * se_r), act)} if se_r else {}
-                f |= conv_bn("c", inner, c_out, 1)
+                f = bottleneck(c_in, inner, c_out, stride, stride_1x1, groups, se_r, activation)
             else:
-                f = conv_bn("a", c_in, c_out, 3, stride, act=act) | conv_bn("b", c_out, c_out, 3)
+                f = conv_bn("a", c_in, c_out, 3, stride, act=activation) | conv_bn("b", c_out, c_out, 3)
             if block_type == "vanilla_block":
-                return chain(f | {"b_af": ACTIVATIONS[act]()})
-            if zero_init:
+                return chain(f | {"b_af": ACTIVATIONS[activation]()})
+
+            if zero_init:  # of the last batch norm, so that the block starts as its shortcut
                 nn.init.zeros_(list(f.values())[-1].weight)
-            return ResidualBlock(c_in, c_out, stride, f, "" if "linear" in block_type else act)
+            return ResidualBlock(c_in, c_out, stride, f, "" if "linear" in block_type else activation)
 
-        stem = conv_bn("conv", 3, stem_w, *STEMS[stem_type], act=activation, bn="bn")
-        stem |= {"pool": nn.MaxPool2d(3, 2, 1)} if stem_type in ("res_stem_in", "pool") else {}
-        parts, c_in = {"stem": chain(stem)}, stem_w
+        super().__init__()
+        self.stem = build_stem(stem_type, stem_w, activation)
+
+        c_in = stem_w
         for stage, (depth, width, stride) in enumerate(zip(depths, widths, strides, strict=True)):
-            blocks = {"b1": block(stage, c_in, width, stride)}
-            blocks |= {f"b{i + 1}": block(stage, width, width, 1) for i in range(1, depth)}
-            parts[f"s{stage + 1}"], c_in = chain(blocks), width
-        bn_name = "conv_bn" if block_type == "mbconv" else "bn"
-        head = conv_bn("conv", c_in, head_w, 1, act=activation, bn=bn_name) if head_w else {}
-        head |= {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "dropout": nn.Dropout(dropout_ratio)}
-        head["fc"] = nn.Linear(head_w or c_in, num_classes)
-        nn.init.normal_(head["fc"].weight, std=0.01)
-        nn.init.zeros_(head["fc"].bias)
-        super().__init__(OrderedDict(parts | {"head": chain(head)}))
+            blocks = {"b1": block(stage, c_in, width, stride)}  # only the first strides and widens
+            for number in range(2, depth + 1):
+                blocks[f"b{number}"] = block(stage, width, width, 1)
+            self.add_module(f"s{stage + 1}", chain(blocks))
+            c_in = width
+
+        head = {}
+        if head_w:
+            head = conv_bn("conv", c_in, head_w, 1, act=activation, bn="conv_bn" if block_type == "mbconv" else "bn")
+        fc = nn.Linear(head_w or c_in, num_classes)
+        nn.init.normal_(fc.weight, std=0.01)
+        nn.init.zeros_(fc.bias)
+        head |= dict(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), dropout=nn.Dropout(dropout_ratio), fc=fc)
+        self.head = chain(head)
+
         for norm in batch_norms(self):
-            norm.eps, norm.momentum = bn_eps, bn_momentum
+            norm.eps = bn_eps
+            norm.momentum = bn_momentum
 
 
-def build_model(options: Record) -> nn.Module:
-    """From a row of MODELS and "num_classes". A fork's own class needs a row there and a branch here."""
+def build_model(options: Record, model_file: str | None = None) -> nn.Module:
+    """From "num_classes" and a row of MODELS, or a model file's "name". A fork's class needs a row and a branch."""
+    if "name" in options:
+        return common.import_model("cls", options["name"], model_file).build(num_classes=options["num_classes"])
     return AnyNet(**options)
+
+
+def model_name(options: Record) -> str:
+    """For the log: a config or a checkpoint may hold another model than the recipe's."""
+    rows = (name for name, row in MODELS.items() if row | {"num_classes": options["num_classes"]} == options)
+    return options.get("name") or next(rows, "AnyNet")
 
 
 def batch_norms(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
 
 
-def from_torchvision(checkpoint: Record) -> tuple[Record, Record]:
-    """Give a torchvision or timm ResNet pycls's names, and return its architecture and style."""
-    state, source = {}, checkpoint["source"]
-    for name, value in checkpoint["state_dict"].items():
-        name = re.sub(r"^(conv|bn)1\.", r"stem.\1.", re.sub(r"^fc\.", "head.fc.", name))
-        name = re.sub(r"^layer(\d)\.(\d+)", lambda m: f"s{m[1]}.b{int(m[2]) + 1}", name)
-        for number, letter in enumerate("abc", 1):
-            name = name.replace(f".conv{number}.", f".f.{letter}.").replace(f".bn{number}.", f".f.{letter}_bn.")
-        state[name.replace("downsample.0", "proj").replace("downsample.1", "bn")] = value
-    checkpoint["state_dict"] = state
-    depths = [sum(bool(re.fullmatch(rf"s{stage}\.b\d+\.f\.a\.weight", name)) for name in state) for stage in "1234"]
-    model = resnet(18)
-    if "s1.b1.f.c.weight" in state:
-        inner, group_w = state["s1.b1.f.b.weight"].shape[:2]
-        model = resnet(50, inner // group_w, group_w)
-    style = STYLES["torchvision"] | ({"resize": 232} if re.search(TORCHVISION_V2, source) else {})
-    if re.search(r"^hf:|\.safetensors$|_a[123][-_]", source):
-        style = STYLES["timm"]
+def head_name(model: nn.Module) -> str:
+    """The submodule that gives the logits. A model of your own names it in its attribute `head_name`."""
+    return getattr(model, "head_name", "head.fc")
+
+
+def head_parameters(model: nn.Module, purpose: str) -> list[nn.Parameter]:
+    try:
+        return list(model.get_submodule(head_name(model)).parameters())
+    except AttributeError:
+        fix = f"name it in the attribute head_name, or {purpose}"
+        raise UserError(f"{type(model).__name__} has no last layer called {head_name(model)}; {fix}") from None
+
+
+# ---- other projects' checkpoints
+
+TORCHVISION_V2 = "11ad3fa6|cd907fc2|f82ba261|1a0047aa|110c445d|9ba9bcbe|d733dc28"  # these files resize to 232
+PLAIN_RESNET = r"([a-z]+_)?resne(t\d+(_2|_v1b)?|xt\d+_\d+x\d+d)"  # timm's names for what AnyNet computes
+
+STEM_AND_BLOCK = dict(STEM_TYPE="simple_stem_in", STEM_W=32, BLOCK_TYPE=BLOCKS[0], HEAD_W=0, SE_ON=False, SE_R=0.25)
+SECTIONS: dict[str, Record] = {  # the keys of a pycls config that describe the model and its input, with their defaults
+    "MODEL.": dict(TYPE="", DEPTH=0, NUM_CLASSES=10, ACTIVATION_FUN="relu"),
+    "REGNET.": dict(STEM_AND_BLOCK, DEPTH=10, W0=32, WA=5.0, WM=2.5, GROUP_W=16, BOT_MUL=1.0, STRIDE=2),
+    "ANYNET.": dict(STEM_AND_BLOCK, DEPTHS=[], WIDTHS=[], STRIDES=[], BOT_MULS=[], GROUP_WS=[]),
+    "RESNET.": dict(TRANS_FUN="basic_transform", NUM_GROUPS=1, WIDTH_PER_GROUP=64, STRIDE_1X1=True),
+    "EN.": dict(STEM_W=32, DEPTHS=[], WIDTHS=[], EXP_RATIOS=[], STRIDES=[], KERNELS=[], SE_R=0.25, HEAD_W=1280,
+                DC_RATIO=0.0, DROPOUT_RATIO=0.0),
+    "BN.": dict(EPS=1e-5, MOM=0.1, ZERO_INIT_FINAL_GAMMA=False),
+    "TRAIN.": dict(DATASET="", IM_SIZE=224),
+    "TEST.": dict(IM_SIZE=256),
+    "DATA_LOADER.": dict(MODE="pytorch"),
+}  # fmt: skip
+DEFAULTS = {section + key: value for section, keys in SECTIONS.items() for key, value in keys.items()}
+
+
+def load_yaml(text: str, source: str) -> Any:
+    """Within limits, since a few nested aliases can stand for gigabytes."""
+    yaml = common.require("yaml", source, "pyyaml")
+    seen: Counter[str] = Counter()
+    try:
+        for event in yaml.parse(text[:100_000]):
+            seen.update(kind.__name__ for kind in type(event).__mro__)
+            depth = seen["CollectionStartEvent"] - seen["CollectionEndEvent"]
+            if len(text) > 100_000 or depth > 8 or seen["AliasEvent"] > 16:
+                raise ValueError("over the limit of 100,000 characters, 8 levels of nesting or 16 aliases")
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{source}: not a YAML file of pycls's keys ({error})") from None
+
+
+def parse_yaml(text: str, source: str) -> Record:
+    """-> {"OPTIM.BASE_LR": 0.1, ...}"""
+    tree = load_yaml(text, source)
+    if not isinstance(tree, dict):
+        raise UserError(f"{source}: not a YAML file of pycls's keys; it must have sections such as MODEL:")
+
+    flat: Record = {}
+    for section, value in tree.items():
+        if isinstance(value, dict):
+            flat |= {f"{section}.{key}": item for key, item in value.items()}
+        else:
+            flat[str(section)] = value
+    return {key: literal(key, value) for key, value in flat.items()}
+
+
+def literal(key: str, value: Any) -> Any:
+    """YAML reads 5e-5 as text, and the command line everything. Paths and names stay text."""
+    if isinstance(value, str) and not re.search("OUT_DIR|WEIGHTS|SPLIT", key):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(value.capitalize())
+    return list(value) if isinstance(value, tuple) else value
+
+
+def resnet_of_config(cfg: Record, source: str) -> Record:
+    depth, block = cfg["MODEL.DEPTH"], cfg["RESNET.TRANS_FUN"]
+    if cfg["TRAIN.DATASET"] == "cifar10":
+        supported = block == "basic_transform" and depth % 6 == 2 and depth not in RESNETS
+    else:
+        supported = block != "basic_transform" and depth in (50, 101, 152)
+    if not supported:
+        fix = "6n + 2 with basic_transform on cifar10, or 50, 101 or 152 with bottleneck_transform"
+        raise UserError(f"{source}: MODEL.DEPTH {depth} with {block} is not supported; use {fix}")
+
+    model = resnet(depth, cfg["RESNET.NUM_GROUPS"], cfg["RESNET.WIDTH_PER_GROUP"])
+    return model | dict(stride_1x1=cfg["RESNET.STRIDE_1X1"])
+
+
+def model_of_config(cfg: Record, source: str) -> Record:
+    """AnyNet's arguments for a flat pycls config, which a .pyth file holds too."""
+    kind = cfg["MODEL.TYPE"]
+    sections = {"regnet": "REGNET.", "anynet": "ANYNET.", "resnet": "RESNET.", "effnet": "EN."}
+    if kind not in sections:
+        raise UserError(f"{source}: MODEL.TYPE {kind} is not supported; use one of {list(sections)}")
+
+    model = {key.lower(): cfg[sections[kind] + key] for key in SECTIONS[sections[kind]]}
+    if kind == "resnet":
+        model = resnet_of_config(cfg, source)
+    elif kind == "regnet":
+        model |= regnet(*map(model.pop, ("depth", "w0", "wa", "wm", "group_w", "bot_mul", "stride")))
+
+    if kind == "effnet":
+        model["block_type"] = "mbconv"
+    elif not model.pop("se_on", False):
+        model["se_r"] = 0
+
+    lengths = {len(value) for value in model.values() if isinstance(value, list)} - {0}
+    if lengths != {len(model["depths"])}:
+        raise UserError(f"{source}: the lists under {sections[kind][:-1]} need one entry a stage each")
+
+    model |= dict(bn_eps=cfg["BN.EPS"], bn_momentum=cfg["BN.MOM"], zero_init=cfg["BN.ZERO_INIT_FINAL_GAMMA"])
+    return model | dict(activation=cfg["MODEL.ACTIVATION_FUN"], num_classes=cfg["MODEL.NUM_CLASSES"])
+
+
+def style_of_config(cfg: Record) -> Record:
+    if cfg["TRAIN.DATASET"] == "cifar10":
+        return STYLES["cifar"]
+    sizes = dict(crop=cfg["TRAIN.IM_SIZE"], resize=max(cfg["TEST.IM_SIZE"], cfg["TRAIN.IM_SIZE"]))
+    return STYLES["pycls"] | sizes | dict(bgr=cfg["DATA_LOADER.MODE"] != "ffcv")
+
+
+def is_torchvision(checkpoint: Record) -> bool:
+    return {"conv1.weight", "layer4.0.conv1.weight"} <= checkpoint["state_dict"].keys()
+
+
+def timm_config(checkpoint: Record) -> Record:
+    """The config.json that comes with a ResNet on the hub, or lies beside a download of it. Empty for other files."""
+    source = checkpoint["source"]
+    path = Path(source).with_name("config.json")
+    if not is_torchvision(checkpoint):
+        return {}
     if source.startswith("hf:"):
-        about = json.loads(common.read_text(common.download(source, ["config.json"])))["pretrained_cfg"]
-        style = style | dict(mean=about["mean"], std=about["std"], filter=about["interpolation"])
-        style |= dict(crop=about["input_size"][1], resize=int(about["input_size"][1] / about["crop_pct"]))
-    return model | {"depths": depths}, style
+        path = common.download(source, ["config.json"])
+    elif Path(source).name not in ("model.safetensors", "pytorch_model.bin") or not path.exists():
+        return {}
+
+    config = common.read_json(path)
+    return config.get("pretrained_cfg", {}) | config
+
+
+def pycls_name(name: str) -> str:
+    """For a tensor of a torchvision or timm ResNet: layer1.0.conv2.weight -> s1.b1.f.b.weight"""
+    name = re.sub(r"^(conv|bn)1\.", r"stem.\1.", name)
+    name = re.sub(r"^fc\.", "head.fc.", name)
+    name = re.sub(r"^layer(\d)\.(\d+)", lambda found: f"s{found[1]}.b{int(found[2]) + 1}", name)
+    for number, letter in enumerate("abc", 1):
+        name = name.replace(f".conv{number}.", f".f.{letter}.").replace(f".bn{number}.", f".f.{letter}_bn.")
+    return name.replace("downsample.0", "proj").replace("downsample.1", "bn")
+
+
+def resnet_style(source: str, config: Record) -> Record:
+    """The preprocessing of a torchvision or timm ResNet, from its config.json or else from its file's name."""
+    if "crop_pct" in config:
+        crop = config["input_size"][1]
+        sizes = dict(crop=crop, resize=int(crop / config["crop_pct"]), filter=config["interpolation"])
+        return STYLES["timm"] | sizes | dict(mean=config["mean"], std=config["std"])
+
+    name = "timm" if re.search(r"^hf:|\.safetensors$|_a[123][-_]", source) else "torchvision"
+    log(f"by its name, {source} takes {name}'s preprocessing; --style and --sizes choose another")
+    return STYLES[name] | (dict(resize=232) if re.search(TORCHVISION_V2, source) else {})
+
+
+def from_torchvision(checkpoint: Record) -> tuple[Record, Record]:
+    """The architecture and style of a torchvision or timm ResNet."""
+    state, source = checkpoint["state_dict"], checkpoint["source"]
+    config = timm_config(checkpoint)
+
+    # timm's anti-aliased ResNets have the same tensors as plain ones, but compute something else.
+    in_name = re.findall(r"resnet(?:aa|blur)\d+", Path(source).name)
+    for architecture in [config["architecture"]] if "architecture" in config else in_name:
+        if not re.fullmatch(PLAIN_RESNET, architecture):
+            raise UserError(f"{source} is a {architecture}, not a plain ResNet; give its code as --model FILE.py")
+
+    model = resnet(18)
+    if "layer1.0.conv3.weight" in state:
+        inner, group_w = state["layer1.0.conv2.weight"].shape[:2]
+        model = resnet(50, inner // group_w, group_w)
+    stages = re.findall(r"^layer(\d)\.\d+\.conv1\.weight$", "\n".join(state), re.MULTILINE)  # one for each block
+    return model | dict(depths=[stages.count(stage) for stage in "1234"]), resnet_style(source, config)
 
 
 def read_architecture(checkpoint: Record, resume: bool = False) -> tuple[Record | None, Record | None]:
-    """The architecture and input style that a checkpoint tells of. Leaves its weights and epoch in our form."""
+    """The architecture and the style that a checkpoint states, if it does. `resume` changes neither."""
+    source = checkpoint["source"]
     if "spec" in checkpoint:
         return checkpoint["spec"]["model"], checkpoint["spec"]["style"]
-    if {"conv1.weight", "layer4.0.conv1.weight"} <= checkpoint["state_dict"].keys():
+    if is_torchvision(checkpoint):
         return from_torchvision(checkpoint)
     if "stem.conv.weight" not in checkpoint["state_dict"]:
-        raise UserError(f"{checkpoint['source']} is neither pycls's nor a plain torchvision or timm ResNet; use one")
-    if not resume and checkpoint.get("ema_err", 100) < checkpoint.get("test_err", 100):
-        log(f"{checkpoint['source']}: taking the EMA weights, which scored better")
-        checkpoint["state_dict"] = common.load_state(checkpoint["ema_state"])
-    if "epoch" in checkpoint:  # pycls counts from 0
-        checkpoint |= {"epoch": checkpoint["epoch"] + 1, "optimizer": checkpoint.get("optimizer_state")}
+        fix = "give its code as --model FILE.py"
+        raise UserError(f"{source} is neither pycls's nor a plain torchvision or timm ResNet; {fix}")
     if not isinstance(checkpoint.get("cfg"), str):
         return None, None
-    cfg = DEFAULTS | parse_yaml(checkpoint["cfg"], checkpoint["source"])
-    return model_of_config(cfg, checkpoint["source"]), style_of_config(cfg)
+
+    cfg = DEFAULTS | parse_yaml(checkpoint["cfg"], source)
+    return model_of_config(cfg, source), style_of_config(cfg)
+
+
+def in_our_form(checkpoint: Record, model: nn.Module, resume: bool = False) -> Record:
+    """The entries to replace in another project's checkpoint, so that it loads into `model`."""
+    if checkpoint.get("ours") or not isinstance(model, AnyNet):
+        return {}
+    if is_torchvision(checkpoint):
+        return {"state_dict": {pycls_name(name): value for name, value in checkpoint["state_dict"].items()}}
+
+    if resume and "epoch" in checkpoint:  # pycls counts from 0
+        return {"epoch": checkpoint["epoch"] + 1, "optimizer": checkpoint.get("optimizer_state")}
+    if checkpoint.get("ema_err", 100) < checkpoint.get("test_err", 100):
+        log(f"{checkpoint['source']}: taking the EMA weights, which scored better")
+        return {"state_dict": common.load_state(checkpoint["ema_state"])}
+    return {}
+
+
+def count_outputs(checkpoint: Record, head: str = "head.fc") -> int | None:
+    """The number of classes that these weights tell apart: the rows of the head's last tensor."""
+    if "spec" in checkpoint:
+        return checkpoint["spec"]["model"]["num_classes"]
+    prefixes = (f"{head}.", "fc.")  # the second is torchvision's
+    rows = [len(value) for name, value in checkpoint["state_dict"].items() if name.startswith(prefixes) and value.dim()]
+    return rows[-1] if rows else None
+
+
+def own_names(checkpoint: Record) -> list[str] | None:
+    """The class names that we stored, or that a hub model's config.json has."""
+    if "spec" in checkpoint:
+        return checkpoint["spec"]["names"]
+    labels = timm_config(checkpoint).get("label_names")
+    if isinstance(labels, dict):  # by label, perhaps with gaps
+        return [labels.get(str(label), str(label)) for label in range(count_outputs(checkpoint) or 0)]
+    return labels
+
+
+def class_names(checkpoint: Record, count: int) -> list[str]:
+    """The checkpoint's own; ImageNet's from timm, for timm's models; otherwise the numbers."""
+    if names := own_names(checkpoint):
+        return names
+
+    # timm's lists are read as files, because importing it takes seconds and needs a matching torchvision.
+    timm = importlib.util.find_spec("timm")
+    if timm and timm.origin and count == 1000 and timm_config(checkpoint):
+        folder = Path(timm.origin).parent / "data/_info"
+        lemmas = dict(line.split("\t") for line in common.read_lines(folder / "imagenet_synset_to_lemma.txt"))
+        return [lemmas[synset] for synset in common.read_lines(folder / "imagenet_synsets.txt")]
+
+    log("the classes have numbers only: give --classes FILE, or for timm's ImageNet models pip install timm")
+    return list(map(str, range(count)))
+
+
+# ---- the spec: what a checkpoint stores to rebuild the model and its input
+
+
+def stated_by(checkpoint: Record | None, args: Args) -> tuple[Record | None, Record | None]:
+    """The checkpoint's architecture and style. A model file knows its own better than a guess from tensor names."""
+    is_file = "model" in args.typed and (args.model_file or args.model not in MODELS)
+    if not checkpoint or (is_file and "spec" not in checkpoint):
+        return None, None
+    return read_architecture(checkpoint)
+
+
+def choose_model(args: Args, checkpoint: Record | None, stated: Record | None) -> Record:
+    """`build_model`'s options: a typed --model, else the config's, else the checkpoint's, else the recipe's."""
+    if "model" not in args.typed:
+        if args.network and "network" in args.explicit:
+            return args.network
+        if found := stated or args.network:
+            return found
+        if checkpoint:
+            raise UserError(f"{checkpoint['source']} does not tell its architecture; add --model or --cfg")
+        if not args.model:
+            raise UserError(f"-n {args.recipe} needs a model: give --checkpoint or --model")
+
+    if args.model_file or args.model not in MODELS:
+        return {"name": args.model}
+
+    # The small recipe may have given this very model another stem.
+    row = MODELS[args.model]
+    if stated and stated == row | {key: stated.get(key) for key in ("stem_type", "num_classes")}:
+        return stated
+    return row
+
+
+def at_size(style: Record, crop: int) -> Record:
+    """`style` for another side of the input, showing the same share of a picture."""
+    return style | dict(crop=crop, resize=round(crop * style["resize"] / style["crop"]))
+
+
+def overlay(style: Record, changes: Record, source: str) -> Record:
+    """`style` with a user's changes, checked."""
+    try:
+        result = at_size(style, (style | changes)["crop"]) | changes
+        sizes = 0 < operator.index(result["crop"]) <= operator.index(result["resize"]) <= common.MAX_SIDE
+        colours = np.shape([result["mean"], result["std"]]) == (2, 3) and min(result["std"]) > 0
+        if sizes and colours and result.keys() == style.keys() and result["filter"] in FILTERS:
+            return json.loads(json.dumps(result))
+    except (TypeError, ValueError, AttributeError):
+        pass
+    limits = f"crop <= resize <= {common.MAX_SIDE} and a filter among {FILTERS}"
+    raise UserError(f"{source} must be a dict with keys as in {style}, with {limits}")
+
+
+def default_style(args: Args, model: nn.Module, large_pictures: bool) -> Record:
+    """The preprocessing of a model whose weights do not state one."""
+    style = overlay(STYLES[args.style], args.sizes or {}, "--sizes")
+    if large_pictures:
+        style = at_size(style, 64)
+
+    if hasattr(model, "style") or not isinstance(model, AnyNet):  # BGR is pycls's habit, and nobody else's
+        return overlay(style | dict(bgr=False), getattr(model, "style", {}), f"{type(model).__name__}.style")
+    if re.fullmatch("efficientnet_b[0-5]", args.model or "") and not style["shift"]:
+        *_, crop, short_side = EFFICIENTNETS[int(args.model[-1])]
+        return style | dict(crop=crop, resize=short_side)
+    return style
+
+
+def asked_style(args: Args, style: Record) -> Record:
+    """`style`, as the flags and the config change it."""
+    if "style" in args.typed:
+        style = STYLES[args.style]
+    if "sizes" in args.explicit - args.typed:  # a config sets the sizes, while the colours stay those of the weights
+        style = style | dict(crop=args.sizes["crop"], resize=args.sizes["resize"])
+    if args.im_size:
+        style = at_size(style, args.im_size)
+    if "sizes" in args.typed:
+        style = overlay(style, args.sizes, "--sizes")
+    return style
+
+
+def wants_64_pixels(args: Args, items: common.Packed) -> bool:
+    """The small recipe gives larger pictures twice the size, and a stem that halves it again."""
+    if args.recipe != "small" or args.im_size:
+        return False
+    with contextlib.suppress(UserError):
+        return min(read_photo(items[0][0]).shape[:2]) >= 64
+    return False
+
+
+def build_sample(options: Record, model_file: str | None) -> nn.Module:
+    """A throwaway model to ask about its input and its head. It leaves torch's generator as it was."""
+    with torch.random.fork_rng(devices=[]):
+        return build_model(options | {"num_classes": 2}, model_file)
+
+
+def check_network(network: Record) -> None:
+    """AnyNet's arguments as a user wrote them, in --network or in a config."""
+    try:
+        if sum(network["depths"]) > 2000 or max(network["widths"]) > 65_536:
+            raise ValueError("over the limit of 2,000 blocks or 65,536 channels")
+        with torch.device("meta"):
+            AnyNet(**network)
+    except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
+        raise UserError(f"--network or --cfg describes no AnyNet ({error!r}); check the stages' lists") from None
+
+
+def settle_names(args: Args, checkpoint: Record | None, names: list[str] | None, sample: nn.Module) -> list[str]:
+    """The class names, which must be as many as the weights that are only run, or the config, have outputs."""
+    outputs = count_outputs(checkpoint, head_name(sample)) if checkpoint and (args.test or args.predict) else None
+    if checkpoint and outputs:
+        names = names or class_names(checkpoint, outputs)
+        fix = "list all of them in order in --classes FILE"
+    else:
+        outputs = (args.network or {}).get("num_classes")
+        fix = f"set MODEL.NUM_CLASSES {len(names or [])}"
+
+    if not names:
+        raise UserError("these weights do not tell their classes; give --classes FILE")
+    if outputs not in (None, len(names)):
+        raise UserError(f"the model has {outputs} classes, but {args.classes or args.data} has {len(names)}; {fix}")
+    return list(map(as_text, names))
 
 
 def describe(args: Args, checkpoint: Record | None, names: list[str] | None, items: common.Packed) -> Record:
-    """The model's arguments, its input style and the class names."""
-    told_model, told_style = read_architecture(checkpoint, args.resume) if checkpoint else (None, None)
-    if checkpoint and not (told_model or args.network or "model" in args.typed):
-        raise UserError(f"{checkpoint['source']} does not tell its architecture; add --model or --cfg")
-    if "model" in args.typed or not (args.network or told_model):
-        if not args.model:
-            raise UserError(f"-n {args.recipe} needs a model: give --checkpoint or --model")
-        model = MODELS[args.model]
-    else:
-        model, args.model = args.network or told_model or {}, None
-    style = told_style or args.sizes or STYLES[args.style]
-    if (args.model or "").startswith("efficientnet") and not told_style and not style["shift"]:
-        style = style | dict(zip(("crop", "resize"), EFFICIENTNETS[int(args.model[-1])][3:], strict=True))
-    if args.recipe == "small" and not checkpoint and not args.im_size:
-        with contextlib.suppress(UserError):  # larger pictures get twice the size, and a stem that halves it again
-            if min(read_photo(items[0][0]).shape[:2]) >= 64:
-                style, model = style | dict(crop=64, resize=64), model | dict(stem_type="res_stem_in")
-    if args.sizes:
-        style = style | {name: args.sizes[name] for name in ("crop", "resize")}
-    if args.im_size:
-        style = style | dict(crop=args.im_size, resize=round(args.im_size * style["resize"] / style["crop"]))
-    head = checkpoint["state_dict"].get("head.fc.bias") if checkpoint and (args.test or args.predict) else None
-    classes = len(head) if head is not None else (args.network or {}).get("num_classes")
-    names = names or [str(label) for label in range(classes or 0)]
-    if classes not in (None, len(names)):
-        fix = f"set MODEL.NUM_CLASSES {len(names)}" if head is None else "list all of them in order in --classes FILE"
-        raise UserError(f"the model has {classes} classes, but {args.classes or args.data} has {len(names)}; {fix}")
+    """The spec: the model's options, its style and the class names."""
+    stated_model, stated_style = stated_by(checkpoint, args)
+    options = choose_model(args, checkpoint, stated_model)
+    large_pictures = not checkpoint and wants_64_pixels(args, items)
+    sample = build_sample(options, args.model_file)
+    if large_pictures and "depths" in options:
+        options = options | dict(stem_type="res_stem_in")
+
+    style = asked_style(args, stated_style or default_style(args, sample, large_pictures))
+    names = settle_names(args, checkpoint, names, sample)
+
     order = "BGR" if style["bgr"] else "RGB"
     log(f"input: {order}, short side {style['resize']} ({style['filter']}), crop {style['crop']}")
-    return {"model": model | {"num_classes": len(names)}, "style": style, "names": names}
+    return {"model": options | {"num_classes": len(names)}, "style": style, "names": names}
 
 
-def load_model(source: str) -> nn.Module:
-    """A checkpoint of ours, pycls's, torchvision's or timm's, in eval mode. Its `style` says what input it takes."""
-    options, style = read_architecture(checkpoint := common.read_checkpoint(source))
+def load_model(source: str | Record, model_file: str | None = None) -> nn.Module:
+    """A checkpoint of ours, pycls's, torchvision's or timm's, in eval mode, with its `style` and its class `names`."""
+    checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
+    if model_file and "spec" not in checkpoint:
+        raise UserError(f"{checkpoint['source']} is not ours; call {model_file}'s build and common.load_weights")
+    options, style = read_architecture(checkpoint)
     if not options:
-        raise UserError(f"{source} does not tell its architecture; build an AnyNet and call common.load_weights")
-    if (bias := checkpoint["state_dict"].get("head.fc.bias")) is not None:
-        options["num_classes"] = len(bias)
-    model: Any = build_model(options)
-    common.load_weights(model, checkpoint)
+        fix = "build an AnyNet and call common.load_weights"
+        raise UserError(f"{checkpoint['source']} does not tell its architecture; {fix}")
+
+    count = count_outputs(checkpoint) or options.get("num_classes", 1000)
+    model: Any = build_model(options | {"num_classes": count}, model_file)
+    common.load_weights(model, checkpoint | in_our_form(checkpoint, model))
     model.style = style
+    model.names = class_names(checkpoint, count)
     return model.eval()
+
+
+def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
+    """The model with its weights on the device, and the same wrapped for training."""
+    args = run.args
+    model = build_model(spec["model"], args.model_file)
+    if run.checkpoint:
+        run.checkpoint.update(in_our_form(run.checkpoint, model, args.resume))
+
+    if args.freeze and run.training:
+        model.requires_grad_(False)
+        for parameter in head_parameters(model, "leave --freeze out"):
+            parameter.requires_grad = True
+
+    fresh = rf"(head|{re.escape(head_name(model))})\."  # what may be reinitialised for other classes
+    return model, run.prepare(model, spec, fresh, name=model_name(spec["model"]))
 
 
 # ---------------------------------------------------------------- loss and metrics
@@ -576,35 +1313,47 @@ def mix(images: Tensor, labels: Tensor, mixup: float, cutmix: float) -> tuple[Te
     """Mixup or CutMix: the images, and their labels as (share, labels) pairs."""
     if not (mixup or cutmix):
         return images, [(1, labels)]
-    cut = cutmix and (not mixup or np.random.rand() < 0.5)
-    alpha, partners = cutmix if cut else mixup, torch.randperm(len(images), device=images.device)
+
+    cut = cutmix and (not mixup or np.random.rand() < 0.5)  # with both, a coin decides for each batch
+    alpha = cutmix if cut else mixup
     share = float(np.random.beta(alpha, alpha))
+    partners = torch.randperm(len(images), device=images.device)
+
     if cut:
         size = np.array(images.shape[2:])
-        centre, half = np.random.randint(size), (size * math.sqrt(1 - share)).astype(int) // 2
-        (top, left), (bottom, right) = (centre - half).clip(0, size), (centre + half).clip(0, size)
+        centre = np.random.randint(size)
+        half = (size * math.sqrt(1 - share)).astype(int) // 2
+        top, left = (centre - half).clip(0, size)
+        bottom, right = (centre + half).clip(0, size)
         images[:, :, top:bottom, left:right] = images[partners, :, top:bottom, left:right]
-        share = float(1 - (bottom - top) * (right - left) / size.prod())
+        share = float(1 - (bottom - top) * (right - left) / size.prod())  # the border may have clipped the box
     else:
         images = torch.lerp(images[partners], images, share)
     return images, [(share, labels), (1 - share, labels[partners])]
 
 
 def compute_loss(logits: Tensor, targets: list[tuple[float, Tensor]], args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    logits, smoothing = logits.float(), args.label_smoothing
-    losses = [share * F.cross_entropy(logits, labels, label_smoothing=smoothing) for share, labels in targets]
+    """The loss, and further terms to log."""
+    logits = logits.float()
+    losses = [
+        share * F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing) for share, labels in targets
+    ]
     return torch.stack(losses).sum(), {}
 
 
 def policy_factor(args: Args, epoch: int, epochs: int) -> float:
     """pycls's learning rate, which changes once an epoch, as a share of --lr."""
-    done, floor = epoch / epochs, args.min_lr
-    factor = {
-        "cos": floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2,
-        "lin": floor + (1 - floor) * (1 - done),
-        "exp": floor**done,
-        "steps": args.lr_mult ** sum(0 < drop <= epoch for drop in args.lr_step),
-    }[args.lr_policy]
+    done = epoch / epochs
+    floor = args.min_lr
+    if args.lr_policy == "cos":
+        factor = floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2
+    elif args.lr_policy == "lin":
+        factor = floor + (1 - floor) * (1 - done)
+    elif args.lr_policy == "exp":
+        factor = floor**done
+    else:
+        factor = args.lr_mult ** sum(0 < drop <= epoch for drop in args.lr_step)
+
     if epoch < args.warmup_epochs:
         factor *= args.warmup_factor + (1 - args.warmup_factor) * epoch / args.warmup_epochs
     return factor
@@ -619,65 +1368,115 @@ def count_epochs(run: common.Run) -> int:
     return math.ceil(run.total_steps / run.epoch_steps)
 
 
-def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
-    """With pycls's groups in pycls's order, so that its optimiser state fits."""
-    args, groups = run.args, []
-    head = {name: p for name, p in model.named_parameters() if args.head_lr != 1 and name.startswith("head.fc.")}
-    rest = {name: p for name, p in model.named_parameters() if name not in head}
-    decays = {"bn": args.bn_weight_decay, "bias": args.bias_weight_decay, "": None}
-    for word, decay in decays.items():
-        params = [p for name, p in rest.items() if next(w for w in decays if w in name) == word]
+def parameter_groups(args: Args, model: nn.Module) -> list[Record]:
+    """pycls's groups in pycls's order, so that its optimiser state fits; then the head, if it has a rate of its own."""
+    # At the trunk's rate, a new last layer would not learn in the few steps that a small set gives.
+    head = head_parameters(model, "add --head_lr 1") if args.head_lr != 1 else []
+
+    group_of = {parameter: "bias" if "bias" in name else "rest" for name, parameter in model.named_parameters()}
+    for norm in batch_norms(model):
+        group_of |= dict.fromkeys(norm.parameters(), "bn")
+    group_of |= dict.fromkeys(head, "head")
+
+    groups = []
+    for group, decay in {"bn": args.bn_weight_decay, "bias": args.bias_weight_decay, "rest": None}.items():
+        params = [parameter for parameter, its in group_of.items() if its == group]
         groups.append({"params": params, "weight_decay": args.weight_decay if decay is None else decay})
-    if head:  # at the trunk's rate, a new last layer would not learn in the few steps that a small set gives
-        groups.append({"params": list(head.values()), "lr": args.lr * args.head_lr})
+    if head:
+        groups.append({"params": head, "lr": args.lr * args.head_lr})
+    return groups
+
+
+def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
+    args = run.args
+    groups = parameter_groups(args, model)
     if args.optimizer == "sgd":
         options = dict(momentum=args.momentum, dampening=args.dampening, nesterov=args.nesterov)
         return run.optimizer(torch.optim.SGD, groups, **options)
+
     kind = torch.optim.AdamW if args.optimizer == "adamw" else torch.optim.Adam
     return run.optimizer(kind, groups, betas=tuple(args.betas))
 
 
+def build_ema(run: common.Run, model: nn.Module) -> dict[str, nn.Module]:
+    """The moving average of the weights under the name of its scores; empty if it is off."""
+    if not (run.args.ema_alpha and run.args.ema_period):
+        return {}
+    ema = copy.deepcopy(model)
+    if run.args.resume and run.checkpoint and "ema_state" in run.checkpoint:  # pycls's
+        ema.load_state_dict(common.load_state(run.checkpoint["ema_state"]))
+    return {"val_ema": ema}
+
+
 @torch.no_grad()
 def update_ema(run: common.Run, ema: nn.Module, model: nn.Module) -> None:
-    args, (epoch, position) = run.args, divmod(run.step, run.epoch_steps)
-    if position % args.ema_period == 0:
-        alpha = args.ema_alpha * run.batch_size * args.ema_period / count_epochs(run)
-        for average, value in zip(ema.state_dict().values(), model.state_dict().values(), strict=True):
-            if epoch < args.warmup_epochs or alpha >= 1 or not value.is_floating_point():
-                average.copy_(value)
-            else:
-                average.lerp_(value, alpha)
+    args = run.args
+    epoch, position = divmod(run.step, run.epoch_steps)
+    if position % args.ema_period:
+        return
+
+    alpha = args.ema_alpha * run.batch_size * args.ema_period / count_epochs(run)
+    follows = epoch < args.warmup_epochs or alpha >= 1
+    for average, value in zip(ema.state_dict().values(), model.state_dict().values(), strict=True):
+        if follows or not value.is_floating_point():
+            average.copy_(value)
+        else:
+            average.lerp_(value, alpha)
 
 
 @torch.no_grad()
 def precise_bn(run: common.Run, model: nn.Module, dataset: Images) -> None:
     """Set the running statistics to plain averages over augmented training batches."""
-    probe, size = copy.deepcopy(model).train(), max(2, run.batch_size // run.world)  # a stop leaves `model` as it was
-    for norm in (norms := batch_norms(probe)):
-        norm.momentum = 1
-    count = max(size, min(run.args.precise_bn, len(dataset)) // size * size)
-    order = np.random.default_rng([run.args.seed, run.step]).permutation(len(dataset))[:count].tolist()
+    args = run.args
+    probe = copy.deepcopy(model).train()  # so a stop leaves `model` as it was
+    norms = batch_norms(probe)
+    for norm in norms:
+        norm.momentum = 1  # the running statistics become the last batch's
+
+    # Batches as large as batch norm sees in training, which also fit the memory.
+    parts = run.world * args.accum if args.split_precise_bn else run.world
+    size = max(2, run.batch_size // parts)
+    count = max(size, min(args.precise_bn, len(dataset)) // size * size)
+    order = np.random.default_rng([args.seed, run.step]).permutation(len(dataset))[:count].tolist()
+
     found = {}
     for batch in run.eval_batches(torch.utils.data.Subset(dataset, order), size, seed=run.step):
-        common.seed_everything(run.args.seed, run.step, batch["index"][0])
-        probe(to_input(run, batch["image"], dataset.style, run.args.lighting))
+        first = batch["index"][0]
+        common.seed_everything(args.seed, run.step, first)
+        probe(to_input(run, batch["image"], dataset.style, args.lighting))
         statistics = [torch.stack([norm.running_mean, norm.running_var]) for norm in norms]
-        found[batch["index"][0]] = torch.cat(statistics, 1).cpu()
-    means = torch.stack(run.gather(found)).mean(0).split([norm.num_features for norm in norms], 1)
-    for norm, (mean, variance) in zip(batch_norms(model), means, strict=True):
+        found[first] = torch.cat(statistics, 1).cpu()  # (2, all channels)
+
+    averages = torch.stack(run.gather(found)).mean(0).split([norm.num_features for norm in norms], 1)
+    for norm, (mean, variance) in zip(batch_norms(model), averages, strict=True):
         norm.running_mean.copy_(mean)
         norm.running_var.copy_(variance)
 
 
+def best_labels(scores: np.ndarray, count: int = 5) -> np.ndarray:
+    """Best first, and the lower label among equals. Sorting all of 21,841 classes would take longer than the model."""
+    count = min(count, len(scores))
+    least = np.partition(scores, -count)[-count]
+    candidates = np.flatnonzero(~(scores < least))
+    return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
+
+
 def evaluate(run: common.Run, model: nn.Module, dataset: Images, spec: Record) -> Record:
-    found = {i: (i, np.argsort(-p, kind="stable")[:5].copy(), p.max()) for i, p in infer(run, model, dataset)}
-    indices, ranked, confidence = map(np.array, zip(*run.gather(found), strict=True))
-    labels, names, tiles = np.array([dataset.items[index][1] for index in indices]), spec["names"], []
-    for i in np.lexsort((-confidence, ranked[:, 0] == labels))[:12]:  # the most confident mistakes come first
+    """Accuracy in percent. Also writes preview.png."""
+    found = {index: (index, best_labels(scores), scores.max()) for index, scores in infer(run, model, dataset)}
+    if not (rows := run.gather(found)):
+        raise UserError("none of the validation pictures can be read; replace them")
+    indices, ranked, confidence = map(np.array, zip(*rows, strict=True))
+    labels = np.array([dataset.items[index][1] for index in indices])
+    hits = ranked == labels[:, None]  # (samples, up to 5)
+
+    names = spec["names"]
+    tiles = []
+    for i in np.lexsort((-confidence, hits[:, 0]))[:12]:  # the most confident mistakes come first
         caption = f"{names[labels[i]]} -> {names[ranked[i, 0]]} {confidence[i]:.0%}"
         tiles.append((dataset[indices[i]]["image"], caption))
     run.preview(tiles)
-    hits = ranked == labels[:, None]
+
     top5 = 100 * float(hits.any(1).mean()) if len(names) > 5 else None
     return {"samples": len(labels), "top1": 100 * float(hits[:, 0].mean()), "top5": top5}
 
@@ -686,9 +1485,10 @@ def validate(run: common.Run, models: dict[str, nn.Module], train_set: Images, v
     """Score the model, and its EMA if there is one; best.pth takes the better."""
     results = {}
     for name, model in models.items():
-        if run.args.precise_bn and not run.args.freeze:
+        if run.args.precise_bn and not run.args.freeze and batch_norms(model):
             precise_bn(run, model, train_set)
         results[name] = evaluate(run, model, val_set, spec)
+
     better = max(results, key=lambda name: results[name]["top1"])
     run.report(results, "top1", best=(better, models[better]))
 
@@ -702,206 +1502,215 @@ def infer(run: common.Run, model: nn.Module, dataset: Images) -> Iterator[tuple[
     for batch in run.eval_batches(dataset):
         dataset.count_skipped(batch)
         with run.autocast():
-            scores = model(to_input(run, batch["image"], dataset.style)).float().softmax(1).cpu().numpy()
-        yield from ((i, row) for i, row, bad in zip(batch["index"], scores, batch["skipped"], strict=True) if not bad)
+            logits = model(to_input(run, batch["image"], dataset.style))
+        scores = logits.float().softmax(1).cpu().numpy()
+
+        for index, row, skipped in zip(batch["index"], scores, batch["skipped"], strict=True):
+            if not skipped:
+                yield index, row
+
+
+class Predictor:
+    """Predictor("best.pth")("cat.jpg") -> up to five of {"label", "name", "score"}, best first.
+
+    A picture is a path, or a BGR uint8 array as OpenCV reads it.
+    """
+
+    def __init__(self, source: str | Record, device: Any = "auto", model_file: str | None = None) -> None:
+        self.device = common.choose_device(device)
+        self.model: Any = load_model(source, model_file).to(self.device)
+        self.autocast: Any = contextlib.nullcontext  # float32, unless --predict was given --amp
+
+    def __call__(self, picture: Any) -> list[Record]:
+        return self.batch([picture])[0]
+
+    def batch(self, pictures: Sequence[Any]) -> list[list[Record]]:
+        return self.classify([self.crop(picture) for picture in pictures])
+
+    def crop(self, picture: Any) -> np.ndarray:
+        return centre_crop(common.as_picture(picture), self.model.style).copy()
+
+    @torch.no_grad()
+    def classify(self, crops: Sequence[np.ndarray]) -> list[list[Record]]:
+        pixels = torch.from_numpy(np.stack(crops))  # (N, S, S, 3)
+        images = normalise(common.to_images(pixels, self.device), self.model.style)
+        with common.full_float32(self.device), self.autocast():
+            logits = self.model(images)
+
+        answers = []
+        for scores in logits.float().softmax(1).cpu().numpy():
+            best = best_labels(scores).tolist()
+            answers.append([{"label": k, "name": self.model.names[k], "score": float(scores[k])} for k in best])
+        return answers
 
 
 def predict(run: common.Run) -> None:
     args, checkpoint = run.args, run.checkpoint or {}
-    items = common.Packed((path, 0) for path in common.list_inputs(args.predict))
-    names = common.read_lines(args.classes) if "classes" in args.typed else checkpoint.get("spec", {}).get("names")
-    spec = describe(args, checkpoint, names, items)
-    run.prepare(model := build_model(spec["model"]), spec)
-    found = {}
-    for index, scores in infer(run, model, Images(items, spec["style"], train=False, strict=True)):
-        best = np.argsort(-scores, kind="stable")[:5].tolist()
-        top = [{"label": k, "name": spec["names"][k], "score": float(scores[k])} for k in best]
-        found[index] = {"input": items[index][0], "top": top}
-    run.write_predictions(run.gather(found))
+    names = read_classes(args.classes) if "classes" in args.typed else None
+    spec = describe(args, checkpoint, names, common.Packed([]))
+    predictor = Predictor(checkpoint | {"spec": spec}, run.device, args.model_file)
+    predictor.autocast = run.autocast
+
+    with run.predictions() as out:
+        # Each picture is cropped as it comes: a batch of whole photos would take gigabytes.
+        cropped = (frame._replace(image=predictor.crop(frame.image)) for frame in out.frames())
+        for frames in out.batches(cropped, args.test_batch_size):
+            answers = predictor.classify([frame.image for frame in frames])
+            for frame, top in zip(frames, answers, strict=True):
+                out.add(frame.index, [{"input": frame.name, "top": top}])
+                if frame.index < 10:  # the rest is in predictions.json
+                    log(f"{frame.name}: " + "; ".join(f"{entry['name']} {entry['score']:.0%}" for entry in top[:3]))
 
 
 # ---------------------------------------------------------------- flags
 
-# fmt: off
-STEM_AND_BLOCK = dict(STEM_TYPE="simple_stem_in", STEM_W=32, BLOCK_TYPE=BLOCKS[0], HEAD_W=0, SE_ON=False, SE_R=0.25)
-SECTIONS: dict[str, Record] = {  # the keys of pycls's configs that count here, with its defaults
-    "": dict(NUM_GPUS=1, OUT_DIR=".", RNG_SEED=1, DIST_BACKEND="nccl"),
-    "MODEL.": dict(TYPE="", DEPTH=0, NUM_CLASSES=10, ACTIVATION_FUN="relu", LOSS_FUN="cross_entropy"),
-    "REGNET.": dict(STEM_AND_BLOCK, DEPTH=10, W0=32, WA=5.0, WM=2.5, GROUP_W=16, BOT_MUL=1.0, STRIDE=2),
-    "ANYNET.": dict(STEM_AND_BLOCK, DEPTHS=[], WIDTHS=[], STRIDES=[], BOT_MULS=[], GROUP_WS=[]),
-    "RESNET.": dict(TRANS_FUN="basic_transform", NUM_GROUPS=1, WIDTH_PER_GROUP=64, STRIDE_1X1=True),
-    "EN.": dict(STEM_W=32, DEPTHS=[], WIDTHS=[], EXP_RATIOS=[], STRIDES=[], KERNELS=[], SE_R=0.25, HEAD_W=1280,
-                DC_RATIO=0.0, DROPOUT_RATIO=0.0),
-    "BN.": dict(EPS=1e-5, MOM=0.1, USE_PRECISE_STATS=True, NUM_SAMPLES_PRECISE=8192, ZERO_INIT_FINAL_GAMMA=False,
-                USE_CUSTOM_WEIGHT_DECAY=False, CUSTOM_WEIGHT_DECAY=0.0),
-    "OPTIM.": dict(OPTIMIZER="sgd", BASE_LR=0.1, MIN_LR=0.0, LR_POLICY="cos", STEPS=[], LR_MULT=0.1, MAX_EPOCH=200,
-                   MOMENTUM=0.9, DAMPENING=0.0, NESTEROV=True, BETA1=0.9, BETA2=0.999, WEIGHT_DECAY=5e-4,
-                   BIAS_USE_CUSTOM_WEIGHT_DECAY=False, BIAS_CUSTOM_WEIGHT_DECAY=0.0, WARMUP_EPOCHS=0,
-                   WARMUP_FACTOR=0.1, EMA_ALPHA=1e-5, EMA_UPDATE_PERIOD=32),
-    "TRAIN.": dict(DATASET="", SPLIT="train", BATCH_SIZE=128, IM_SIZE=224, AUTO_RESUME=True, WEIGHTS="", PCA_STD=0.1,
-                   MIXED_PRECISION=False, LABEL_SMOOTHING=0.0, MIXUP_ALPHA=0.0, CUTMIX_ALPHA=0.0, AUGMENT=""),
-    "TEST.": dict(DATASET="", SPLIT="val", BATCH_SIZE=200, IM_SIZE=256, WEIGHTS=""),
-    "DATA_LOADER.": dict(NUM_WORKERS=8, MODE="pytorch"), "CUDNN.": dict(BENCHMARK=True), "FSDP.": dict(ENABLED=False),
-}
-CHOICES: Record = {
-    "MODEL.TYPE": ["regnet", "anynet", "resnet", "effnet"], "MODEL.ACTIVATION_FUN": list(ACTIVATIONS),
-    "MODEL.LOSS_FUN": ["cross_entropy"], "RESNET.TRANS_FUN": ["basic_transform", "bottleneck_transform"],
-    "REGNET.STEM_TYPE": list(STEMS), "ANYNET.STEM_TYPE": list(STEMS), "REGNET.BLOCK_TYPE": BLOCKS,
-    "ANYNET.BLOCK_TYPE": BLOCKS, "OPTIM.OPTIMIZER": ["sgd", "adam", "adamw"], "DIST_BACKEND": ["nccl", "hccl", "gloo"],
-    "OPTIM.LR_POLICY": ["cos", "lin", "exp", "steps"], "TRAIN.DATASET": ["imagenet", "cifar10", ""],
-    "TRAIN.AUGMENT": [""], "DATA_LOADER.MODE": ["pytorch"], "FSDP.ENABLED": [False],
-}
-FLAG_KEYS = dict(
-    lr="OPTIM.BASE_LR", min_lr="OPTIM.MIN_LR", lr_policy="OPTIM.LR_POLICY", lr_step="OPTIM.STEPS", seed="RNG_SEED",
-    lr_mult="OPTIM.LR_MULT", epochs="OPTIM.MAX_EPOCH", optimizer="OPTIM.OPTIMIZER", momentum="OPTIM.MOMENTUM",
-    dampening="OPTIM.DAMPENING", nesterov="OPTIM.NESTEROV", weight_decay="OPTIM.WEIGHT_DECAY", max_cards="NUM_GPUS",
-    warmup_epochs="OPTIM.WARMUP_EPOCHS", warmup_factor="OPTIM.WARMUP_FACTOR", ema_alpha="OPTIM.EMA_ALPHA",
-    ema_period="OPTIM.EMA_UPDATE_PERIOD", batch_size="TRAIN.BATCH_SIZE", label_smoothing="TRAIN.LABEL_SMOOTHING",
-    mixup="TRAIN.MIXUP_ALPHA", cutmix="TRAIN.CUTMIX_ALPHA", dataset="TRAIN.DATASET", train_folder="TRAIN.SPLIT",
-    workers="DATA_LOADER.NUM_WORKERS",
-)
-# fmt: on
-DEFAULTS = {section + key: value for section, keys in SECTIONS.items() for key, value in keys.items()}
-INERT_KEYS = (  # they change no result, or pycls has retired them
-    r"(LAUNCH|PREC_TIME|VIT|LN|MEM)\..*|MODEL\.(ACTIVATION_INPLACE|SCALING_TYPE|SCALING_FACTOR)|OPTIM\.(MTA|GAMMA)|"
-    r"FSDP\.(RESHARD_AFTER_FW|LAYER_NORM_FP32)|TRAIN\.(EVAL|CHECKPOINT)_PERIOD|DATA_LOADER\.PIN_MEMORY|DESC|VERBOSE|"
-    r"MAX_GPUS_PER_NODE|CFG_DEST|LOG_DEST|LOG_PERIOD|HOST|PORT|PORT_RANGE|DOWNLOAD_CACHE"
-)
-
-
-def parse_yaml(text: str, source: str) -> Record:
-    """-> {"OPTIM.BASE_LR": 0.1, ...}"""
-    yaml, flat = common.require("yaml", source, "pyyaml"), dict[str, Any]()
-    try:
-        for section, value in yaml.safe_load(text).items():
-            flat |= {f"{section}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {section: value}
-    except (yaml.YAMLError, AttributeError) as error:
-        raise UserError(f"{source}: not a YAML file of pycls's keys ({error})") from None
-    return {key: literal(key, value) for key, value in flat.items()}
-
-
-def literal(key: str, value: Any) -> Any:
-    """YAML reads 5e-5 as text, and the command line everything."""
-    if isinstance(value, str) and not isinstance(DEFAULTS.get(key), str):
-        with contextlib.suppress(ValueError, SyntaxError):
-            value = ast.literal_eval(value.capitalize())
-    return list(value) if isinstance(value, tuple) else value
-
-
-def model_of_config(cfg: Record, source: str) -> Record:
-    kind, depth = cfg["MODEL.TYPE"], cfg["MODEL.DEPTH"]
-    if kind not in CHOICES["MODEL.TYPE"]:
-        raise UserError(f"{source}: MODEL.TYPE {kind} is not supported; use one of {CHOICES['MODEL.TYPE']}")
-    section = "EN." if kind == "effnet" else f"{kind.upper()}."
-    model = {key.lower(): cfg[section + key] for key in SECTIONS[section]}
-    if kind == "resnet":
-        basic, cifar = model["trans_fun"] == "basic_transform", cfg["TRAIN.DATASET"] == "cifar10"
-        if basic != cifar or not (depth % 6 == 2 and depth not in RESNETS if cifar else depth in (50, 101, 152)):
-            fix = "6n + 2 with basic_transform on cifar10, or 50, 101 or 152 with bottleneck_transform"
-            raise UserError(f"{source}: MODEL.DEPTH {depth} with {model['trans_fun']} is not supported; use {fix}")
-        model = resnet(depth, model["num_groups"], model["width_per_group"]) | {"stride_1x1": model["stride_1x1"]}
-    elif kind == "regnet":
-        model |= regnet(*(model.pop(key) for key in ("depth", "w0", "wa", "wm", "group_w", "bot_mul", "stride")))
-    if not model["depths"] or {len(v) for v in model.values() if isinstance(v, list) and v} != {len(model["depths"])}:
-        raise UserError(f"{source}: the lists under {section[:-1]} need one entry a stage each")
-    model |= {"block_type": "mbconv"} if kind == "effnet" else {} if model.pop("se_on", False) else {"se_r": 0}
-    model |= dict(bn_eps=cfg["BN.EPS"], bn_momentum=cfg["BN.MOM"], zero_init=cfg["BN.ZERO_INIT_FINAL_GAMMA"])
-    return model | dict(activation=cfg["MODEL.ACTIVATION_FUN"], num_classes=cfg["MODEL.NUM_CLASSES"])
-
-
-def style_of_config(cfg: Record) -> Record:
-    if cfg["TRAIN.DATASET"] == "cifar10":
-        return STYLES["cifar"]
-    sizes = dict(crop=cfg["TRAIN.IM_SIZE"], resize=max(cfg["TEST.IM_SIZE"], cfg["TRAIN.IM_SIZE"]))
-    return STYLES["pycls"] | sizes | dict(bgr=cfg["DATA_LOADER.MODE"] != "ffcv")
-
 
 def read_config(path: str, overrides: list[str], training: bool) -> Record:
     """A pycls config and its KEY VALUE overrides as flag values."""
+    pycls = common.import_file("compat/pycls.py", "a pycls config")
     if len(overrides) % 2:
         raise UserError(f"{overrides[-1]} has no value: overrides come in pairs, KEY VALUE")
+
     given = parse_yaml(common.read_text(path), path)
-    given |= {key: literal(key, value) for key, value in zip(overrides[::2], overrides[1::2], strict=True)}
-    for key, value in given.items():
-        if key not in DEFAULTS and not re.fullmatch(INERT_KEYS, key):
-            raise UserError(f"{path}: {key} is not a key of pycls's; check the spelling")
-        kind = type(DEFAULTS.get(key, value))
-        if type(value) is not kind and not (kind is float and type(value) is int):
-            raise UserError(f"{path}: {key} must be of type {kind.__name__}, not {value!r}")
-        if value not in CHOICES.get(key, [value]):
-            raise UserError(f"{path}: {key} {value} is not supported; use one of {CHOICES[key]}")
-        least = 1 if re.search("SIZE|EPOCH$|GPUS|CLASSES", key) else 0
-        if key in DEFAULTS and isinstance(value, int | float) and value < least:
-            raise UserError(f"{path}: {key} is {value}; give {least} or more")
-    cfg = DEFAULTS | given
-    flags = {flag: cfg[key] for flag, key in FLAG_KEYS.items()}
-    return flags | dict(
-        network=model_of_config(cfg, path),
-        sizes=style_of_config(cfg),
-        betas=[cfg["OPTIM.BETA1"], cfg["OPTIM.BETA2"]],
-        lighting=0 if cfg["TRAIN.DATASET"] == "cifar10" else cfg["TRAIN.PCA_STD"],
-        precise_bn=cfg["BN.NUM_SAMPLES_PRECISE"] * cfg["BN.USE_PRECISE_STATS"],
-        bn_weight_decay=cfg["BN.CUSTOM_WEIGHT_DECAY"] if cfg["BN.USE_CUSTOM_WEIGHT_DECAY"] else None,
-        bias_weight_decay=cfg["OPTIM.BIAS_CUSTOM_WEIGHT_DECAY"] if cfg["OPTIM.BIAS_USE_CUSTOM_WEIGHT_DECAY"] else None,
-        amp="fp16" if cfg["TRAIN.MIXED_PRECISION"] else "off",
-        checkpoint=cfg["TRAIN.WEIGHTS" if training else "TEST.WEIGHTS"] or None,
-        val_folders=[cfg["TEST.SPLIT"]],
-        test_batch_size=max(1, cfg["TEST.BATCH_SIZE"] // cfg["NUM_GPUS"]),
-        work_dir=None if cfg["OUT_DIR"] == "." else cfg["OUT_DIR"],
-        fresh=not cfg["TRAIN.AUTO_RESUME"],
-        not_cuda_benchmark=not cfg["CUDNN.BENCHMARK"],
+    for key, value in zip(overrides[::2], overrides[1::2], strict=True):
+        given[key] = literal(key, value)
+    try:
+        cfg = pycls.complete(given, DEFAULTS, path)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    return pycls.as_flags(cfg, training) | dict(network=model_of_config(cfg, path), sizes=style_of_config(cfg))
+
+
+def json_object(text: str) -> Record:
+    """A flag type."""
+    with contextlib.suppress(RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise ValueError(text)
+
+
+def add_flags(parser: common.Parser) -> None:
+    add = parser.group("data")
+    add("--classes", "a file of class names in label order, one a line")
+    add("--train_folder", "the split to train on; otherwise found by its name")
+    add("--val_folders", "the split to score: the first of these that exists; otherwise found by its name", nargs="+")
+    add("--find_splits", "recognise split folders, however they are spelt or nested", True, older=False)
+    add("--dataset", "without --data, the folder to read in pycls/datasets/data")
+
+    add = parser.group("model")
+    add(
+        "--im_size",
+        "side of the input; otherwise the weights' or the recipe's",
+        None,
+        common.number(int, 1, common.MAX_SIDE),
     )
+    add("--style", "whose preprocessing to use; if not typed, the weights' own comes first", "pycls", list(STYLES))
+    add("--sizes", 'changes to the preprocessing, as {"crop": 96, "resize": 96, "bgr": false}', None, json_object)
+    add("--network", 'AnyNet\'s arguments, as {"depths": [2], "widths": [64], "strides": [2]}', None, json_object)
 
-
-def parse_args(argv: Sequence[str] | None = None) -> Args:
-    parser = common.Parser("cls", __doc__, RECIPES, MODELS)
-    parser.group("data")("--classes", "class names in label order, one a line")
-    parser.settings("data", dataset=None, train_folder="train", val_folders=["val", "valid", "validation", "test"])
-    parser.group("model")("--im_size", "side of the input; otherwise the weights' or the recipe's", None, common.COUNT)
-    parser.settings("model", network=None, sizes=None, style="pycls")
     add = parser.group("training")
     add("--freeze", "train the last layer only", False)
-    add("--lr_policy", "pycls's schedules, which move once an epoch, not --schedule", None, CHOICES["OPTIM.LR_POLICY"])
+    add("--head_lr", "the last layer's learning rate, as a multiple of --lr", 1.0, common.AMOUNT)
+    add("--optimizer", "the optimiser", "sgd", ["sgd", "adam", "adamw"])
+    add("--momentum", "of sgd", 0.9, common.SHARE)
+    add("--dampening", "of sgd's momentum", 0.0, common.SHARE)
+    add("--nesterov", "Nesterov's momentum in sgd", True)
+    add("--betas", "of adam and adamw", [0.9, 0.999], common.number(float, 0, 0.999999), nargs=2)
+    add("--bn_weight_decay", "otherwise --weight_decay", None, common.AMOUNT)
+    add("--bias_weight_decay", "otherwise --weight_decay", None, common.AMOUNT)
+
+    add(
+        "--lr_policy",
+        "pycls's schedules, which move once an epoch, not --schedule",
+        None,
+        ["cos", "lin", "exp", "steps"],
+    )
     add("--min_lr", "where cos, lin and exp end, as a share of --lr", 0.0, common.SHARE)
     add("--lr_mult", "the factor of each drop of steps", 0.1, common.AMOUNT)
     add("--warmup_epochs", "of --lr_policy", 0, common.NATURAL)
     add("--warmup_factor", "where that warm-up starts", 0.1, common.SHARE)
-    add("--bn_weight_decay", "otherwise --weight_decay", None, common.AMOUNT)
-    add("--bias_weight_decay", "otherwise --weight_decay", None, common.AMOUNT)
+
+    add("--flip", "share of the pictures that is mirrored; 0 for digits or text", 0.5, common.SHARE)
+    add("--lighting", "deviation of the colour noise", 0.0, common.AMOUNT)
     add("--label_smoothing", "share of the target spread over all classes", 0.0, common.SHARE)
     add("--mixup", "its alpha; 0 is off", 0.0, common.AMOUNT)
     add("--cutmix", "its alpha; 0 is off", 0.0, common.AMOUNT)
-    add("--lighting", "deviation of the colour noise", 0.0, common.AMOUNT)
+
     add("--ema_alpha", "an EMA update moves by ALPHA x batch x period / epochs; 0 is off", 0.0, common.AMOUNT)
     add("--ema_period", "steps between EMA updates", 32, common.NATURAL)
     add("--precise_bn", "samples for new batch-norm statistics before each validation", 0, common.NATURAL)
-    parser.settings("training", head_lr=1.0)  # the last layer's learning rate, as a multiple of --lr
-    parser.settings("training", optimizer="sgd", momentum=0.9, dampening=0.0, nesterov=True, betas=[0.9, 0.999])
+    add("--split_precise_bn", "split the batches of --precise_bn as --accum splits training's", True, older=False)
+
     add = parser.group("pycls and its Ascend port")
     add("--cfg", "a pycls config", dest="config")
     add("overrides", "KEY VALUE pairs, for --cfg", nargs="*")
-    add("--mode", "test is --test", None, ["train", "test"])
+    add("--mode", "train, or test for --test")
     add("--profperf", "1 is --profile", None, int, nargs="?", const=1)
     parser.alias(device_id="gpus")
-    typed = parser.typed(argv)
-    typed |= {"test": True} if typed.get("mode") == "test" else {}
-    typed |= {"profile": True} if typed.get("profperf") else {}
-    typed = {"lr_policy": None} | typed if "schedule" in typed else typed
-    training, config = not typed.keys() & {"test", "predict"}, None
+    parser.show("classes", "im_size", "freeze", "optimizer", "flip", "cfg")
+
+
+def in_our_flags(typed: Record) -> Record:
+    """What was typed, with the flags of ours that pycls's stand for."""
+    if typed.get("mode") not in (None, "train", "test"):
+        fix = "the log gives the model's size, --profile times a few steps, and --network sets another size"
+        raise UserError(f"--mode {typed['mode']} is not supported, only train and test; {fix}")
+    if "overrides" in typed and "config" not in typed:
+        raise UserError(f"{typed['overrides'][0]}: KEY VALUE overrides need --cfg; flags start with --")
+
+    implied: Record = {}
+    if typed.get("mode") == "test":
+        implied["test"] = True
+    if typed.get("profperf"):
+        implied["profile"] = True
+    if "schedule" in typed:
+        implied["lr_policy"] = None  # a recipe's would overrule it
+    return implied | typed
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    parser = common.Parser("cls", __doc__, RECIPES, MODELS)
+    add_flags(parser)
+    typed = in_our_flags(parser.typed(argv))
+    training = not typed.keys() & {"test", "predict"}
+
+    config = None
     if "config" in typed:
         config = read_config(typed["config"], typed.get("overrides", []), training)
         config["world_size"] = config["max_cards"] if "rank_id" in typed else None
-    elif "overrides" in typed:
-        raise UserError(f"{typed['overrides'][0]}: KEY VALUE overrides need --cfg; flags start with --")
-    tuning = "checkpoint" in typed and training and "resume" not in typed
-    standard = "finetune" if tuning else "cifar10" if find_cifar(typed.get("data")) else "imagenet"
+
+    if training and "checkpoint" in typed and "resume" not in typed:
+        standard = "finetune"
+    elif find_cifar(typed.get("data")):
+        standard = "cifar10"
+    else:
+        standard = "imagenet"
+
     args = parser.resolve(typed, standard, config)
-    if args.lr_policy == "exp" and not args.min_lr:
-        raise UserError("the exp policy needs --min_lr (OPTIM.MIN_LR) above 0; OPTIM.GAMMA is retired")
-    if not args.lr_policy and args.typed & {"min_lr", "lr_mult", "warmup_epochs", "warmup_factor"}:
-        raise UserError("--min_lr, --lr_mult and --warmup_epochs belong to pycls's schedules; add --lr_policy")
     args.schedule = args.lr_policy or args.schedule
     return args
+
+
+def check_settings(args: Args) -> None:
+    """Refuse a typed flag that would have no effect, and values that cannot go together."""
+    sgd = args.optimizer == "sgd"
+    needs = [  # flags, whether they take effect, and what they need
+        ({"min_lr", "lr_mult", "warmup_epochs", "warmup_factor"}, args.lr_policy, "--lr_policy"),
+        ({"momentum", "dampening", "nesterov"}, sgd, "--optimizer sgd"),
+        ({"betas"}, not sgd, "--optimizer adam or adamw"),
+        ({"momentum", "betas"}, args.schedule != "onecycle", "another --schedule, as onecycle cycles the momentum"),
+        ({"network"}, "model" not in args.typed, "no --model"),
+    ]
+    for flags, effective, need in needs:
+        if flags & args.typed and not effective:
+            raise UserError(f"--{min(flags & args.typed)} needs {need}")
+
+    if args.network:
+        check_network(args.network)
+    if args.lr_policy == "exp" and not args.min_lr:
+        raise UserError("the exp policy needs --min_lr (OPTIM.MIN_LR) above 0; OPTIM.GAMMA is retired")
+    if sgd and args.nesterov and (args.dampening or not args.momentum):
+        raise UserError("Nesterov's momentum needs --momentum above 0 and no --dampening; add --no_nesterov")
 
 
 # ---------------------------------------------------------------- main
@@ -911,32 +1720,34 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     with common.Run(args) as run:
+        check_settings(args)
         if args.predict:
             return predict(run)
-        train_set, val_set, spec = load_data(args, run.checkpoint)
-        model = build_model(spec["model"])
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad = not args.freeze or name.startswith("head.fc.")
-        net = run.prepare(model, spec, fresh=r"head\.")
+
+        train_set, val_set, spec = load_data(args, run.checkpoint, run.spec if run.continues else None)
+        model, net = prepare_model(run, spec)
         if args.test:
             return run.write_test({"val": evaluate(run, model, val_set, spec)})
 
-        ema = {"val_ema": copy.deepcopy(model)} if args.ema_alpha and args.ema_period else {}
-        if ema and args.resume and run.checkpoint and "ema_state" in run.checkpoint:  # pycls's
-            ema["val_ema"].load_state_dict(common.load_state(run.checkpoint["ema_state"]))
+        ema = build_ema(run, model)
         optimizer = build_optimizer(run, model)
         policy = (lambda step: schedule(run, step)) if args.lr_policy else None
-        for batches in run.rounds(train_set, optimizer, policy, modules=ema):
+
+        for batches in run.rounds(train_set, optimizer, policy, modules=ema):  # from one validation to the next
             model.train(not args.freeze)  # a frozen trunk keeps its batch-norm statistics
             for batch in batches:
                 train_set.count_skipped(batch)
                 images = to_input(run, batch["image"], spec["style"], args.lighting)
                 images, targets = mix(images, batch["label"], args.mixup, args.cutmix)
+
                 with run.autocast():
                     logits = net(images)
                 loss, terms = compute_loss(logits, targets, args)
-                if run.update(loss, **terms) and ema:
+
+                stepped = run.update(loss, **terms)
+                if stepped and ema:
                     update_ema(run, ema["val_ema"], model)
+
             validate(run, {"val": model} | ema, train_set, val_set, spec)
 
 

@@ -103,7 +103,7 @@ def test_photos_of_any_kind_look_as_they_do_in_pillow(mode):
     assert np.abs(common.read_image(path)[..., ::-1] - np.array(picture.convert("RGB"), float)).mean() < 4
 
 
-@pytest.mark.parametrize("size", [(1, 1), (2, 3000), (3000, 4000)])
+@pytest.mark.parametrize("size", [(1, 1), (2, 3000), (1_000_000, 1), (3000, 4000)])
 @pytest.mark.parametrize("style", tc.STYLES)
 def test_tiny_long_and_huge_photos_give_a_full_crop(size, style):
     items, side = common.Packed([(np.full((*size, 3), 7, np.uint8), 0)]), tc.STYLES[style]["crop"]
@@ -150,6 +150,37 @@ def test_a_config_as_people_save_it_with_overrides(photos):
 def test_keys_that_are_not_honoured_are_refused_by_name(override, capsys):
     Path("net.yaml").write_text(CONFIG)
     assert override.split()[0] in refused(capsys, "cls", "--cfg", "net.yaml", *override.split())
+
+
+BOMB = "".join(f"a{n}: &a{n} {{<<: [{', '.join([f'*a{n - 1}'] * 9)}]}}\n" for n in range(1, 12))
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        pytest.param("MODEL: " + "[" * 40_000 + "]" * 40_000, "8 levels", id="nested"),
+        pytest.param("a0: &a0 {x: 1}\n" + BOMB, "16 aliases", id="aliases"),
+        pytest.param("DESC: " + "x" * 200_000, "100,000 characters", id="long"),
+        pytest.param("OPTIM: {BASE_LR: '" + "-" * 50_000 + "1'}", "OPTIM.BASE_LR", id="nested literal"),
+        ("OPTIM: {STEPS: &loop [*loop]}", "OPTIM.STEPS"),
+        ("MODEL: {TYPE: regnet, NUM_CLASSES: 1000000000}", "100,000"),
+        ("MODEL: {TYPE: regnet}\nREGNET: {DEPTH: 1000000000}", "2,000"),
+        ("MODEL: {TYPE: regnet}\nREGNET: {WM: 1.0}", "REGNET.WM"),
+        ("MODEL: {TYPE: regnet}\nTRAIN: {IM_SIZE: 100000}", "8,192"),
+        ("MODEL: {TYPE: regnet}\nOPTIM: {BASE_LR: .nan}", "OPTIM.BASE_LR"),
+        ("MODEL: {TYPE: anynet}\nANYNET: {DEPTHS: [1], WIDTHS: [1000000000], STRIDES: [1]}", "65,536"),
+        ("MODEL: {TYPE: anynet}\nANYNET: {DEPTHS: [1], WIDTHS: [8], STRIDES: [1], GROUP_WS: [16]}", "groups"),
+        ("", "sections"),
+    ],
+)
+def test_a_config_past_a_limit_is_refused(text, advice, capsys):
+    Path("net.yaml").write_text(text)
+    assert advice in refused(capsys, "cls", "--cfg", "net.yaml")
+
+
+def test_a_config_may_use_an_alias():
+    Path("net.yaml").write_text("MODEL: {TYPE: anynet}\nANYNET: {DEPTHS: &two [2, 2], WIDTHS: [8, 8], STRIDES: *two}")
+    assert tc.read_config("net.yaml", ["OUT_DIR", "2024"], True)["network"]["strides"] == [2, 2]
 
 
 def test_a_pyth_file_gives_its_better_weights_its_input_and_its_epoch(photos, capsys):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import yaml
+from hypothesis import given
+from hypothesis import strategies as st
 from support import GOLDEN, call, load, read_json, real_data, with_golden_weights
 
 import train_cls as tc
@@ -43,7 +46,8 @@ def test_zoo_sizes_by_name_and_by_config(entry):
 
 def test_defaults_are_those_of_pycls_and_its_dumped_config_is_accepted():
     defaults = tc.parse_yaml(yaml.dump(ZOO["defaults"]), "zoo.json")
-    assert {key: defaults[key] for key in tc.DEFAULTS} | {"OUT_DIR": "."} == tc.DEFAULTS
+    ours = tc.DEFAULTS | tc.common.import_file("compat/pycls.py", "a test").DEFAULTS
+    assert {key: defaults[key] for key in ours} | {"OUT_DIR": "."} == ours
     assert configured(ZOO["defaults"] | {"MODEL": {"TYPE": "regnet"}}).epochs == 200
 
 
@@ -82,18 +86,77 @@ def test_ema_moves_by_its_formula(tiny, tmp_path):
     torch.testing.assert_close(new, old + 0.1 * 6 * (after["state_dict"]["head.fc.weight"] - old))
 
 
-def test_precise_bn_averages_the_batches_statistics(tiny):
-    args = tc.parse_args([*tiny["cls"], "--test", "--precise_bn", "18"])
-    with tc.common.Run(args, needs_weights=False) as run:
-        pixels = np.random.default_rng(0).integers(0, 256, (18, 8, 8, 3), np.uint8)
-        style = tc.STYLES["cifar"] | dict(crop=8, resize=8)
-        images = tc.Images(tc.common.Packed((image, 0) for image in pixels), style, train=False)
-        run.prepare(model := torch.nn.Sequential(torch.nn.BatchNorm2d(3)))
-        run.batch_size = 6
-        tc.precise_bn(run, model, images)
-    inputs = (pixels[..., ::-1] / 255 - style["mean"]) / style["std"]
-    np.testing.assert_allclose(model[0].running_mean, inputs.mean((0, 1, 2)), atol=1e-5)
-    np.testing.assert_allclose(model[0].running_var, inputs.var((0, 1, 2)), rtol=0.01)
+@pytest.fixture
+def photos_run(tiny):
+    return [*tiny["cls"], "--total_iter", 1, "--ema_alpha", 0, "--amp", "off", "--work_dir", "run"]
+
+
+@pytest.mark.parametrize(("flags", "size"), [("", 6), ("--accum 3", 2), ("--accum 3 --no_split_precise_bn", 6)])
+def test_precise_bn_averages_the_statistics_of_batches_as_large_as_a_micro_step(flags, size, photos_run):
+    seen = []
+
+    def record(module, inputs):
+        if isinstance(module, torch.nn.BatchNorm2d) and module.training and not torch.is_grad_enabled():
+            seen.append(inputs[0].clone())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(record):
+        call("cls", *photos_run, "--precise_bn", 18, *flags.split())
+    stem = seen[:: len(tc.batch_norms(tc.AnyNet(**tc.MODELS["resnet8"])))]
+    assert [len(batch) for batch in stem] == [size] * (18 // size)
+
+    state = load("run/latest.pth")["state_dict"]
+    for name, statistic in {"running_mean": torch.mean, "running_var": torch.var}.items():
+        expected = torch.stack([statistic(batch, (0, 2, 3)) for batch in stem]).mean(0)
+        torch.testing.assert_close(state[f"stem.bn.{name}"], expected)
+
+
+@given(st.lists(st.integers(0, 6), min_size=1, max_size=30))
+def test_best_labels_are_those_of_a_stable_sort(scores):
+    expected = sorted(range(len(scores)), key=lambda label: -scores[label])[:5]
+    assert tc.best_labels(np.array(scores, np.float32)).tolist() == expected
+
+
+def test_ranking_21841_classes_sorts_only_the_best(monkeypatch):
+    scores, lengths = np.random.default_rng(0).random(21_841), []
+    expected = np.argsort(-scores)[:5].tolist()
+
+    def argsort(values, real=np.argsort, **options):
+        lengths.append(len(values))
+        return real(values, **options)
+
+    monkeypatch.setattr(np, "argsort", argsort)
+    assert tc.best_labels(scores).tolist() == expected and sum(lengths) <= 5
+
+
+def test_accuracy_and_the_preview_of_known_scores(monkeypatch):
+    scores = np.array([[7, 6, 5, 4, 3, 2], [9, 1, 2, 3, 4, 5], [8, 1, 7, 3, 4, 5], [1, 2, 3, 6, 4, 5]]) / 10
+    items = tc.common.Packed((np.full((32, 32, 3), label, np.uint8), label) for label in range(4))
+    monkeypatch.setattr(tc, "infer", lambda *_: enumerate(scores))
+    tiles = []
+    run = SimpleNamespace(gather=lambda found: list(found.values()), preview=tiles.extend)
+    figures = tc.evaluate(run, None, tc.Images(items, tc.STYLES["cifar"], False), {"names": list("abcdef")})
+    assert figures == {"samples": 4, "top1": 50, "top5": 75}
+    shown = [(image[0, 0, 0], caption) for image, caption in tiles]
+    assert shown == [(1, "b -> a 90%"), (2, "c -> a 80%"), (0, "a -> a 70%"), (3, "d -> d 60%")]
+
+
+@pytest.mark.parametrize("name", ["pycls", "timm"])
+def test_normalising_and_tinting(name):
+    rng, style = np.random.default_rng(0), tc.STYLES[name]
+    rgb, tints = rng.integers(0, 256, (2, 4, 4, 3)), rng.normal(0, 0.1, (2, 3))
+    expected = (rgb / 255 + tints[:, None, None] - style["mean"]) / style["std"]
+    images = torch.from_numpy(rgb[..., ::-1].astype(np.float32)).permute(0, 3, 1, 2)
+    found = tc.normalise(images, style, tints).permute(0, 2, 3, 1)
+    np.testing.assert_allclose(found, expected[..., ::-1] if name == "pycls" else expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("on_mps", [False, True])
+def test_the_mean_is_copied_without_waiting_except_on_mps(on_mps, monkeypatch):
+    copies = []
+    monkeypatch.setattr(torch.Tensor, "is_mps", on_mps)
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, device, non_blocking: copies.append(non_blocking) or self)
+    tc.normalise(torch.zeros(2, 3, 4, 4), tc.STYLES["timm"])
+    assert copies == [not on_mps]
 
 
 @pytest.mark.slow

@@ -51,8 +51,8 @@ EDITS = {
         ),
         (
             "if cifar := find_cifar(args.data):",
-            'if args.data.endswith(".npz"):\n            items = list(zip(*np.load(args.data).values()))\n'
-            '            names, train, val = ["a", "b"], items[:7], items[7:]\n        el...',
+            'if args.data.endswith(".npz"):\n        items = list(zip(*np.load(args.data).values()))\n'
+            '        return ["a", "b"], items[:7], items[7:]\n    ...',
         ),
     ],
     "pose": [
