@@ -70,6 +70,7 @@ Record = dict[str, Any]  # a sample, a batch, a checkpoint, a table of flag valu
 
 FORMAT = 1  # of our checkpoints
 SAVE_SECONDS = 600
+LOCK_SECONDS = 10  # a run that was just stopped may still be saving
 STALL_SECONDS = 30  # a longer wait for data is reported
 
 # Limits, far above real use. Input past one is refused before memory is spent on it.
@@ -1158,7 +1159,7 @@ def locked(path: Path) -> Iterator[None]:
     path.touch()  # fails at once, and by name, where we may not write
     lock = filelock.FileLock(path)
     try:
-        lock.acquire(timeout=10)  # a run that was just stopped may still be saving
+        lock.acquire(timeout=LOCK_SECONDS)
     except filelock.Timeout:
         fix = "stop that, or choose another --work_dir"
         raise UserError(f"{folder} is in use by a run that is still going; {fix}") from None

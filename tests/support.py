@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -130,7 +131,13 @@ def write_tiny_sets(root):
 
 def call(task, *flags):
     """Run a script in this process."""
-    importlib.import_module(f"train_{task}").main([str(flag) for flag in flags])
+    importlib.import_module("toy" if task == "toy" else f"train_{task}").main([str(flag) for flag in flags])
+
+
+def stopped_at(step, *flags):
+    """Run toy.py in this process, with a SIGTERM in that step."""
+    with mock.patch.dict(os.environ, TOY_STOP=str(step)), pytest.raises(SystemExit, match="143"):
+        call("toy", *flags)
 
 
 def refused(capsys, task, *flags):

@@ -80,7 +80,7 @@ def test_seeding_depends_on_the_position_alone():
 
 
 def test_the_idle_scaler_has_the_whole_interface():
-    weight, scaler = torch.ones(1, requires_grad=True), pasted("grad_scaler")(torch.device("mps"), fp16=True)
+    weight, scaler = torch.ones(1, requires_grad=True), pasted("grad_scaler")(torch.device("cpu"), fp16=False)
     optimizer = torch.optim.SGD([weight], lr=0.25)
     scaler.scale(2 * weight).backward()
     scaler.unscale_(optimizer), scaler.step(optimizer), scaler.update(), scaler.load_state_dict(scaler.state_dict())
@@ -115,13 +115,10 @@ def test_nccl_is_used_unless_ranks_share_a_physical_card(other_card, backend, mo
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 5), st.integers(1, 3), st.integers(0, 30))
 def test_any_layout_from_any_step_draws_the_same_batches(count, size, world, accum, first):
     epoch_steps = math.ceil(count / size)
-    alone = list(common._jobs(count, size, 7, range(first + epoch_steps), epoch_steps, 1, slice(None)))
+    alone = list(common.Plan(size, 1, epoch_steps, first + epoch_steps).jobs(count, 7, 0))
     assert sorted(index for _, indices, _ in alone[:epoch_steps] for index in indices) == list(range(count))
-    steps = range(first, first + epoch_steps)
-    ranks = [
-        list(common._jobs(count, size, 7, steps, epoch_steps, world * accum, slice(r, None, world)))
-        for r in range(world)
-    ]
+    plan = common.Plan(size, world * accum, epoch_steps, first + epoch_steps)
+    ranks = [list(plan.jobs(count, 7, first, rank, world)) for rank in range(world)]
     for i, (position, indices, _) in enumerate(alone[first:]):
         parts = [job for jobs in ranks for job in jobs[i * accum : (i + 1) * accum]]
         assert sorted(index for _, part, share in parts if share for index in part) == sorted(indices)

@@ -1,0 +1,156 @@
+"""A run takes its settings from its checkpoint, and goes on exactly; a fork's mistakes are named."""
+
+import math
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import toy
+from support import ROOT, assert_same_run, call, load, metrics, python, read_json, refused, stopped_at
+
+import common
+
+RUN = ["--seed", 0, "--work_dir", "run"]
+
+
+def write_files(folder, content=b"same", count=8):
+    Path(folder).mkdir(parents=True)
+    for number in range(count):
+        Path(folder, f"{number}.bin").write_bytes(content)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "optimizer", "SGD Adam AdamW RMSprop Adagrad Adadelta Adafactor Adamax NAdam RAdam ASGD Rprop".split()
+)
+def test_any_optimiser_resumes_exactly(optimizer):
+    call("toy", "--optimizer", optimizer, "--seed", 0, "--work_dir", "whole")
+    stopped_at(6, "--optimizer", optimizer, *RUN)
+    call("toy", "--optimizer", optimizer, *RUN)
+    assert_same_run(Path("run"), Path("whole"))
+
+
+def test_a_save_just_after_a_validation_keeps_its_row():
+    flags = ["--total_iter", 150, "--eval_steps", 30, "--seed", 0, "--work_dir"]
+    call("toy", *flags, "whole")
+    stopped_at(31, *flags, "run")
+    call("toy", *flags, "run")
+    assert [row["step"] for row in metrics(Path("run")) if row["split"] == "val"] == [30, 60, 90, 120, 150]
+    assert_same_run(Path("run"), Path("whole"))
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_resume_takes_the_interval_and_the_micro_steps_from_the_checkpoint(alone):
+    flags = ["--eval_steps", 5, "--accum", 2, "--lr", 0.01, "--seed", 0, "--work_dir"]
+    call("toy", *flags, "whole")
+    stopped_at(2, *flags, "run")
+    if alone:
+        shutil.move("run/latest.pth", "taken.pth")
+        shutil.rmtree("run")
+    call("toy", "--resume", "--work_dir", "run", *["--checkpoint", "taken.pth"] * alone)
+    assert [row["step"] for row in metrics(Path("run")) if row["split"] == "val"] == [5, 10, 12]
+    assert read_json(Path("run/config.json"))["accum"] == 2
+    assert torch.equal(*(load(f"{name}/latest.pth")["state_dict"]["weight"] for name in ("run", "whole")))
+
+
+def test_a_retuned_recipe_and_a_new_setting_leave_a_stored_run_as_it_was(monkeypatch, capsys):
+    call("toy", "--seed", 0, "--work_dir", "whole")
+    stopped_at(6, *RUN)
+
+    def parse_args(argv):
+        parser = common.Parser("toy", "", {"demo": dict(epochs=9, batch_size=8, lr=0.5, eval_steps=7, boost=3.0)})
+        parser.group("training")("--optimizer", "", "Adam")
+        parser.group("training")("--boost", "", 2.0, float, older=1.0)
+        return parser.resolve(parser.typed(argv), "demo")
+
+    monkeypatch.setattr(toy, "parse_args", parse_args)
+    assert "--boost 1.0, not 2.0" in refused(capsys, "toy", *RUN, "--boost", 2)
+    call("toy", *RUN)
+    assert "keeps its own settings" in capsys.readouterr().out
+    assert load("run/latest.pth")["settings"]["boost"] == 1.0
+    assert_same_run(Path("run"), Path("whole"))
+
+
+def test_the_same_data_is_told_by_its_content_not_by_its_path(capsys):
+    stopped_at(3, "--data", write_files("first"), *RUN)
+    assert "other samples" in refused(capsys, "toy", "--data", write_files("other", b"diff"), *RUN)
+    call("toy", "--data", write_files("staged/first"), *RUN)
+    assert "warning" not in capsys.readouterr().out and load("run/latest.pth")["step"] == 12
+
+
+def test_a_papers_batch_per_gpu_sets_the_micro_steps_and_keeps_the_batch():
+    call("toy", "-n", "paper", *RUN)
+    assert (load("run/latest.pth")["chosen"]["accum"], load("run/latest.pth")["batch_size"]) == (3, 10)
+    call("toy", "-n", "paper", "--accum", 1, "--seed", 0, "--work_dir", "whole")
+    assert load("whole/latest.pth")["chosen"]["accum"] == 1
+    torch.testing.assert_close(*(load(f"{name}/latest.pth")["state_dict"] for name in ("run", "whole")))
+
+
+def test_a_spec_with_numpy_values_opens_with_weights_only():
+    call("toy", *RUN)
+    assert load("run/best.pth")["spec"] == {"names": ["a", "b"], "count": 2}
+
+
+def test_a_buffer_may_hold_infinity_but_a_parameter_may_not(monkeypatch, capsys):
+    model = toy.build_model()
+    model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    monkeypatch.setattr(toy, "build_model", lambda: model)
+    call("toy", *RUN)
+    assert load("run/latest.pth")["state_dict"]["mask"][1] == -math.inf
+
+    model.unused = torch.nn.Parameter(torch.tensor(math.inf))
+    assert "unused is not finite" in refused(capsys, "toy", "--work_dir", "other")
+
+
+@pytest.mark.parametrize(
+    ("sample", "named"),
+    [
+        (lambda index: (np.zeros(3), 1), "is a tuple; return a dict"),
+        (lambda index: {"y": 0, "x": np.zeros(3 + index)}, "must have one size, but 'x' is ("),
+    ],
+)
+def test_a_sample_of_the_wrong_kind_is_named(sample, named, monkeypatch, capsys):
+    monkeypatch.setattr(toy.Points, "__getitem__", lambda _, index: sample(index))
+    assert named in refused(capsys, "toy")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_forks_own_os_error_keeps_its_traceback_and_a_users_file_gets_a_line(workers, monkeypatch, capsys):
+    Path(write_files("data"), "3.bin").unlink()
+    Path("data/3.bin").symlink_to("gone")
+    assert "3.bin: No such file" in refused(capsys, "toy", "--data", "data", "--workers", workers)
+
+    monkeypatch.setattr(toy.Points, "__getitem__", lambda *_: Path("my_table.txt").read_text())
+    with pytest.raises(FileNotFoundError, match="my_table.txt"):
+        call("toy", "--workers", workers)
+
+
+def test_run_works_in_a_notebook_cell(capsys):
+    cell = {"__name__": "__main__", "__spec__": None}
+    source = (ROOT / "tests/toy.py").read_text().split("# isort: split")[1].split("if __name__")[0]
+    exec(compile("import os, common\nfrom pathlib import Path" + source, "/no/such/cell123.py", "exec"), cell)
+    cell["main"](["--work_dir", "run"])
+    assert load("run/latest.pth")["step"] == 12
+
+    with pytest.raises(SystemExit):
+        cell["main"](["--nprocs", "2"])
+    assert "--nprocs 1" in capsys.readouterr().err
+
+
+CALLER = """
+import toy
+print("the caller starts", flush=True)
+toy.main(["--nprocs", "2", "--work_dir", "run"])
+print("the caller goes on")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="several processes have run on Linux only")
+def test_ranks_run_the_script_and_not_the_program_that_calls_it():
+    Path("sweep.py").write_text(CALLER)
+    output = python("sweep.py", env={"PYTHONPATH": str(ROOT / "tests")})
+    assert output.count("the caller starts") == 1 and output.endswith("the caller goes on\n")
+    assert load("run/latest.pth")["chosen"]["world"] == 2

@@ -1,0 +1,92 @@
+"""The smallest task that uses all of `Run`: it fits a line, and predicts a picture's mean. A run takes milliseconds."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import common
+
+# isort: split
+import numpy as np
+import torch
+
+RECIPES = {
+    "demo": dict(total_iter=12, eval_steps=4, batch_size=4, lr=0.05),
+    "paper": dict(total_iter=2, eval_every=0, batch_size=10, gpu_batch=4),
+}
+
+
+class Points:
+    def __init__(self, folder):
+        self.files = [Path(folder, name) for name in common.list_folder(Path(folder))] if folder else []
+        self.checksum = common.data_checksum([path.name for path in self.files], self.files)
+
+    def __len__(self):
+        return len(self.files) or 16
+
+    def __getitem__(self, index):
+        if self.files:
+            common.read_bytes(self.files[index])
+        x = np.random.randn(3).astype(np.float32)
+        return {"x": x, "y": 2 * x[:2]}
+
+
+def build_model():
+    return torch.nn.Linear(3, 2)
+
+
+def before_update(run):
+    """Tests replace this; TOY_STOP=STEP does it from outside."""
+    if os.environ.get("TOY_STOP") == str(run.step + 1):
+        signal.raise_signal(signal.SIGTERM)
+
+
+def mean_of(frame):
+    return round(float(frame.image.mean()))
+
+
+@torch.no_grad()
+def evaluate(run, model, dataset):
+    errors = {}
+    for batch in run.eval_batches(dataset):
+        errors.update(zip(batch["index"], (model(batch["x"]) - batch["y"]).abs().mean(1).tolist(), strict=True))
+    return {"val": {"samples": len(dataset), "error": float(np.mean(run.gather(errors)))}}
+
+
+def predict(run):
+    with run.predictions() as out:
+        for frame in out.frames():
+            common.write_image(out.dir / f"{frame.index}_{common.stem(frame.name)}.png", frame.image)
+            out.add(frame.index, [{"input": frame.name, "mean": mean_of(frame)}])
+
+
+def parse_args(argv):
+    parser = common.Parser("toy", __doc__, RECIPES)
+    parser.group("training")("--optimizer", "a class of torch.optim", "SGD")
+    return parser.resolve(parser.typed(argv), "demo")
+
+
+@common.command()
+def main(argv=None):
+    args = parse_args(argv)
+    with common.Run(args) as run:
+        model = build_model()
+        net = run.prepare(model, {"names": list(np.array(["a", "b"])), "count": np.int64(2)})
+        if args.predict:
+            return predict(run)
+        dataset = Points(args.data)
+        if args.test:
+            return run.write_test(evaluate(run, model, dataset))
+
+        optimizer = run.optimizer(getattr(torch.optim, args.optimizer), model.parameters())
+        for batches in run.rounds(dataset, optimizer):
+            for batch in batches:
+                before_update(run)
+                run.update((net(batch["x"]) - batch["y"]).square().mean())
+            run.report(evaluate(run, model, dataset), "error", lower=True)
+
+
+if __name__ == "__main__":
+    main()
