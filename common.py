@@ -13,9 +13,11 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
+import copy
 import ctypes
 import dataclasses
 import datetime
+import difflib
 import errno
 import functools
 import hashlib
@@ -195,7 +197,7 @@ class Run:
         self.rank = self._ranks.rank
         self.world = self._ranks.world
 
-        self._folder = Folder(find_folder(args))
+        self._folder = Folder(self.from_rank_0(lambda: find_folder(args)))
         try:
             # the weights to load, if any; and the saved run to continue, or {}
             self.checkpoint, self._saved = self.from_rank_0(lambda: self._open_folder(needs_weights))
@@ -217,6 +219,8 @@ class Run:
         self._model = nn.Module()
         self._net: Any = self._model  # the same, wrapped for training
         self._spec: Record | None = None
+        self._has_all_weights = False  # from a checkpoint
+        self._average: Average | None = None
 
         # and `rounds` these
         self.step = 0  # updates done
@@ -258,6 +262,11 @@ class Run:
     @property
     def total_steps(self) -> int:
         return self._plan.total_steps
+
+    @property
+    def models(self) -> dict[str, nn.Module]:
+        """What a validation scores, each with the ending for its sets' names: the model, and with --ema its average."""
+        return {"": self._model} | ({"_ema": self._average.model} if self._average else {})
 
     # ---- set-up
 
@@ -313,12 +322,14 @@ class Run:
         """
         if self.checkpoint:
             is_new_run = self.training and not self.continues
-            load_weights(model, self.checkpoint, fresh if is_new_run else None)
+            self._has_all_weights = load_weights(model, self.checkpoint, fresh if is_new_run else None)
 
         self._chosen.setdefault("channels_last", suits_channels_last(self.args, self.device, large))
         layout: Record = {"memory_format": torch.channels_last} if self._chosen["channels_last"] else {}
         self._model = model.to(self.device, **layout)
         self._spec = spec
+        if self.training and "ema" not in self.args.redefined and self.args.ema:
+            self.average(lambda step: 1 - self.args.ema)
 
         size = sum(parameter.numel() for parameter in model.parameters())
         log(f"model: {name or self.args.model or type(model).__name__}, {size:,} parameters")
@@ -331,6 +342,11 @@ class Run:
         if self.training and self.args.compile:
             return torch.compile(self._net)  # type: ignore[return-value]
         return self._net
+
+    def average(self, rate: Callable[[int], float]) -> nn.Module:
+        """Keep a moving average of the weights. After update `step` (from 0) it moves by the share `rate(step)`."""
+        self._average = Average(self._model, rate)
+        return self._average.model
 
     def optimizer(self, kind: Any, params: Iterable[Any], **options: Any) -> torch.optim.Optimizer:
         """kind(params, lr, weight_decay, **options), in its fused form where the device has one."""
@@ -364,12 +380,19 @@ class Run:
     # ---- training
 
     def rounds(
-        self, dataset: Any, optimizer: Any, schedule: Any = None, drop_last: bool = True, modules: Record | None = None
+        self,
+        dataset: Any,
+        optimizer: Any,
+        schedule: Any = None,
+        drop_last: bool = True,
+        modules: Record | None = None,
+        score_start: bool = False,
     ) -> Iterator[Iterator[Record]]:
         """Restore the run, then yield the batches from one validation to the next, and save after each such round.
 
         A sample of `dataset` is a dict of arrays and numbers. `schedule`, a function of the step that returns what
-        lr_schedule does, stands in for --schedule. `modules`, such as an EMA, are saved and restored too.
+        lr_schedule does, stands in for --schedule. `modules`, such as a teacher, are saved and restored too.
+        With `score_start`, a run from complete weights begins with an empty round, so best.pth is never worse.
         """
         args = self.args
         if not self.training:  # going on would overwrite a run that was opened only for reading
@@ -379,13 +402,15 @@ class Run:
         plan = self._plan = make_plan(args, len(dataset), self.world, drop_last, self._saved.get("batch_size"))
         scaler = grad_scaler(self.device, self._chosen["precision"] == "fp16")
         self._updater = Updater(optimizer, scaler, schedule or plan.schedule(args), args.clip)
-        self._modules = modules or {}
+        self._modules = (modules or {}) | ({"val_ema": self._average.model} if self._average else {})
         self._checksums = {
             "data": [len(dataset), getattr(dataset, "checksum", None)],
             "script": zlib.crc32(b"".join(map(read_bytes, self._sources()))),
         }
         if self.continues:
             self._restore()
+        elif score_start and self._has_all_weights:
+            self._validated = -1
         if self._validated >= plan.total_steps:
             log(f"the run in {self.dir} is finished; add --fresh to start over, or ask for a longer one")
             return
@@ -476,6 +501,8 @@ class Run:
         self._logbook.add_losses(self.step, self._share, {"loss": loss} | terms)
         if self._last_micro:
             self._updater.step(self._model)
+            if self._average:
+                self._average.follow(self._model, self.step)
         return self._last_micro
 
     def _after_step(self, last: int) -> None:
@@ -574,17 +601,20 @@ class Run:
     def report(self, results: dict[str, Record], metric: str, lower: bool = False, best: Any = None) -> None:
         """Log a validation, {set: figures}, and keep best.pth by the first set's `metric`; at the end, write test.json.
 
-        With `best`, a set's name and a module such as an EMA, best.pth follows that set and holds that module.
+        With --ema it takes the better of `models`. With `best`, a set's name and a module, it follows those instead.
         """
         for name, figures in results.items():
             log(f"step {self.step} {name}: {as_text(figures)}")
             self._logbook.write_row(self._plan, self.step, name, figures)
 
-        name, module = best or (next(iter(results)), self._model)
-        value = results[name][metric]
-        score = -math.inf
-        if value is not None:
-            score = float(-value if lower else value)
+        first = next(iter(results))
+        candidates = dict([best]) if best else {first + ending: model for ending, model in self.models.items()}
+        if not candidates.keys() <= results.keys():
+            raise UserError(f"--ema: {self._script.name} must score each of run.models, as {' and '.join(candidates)}")
+
+        scores = {name: as_score(results[name][metric], lower) for name in candidates}
+        name = max(scores, key=scores.__getitem__)
+        module, score = candidates[name], scores[name]
         if self.rank == 0 and self._folder.is_best(score):
             if not self._folder.has_latest:  # best.pth alone could not be resumed
                 self._folder.save("latest.pth", self._as_checkpoint(self._model))
@@ -614,9 +644,8 @@ class Run:
     def predictions(self) -> Predictions:
         """`with run.predictions() as out`: the frames of --predict, and a store for their results."""
         self._ranks.start_heartbeat(self._exits)
-        flags = settings_of(self.args, "data", "model", "testing") | {"amp": self.args.amp}
-        origin = [weights_checksum(self.checkpoint), flags]
-        return Predictions(self.dir, self.args.predict, origin, self._ranks)
+        flags = settings_of(self.args, "data", "model", "testing", "prediction") | {"amp": self.args.amp}
+        return Predictions(self.dir, self.args.predict, weights_checksum(self.checkpoint), flags, self._ranks)
 
     def write_predictions(self, found: list[Record]) -> None:
         """predictions.json in one go, for a script whose predictions are quick."""
@@ -751,6 +780,32 @@ class Updater:
             if state and getattr(state.get(moment), "shape", None) != parameter.shape:
                 return None
         return {position: state for position, state in enumerate(states) if state}
+
+
+class Average:
+    """A moving average of a model's weights and buffers."""
+
+    def __init__(self, model: nn.Module, rate: Callable[[int], float]) -> None:
+        self.model = copy.deepcopy(model).requires_grad_(False)
+        self.rate = rate
+
+    @torch.no_grad()
+    def follow(self, model: nn.Module, step: int) -> None:
+        rate = self.rate(step)
+        if not rate:
+            return
+        for average, value in zip(self.model.state_dict().values(), model.state_dict().values(), strict=True):
+            if rate < 1 and value.is_floating_point():
+                average.lerp_(value, rate)
+            else:
+                average.copy_(value)
+
+
+def as_score(value: float | None, lower: bool) -> float:
+    """A metric in the form in which higher is better. An undefined one is the worst."""
+    if value is None or math.isnan(value):
+        return -math.inf
+    return float(-value if lower else value)
 
 
 class Logbook:
@@ -1020,9 +1075,9 @@ class Folder:
         if not is_our_test(self.path / "test.json"):
             clashes += [self.path / "test.json", self.path / "preview.png"]
         for source in sources:
-            copy = self.path / source.name
-            if copy.exists() and read_bytes(copy) != read_bytes(source):
-                clashes.append(copy)
+            target = self.path / source.name
+            if target.exists() and read_bytes(target) != read_bytes(source):
+                clashes.append(target)
 
         for path in clashes:
             if path.exists():
@@ -1037,7 +1092,7 @@ class Folder:
             commit = None
 
         versions = {"python": sys.version.split()[0]} | {m.__name__: m.__version__ for m in (torch, np, cv2)}
-        about = {"command": sys.argv, "chosen": chosen, "git_commit": commit, "versions": versions}
+        about = dict(command=sys.argv, typed=sorted(args.typed), chosen=chosen, git_commit=commit, versions=versions)
         write_json(self.path / "config.json", {name: getattr(args, name) for name in args.group_of} | about)
         for source in sources:
             write_file(self.path / source.name, read_bytes(source))
@@ -1093,13 +1148,47 @@ def find_folder(args: Args) -> Path:
     seed = f"seed{args.seed}" if "seed" in args.typed else None
     folder = Path(args.save_path, join_words(args.task, args.model, args.recipe or Path(args.config).stem, data, seed))
     if not args.checkpoint or not (args.test or args.predict) or {"recipe", "config"} & args.typed:
-        return folder
+        return folder_for_settings(folder, args)
     if weights.parent.resolve() == folder.resolve():
         return folder
 
     # The default recipe says nothing of these weights, so they name the folder. Every run has a best.pth.
     run = weights.resolve().parent.name if re.fullmatch(r"best|latest|previous|epoch_\d+", weights.stem) else None
     return folder.with_name(join_words(args.task, run, weights.stem, data))
+
+
+def folder_for_settings(usual: Path, args: Args) -> Path:
+    """The first run takes the usual folder. One with other settings gets them added to the name, as _lr0.1."""
+    typed = {
+        name: value for name, value in settings_of(args, "data", "model", "training").items() if name in args.typed
+    }
+    named = sorted(typed.keys() - {"data", "model", "recipe", "seed"})
+    label = re.sub(r"[^\w.-]+", "-", join_words(*(f"{name}{typed[name]}" for name in named))).strip("-") or "default"
+    if len(label) > 60:
+        label = f"{label[:50]}_{short_hash(label)}"
+
+    own = usual.with_name(f"{usual.name}_{label}")
+    if own.exists():
+        return own
+    if args.test or args.predict or args.resume or args.fresh:
+        return usual
+
+    config = read_run_config(usual)
+    is_taken = differs(config, typed, args.group_of) if config else is_locked(usual / ".lock")
+    if is_taken:
+        log(f"{usual} holds a run with other settings, so this one goes to {own}")
+    return own if is_taken else usual
+
+
+def differs(config: Record, typed: Record, group_of: dict[str, str]) -> bool:
+    """Whether `typed` asks for another run than the one in config.json. Moved data and more steps continue it."""
+    lengths = {"epochs", "total_iter"}
+    theirs = {name for name in config.get("typed", ()) if group_of.get(name) in ("data", "model", "training")}
+    if theirs - typed.keys() - lengths - {"recipe"}:
+        return True
+    if any(typed[name] < (config[name] or 0) for name in lengths & typed.keys()):
+        return True
+    return any(typed[name] != config.get(name) for name in typed.keys() - lengths - {"data"})
 
 
 def join_words(*words: str | None) -> str:
@@ -1169,6 +1258,17 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(path: Path) -> bool:
+    with contextlib.suppress(OSError, NotImplementedError):
+        try:
+            if path.exists():
+                with filelock.FileLock(path, timeout=0):
+                    pass
+        except filelock.Timeout:
+            return True
+    return False
 
 
 # ---- a saved run decides
@@ -1295,16 +1395,19 @@ class Frame(NamedTuple):
     name: str  # frame 7 of a video is video.mp4#7
     source: str  # the video, or the picture's folder; "" for pictures that were named one by one
     image: np.ndarray  # (H, W, 3) uint8 BGR
+    scale: float = 1.0  # by which --max_side has shrunk it
 
 
 class Predictions:
     """Each result is appended to a file as it comes, so the same command goes on after a kill."""
 
-    def __init__(self, folder: Path, inputs: Sequence[str], origin: Any, ranks: Ranks) -> None:
+    def __init__(self, folder: Path, inputs: Sequence[str], weights: int, flags: Record, ranks: Ranks) -> None:
         self.folder = folder
         self.dir = folder / "predictions"  # for pictures and the like
         self.inputs = inputs
-        self.origin = origin  # the weights and the settings
+        self.origin = [weights, flags]
+        self.stride = flags.get("stride", 1)
+        self.max_side = flags.get("max_side")
         self.ranks = ranks
         self.done: set[int] = set()
         self.errors: list[str] = []
@@ -1350,8 +1453,12 @@ class Predictions:
         """Whether this input is this rank's, and not yet done."""
         return index % self.ranks.world == self.ranks.rank and index not in self.done
 
-    def add(self, index: int, rows: list[Record]) -> None:
-        self.file.write(json.dumps({"index": index, "rows": rows}).encode() + b"\n")
+    def add(self, index: int, rows: list[Record], shown: tuple[Frame, Path] | None = None) -> None:
+        """Store an input's results. `shown` is its frame and a picture in `dir`; a video's are joined at the end."""
+        line: Record = {"index": index, "rows": rows}
+        if shown and os.path.isfile(shown[0].source):
+            line["shown"] = [os.path.abspath(shown[0].source), shown[1].name]
+        self.file.write(json.dumps(line).encode() + b"\n")
 
     def skip(self, error: Exception) -> None:
         """Name an input that cannot be read. The others go on, and the exit status tells."""
@@ -1367,14 +1474,21 @@ class Predictions:
                 if path.lower().endswith(IMAGE_TYPES):
                     index = next(numbers)
                     if every or self.wants(index):
-                        yield Frame(index, path, os.path.dirname(path) if in_folder else "", read_image(path))
+                        yield self.frame(index, path, os.path.dirname(path) if in_folder else "", read_image(path))
                     continue
-                for position, image in enumerate(read_video(path)):
+                for position, image in itertools.islice(enumerate(read_video(path)), 0, None, self.stride):
                     index = next(numbers)
                     if every or self.wants(index):
-                        yield Frame(index, f"{path}#{position}", path, image)
+                        yield self.frame(index, f"{path}#{position}", path, image)
             except (UserError, OSError) as error:
                 self.skip(error)
+
+    def frame(self, index: int, name: str, source: str, image: np.ndarray) -> Frame:
+        scale = min(1.0, (self.max_side or math.inf) / max(image.shape[:2]))
+        if scale < 1:
+            height, width = (max(1, round(side * scale)) for side in image.shape[:2])
+            image = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
+        return Frame(index, name, source, image, scale)
 
     @staticmethod
     def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
@@ -1397,16 +1511,25 @@ class Predictions:
 
     def merge(self, path: Path, finished: bool) -> None:
         places = self.stored()
+        videos = collections.defaultdict(list)  # each one's pictures
 
         def rows() -> Iterator[Record]:
             for index in sorted(places):
                 source, offset = places[index]
                 with source.open("rb") as file:
                     file.seek(offset)
-                    yield from json.loads(file.readline())["rows"]
+                    line = json.loads(file.readline())
+                yield from line["rows"]
+                if "shown" in line:
+                    video, picture = line["shown"]
+                    videos[video].append(self.dir / picture)
 
         count = write_json_list(path, rows())
         if finished:
+            for video, pictures in videos.items():
+                target = self.dir / f"{pictures[0].stem.split('#')[0]}.mp4"  # two videos may have one name
+                write_video(target, map(read_image, pictures), frame_rate(video) / self.stride)
+                log(f"{video} is shown in {target}")
             for source in self.folder.glob("predictions.rank*.jsonl"):
                 source.unlink()
             log(f"{count} predictions are in {path}")
@@ -2212,7 +2335,12 @@ def import_model(task: str, name: str, file: str | None = None) -> Any:
 
 
 def model_files(task: str) -> dict[str, Path]:
-    return {path.stem: path for path in sorted(HERE.glob(f"models/{task}/[!_.]*.py"))}
+    """A file's model has its name, unless a line `NAMES = ("small", "large")` lists several. Nothing is imported."""
+    files = {}
+    for path in sorted(HERE.glob(f"models/{task}/[!_.]*.py")):
+        listed = re.search(r"^NAMES = \((.*?)\)", read_text(path), re.M | re.S)
+        files |= dict.fromkeys(re.findall(r'"(.+?)"', listed[1]) if listed else [path.stem], path)
+    return files
 
 
 @functools.cache
@@ -2273,6 +2401,7 @@ class Parser(argparse.ArgumentParser):
         self.options: dict[str, Record] = {}  # each flag's arguments to argparse
         self.listed: list[tuple[argparse.Action, str]] = []  # with their help
         self.refused: dict[str, str] = {}
+        self.redefined: set[str] = set()  # settings of ours to which a fork gives its own meaning
         self.argv = sys.argv[1:]
 
         self.add_argument("--help_all", action="store_true", default=argparse.SUPPRESS, help="show every flag")
@@ -2300,6 +2429,12 @@ class Parser(argparse.ArgumentParser):
         add("--schedule", "of the learning rate", "cosine", ["onecycle", "onecycle_linear", "step", "cosine"])
         add("--lr_step", "epochs after which the step schedule drops tenfold, as 90,120", [], integers)
         add("--amp", "mixed precision; evaluation uses it only if typed", "off", ["off", "bf16", "fp16", "auto"])
+        add(
+            "--ema",
+            "also score a moving average of the weights with this decay, as 0.999",
+            0.0,
+            number(float, 0, 0.999999),
+        )
         add("--seed", "drawn and logged if not given", None, NATURAL)
 
     def add_output_flags(self) -> None:
@@ -2377,12 +2512,18 @@ class Parser(argparse.ArgumentParser):
 
         return add
 
+    def add_video_flags(self) -> None:
+        add = self.group("prediction")
+        add("--stride", "--predict: take every Nth frame of a video", 1, COUNT)
+        add("--max_side", "--predict: first shrink pictures whose longer side is above this", None, number(int, 16))
+
     def add_hidden(self, flag: str, options: Record) -> None:
         self.add_argument(flag, help=argparse.SUPPRESS, **options)
         self.options[flag] = options
 
     def settings(self, title: str, **defaults: Any) -> None:
         """Values in the group `title` that have no flag: only a recipe or a config sets them."""
+        self.redefined |= defaults.keys() & self.group_of.keys()
         self.defaults |= defaults
         self.older |= defaults
         self.group_of |= dict.fromkeys(defaults, title)
@@ -2521,6 +2662,7 @@ class Parser(argparse.ArgumentParser):
         args.argv = self.argv
         args.group_of = self.group_of
         args.older = self.older
+        args.redefined = self.redefined
         args.recipes = self.recipes
         return args
 
@@ -2814,8 +2956,8 @@ def write_image(path: Path, image: np.ndarray) -> None:
     write_file(path, cv2.imencode(path.suffix, image)[1].tobytes())
 
 
-def read_video(path: str) -> Iterator[np.ndarray]:
-    """Its BGR frames, upright. One that ends before its stated length raises, after the frames that it has."""
+@contextlib.contextmanager
+def open_video(path: str) -> Iterator[Any]:
     with contextlib.ExitStack() as exits:
         name = os.path.abspath(path)  # FFmpeg takes "a:b.mp4" for a protocol
         if re.search("[\ud800-\udfff]", name):  # OpenCV crashes on a name that is not UTF-8
@@ -2825,7 +2967,36 @@ def read_video(path: str) -> Iterator[np.ndarray]:
         video = cv2.VideoCapture(name)
         exits.callback(video.release)
         video.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # OpenCV 4.11 reads a phone's video sideways without
+        yield video
 
+
+def frame_rate(path: str) -> float:
+    with open_video(path) as video:
+        rate = video.get(cv2.CAP_PROP_FPS)
+    return rate if 0 < rate <= 1000 else 30.0  # a raw stream states none
+
+
+def write_video(path: Path, frames: Iterable[np.ndarray], rate: float) -> None:
+    """MPEG-4, the one mp4 codec that every build of OpenCV has. All frames take the first one's size, made even."""
+    remaining = iter(frames)
+    first = next(remaining)
+    height, width = (side + side % 2 for side in first.shape[:2])
+
+    with tempfile.TemporaryDirectory() as folder:  # a name that OpenCV can take
+        draft = os.path.join(folder, "video.mp4")
+        writer = cv2.VideoWriter(draft, cv2.VideoWriter_fourcc(*"mp4v"), round(rate, 2) or 0.01, (width, height))
+        if not writer.isOpened():
+            raise UserError(f"{path}: OpenCV cannot write a video of {width}x{height}; try --max_side 1920")
+        for frame in itertools.chain([first], remaining):
+            writer.write(cv2.resize(frame, (width, height)))
+        writer.release()
+        with open_file(draft) as file:
+            write_file(path, file)
+
+
+def read_video(path: str) -> Iterator[np.ndarray]:
+    """Its BGR frames, upright. One that ends before its stated length raises, after the frames that it has."""
+    with open_video(path) as video:
         stated = int(video.get(cv2.CAP_PROP_FRAME_COUNT))
         count = 0
         reached = 0.0
@@ -2982,7 +3153,7 @@ def decode_checkpoint(data: bytes, source: str) -> Any:
 def read_checkpoint(source: str | Path) -> Record:
     """Anyone's checkpoint, without running code from it: weights under "state_dict", its origin under "source"."""
     source = str(source)
-    path = download(source) if re.match(r"hf:|https?://", source) else Path(source)
+    path = download(source) if re.match(r"hf:|https?://", source) else find_weights(source)
     if source.startswith("hf:") and path.name.endswith(".index.json"):
         shards = sorted(set(read_json(path)["weight_map"].values()))
         found = {name: value for shard in shards for name, value in read_weights(download(source, [shard])).items()}
@@ -2992,6 +3163,22 @@ def read_checkpoint(source: str | Path) -> Record:
     others = {name: value for name, value in found.items() if not torch.is_tensor(value)}
     is_ours = {"format", "checksums"} <= others.keys()
     return others | {"state_dict": load_state(found), "source": source, "ours": is_ours}
+
+
+def find_weights(source: str) -> Path:
+    """The file `source`; or, where there is none, the published weights of that name in compat/."""
+    if os.path.exists(source) or re.search(r"[/\\]|\.(pth?|pyth|ckpt|bin|tar|safetensors)$", source):
+        return Path(source)
+
+    tables = [import_path(path).WEIGHTS for path in sorted(HERE.glob("compat/*_weights.py"))]
+    published = dict(collections.ChainMap(*tables))
+    if source in published:
+        url, sha256 = published[source]
+        return download(url, sha256=sha256)
+
+    close = difflib.get_close_matches(source, published)
+    fix = f"did you mean {', '.join(close)}?" if close else "the names are in plainvision's compat/TASK_weights.py"
+    raise UserError(f"{source}: no such file, and no weights of that name here; {fix}")
 
 
 def read_weights(path: Path) -> Record:
@@ -3007,8 +3194,11 @@ def read_weights(path: Path) -> Record:
     return found
 
 
-def load_weights(model: nn.Module, checkpoint: Record, fresh: str | None = None) -> None:
-    """Every tensor must fit, except that those whose names match `fresh` may be absent, spare or of another size."""
+def load_weights(model: nn.Module, checkpoint: Record, fresh: str | None = None) -> bool:
+    """Every tensor must fit, except that those whose names match `fresh` may be absent, spare or of another size.
+
+    Returns whether all of the model's were loaded.
+    """
     given = checkpoint["state_dict"]
     own = model.state_dict()
     fitting = {name: given[name] for name in own if name in given and given[name].shape == own[name].shape}
@@ -3019,6 +3209,7 @@ def load_weights(model: nn.Module, checkpoint: Record, fresh: str | None = None)
     parts = sorted({name.split(".")[0] for name in odd if name in own})
     summary = f"; reinitialised {', '.join(parts)}" if parts else ""
     log(f"loaded {len(fitting)} of {len(own)} tensors from {checkpoint['source']}{summary}")
+    return not parts
 
 
 def refuse_misfits(names: list[str], checkpoint: Record, own: Record) -> None:
@@ -3038,7 +3229,7 @@ def refuse_misfits(names: list[str], checkpoint: Record, own: Record) -> None:
 HUB_FILES = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json", "pytorch_model.bin.index.json")
 
 
-def download(source: str, names: Sequence[str] = HUB_FILES) -> Path:
+def download(source: str, names: Sequence[str] = HUB_FILES, sha256: str = "") -> Path:
     """A local copy of a URL, or of one of `names` in hf:owner/name[@revision]. The cache comes first."""
     if source.startswith("hf:"):
         return download_from_hub(source, names)
@@ -3048,24 +3239,26 @@ def download(source: str, names: Sequence[str] = HUB_FILES) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             fetched = Path(folder, "download")
-            download_checkpoint(source, fetched)
+            log(f"downloading {source}")
+            download_checkpoint(source, fetched, sha256)
             fetched.replace(path)
     return path
 
 
-def download_checkpoint(url: str, path: Path) -> None:
+def download_checkpoint(url: str, path: Path, sha256: str) -> None:
+    """`sha256` may be only the first digits, or empty."""
     with contextlib.ExitStack() as restore:
         restore.callback(socket.setdefaulttimeout, socket.getdefaulttimeout())
         socket.setdefaulttimeout(60)  # torch would wait for ever
         for pause in (0, 1, 2):
             time.sleep(pause)
             try:
-                torch.hub.download_url_to_file(url, str(path), progress=sys.stderr.isatty())
+                torch.hub.download_url_to_file(url, str(path), sha256 or None, progress=sys.stderr.isatty())
                 decode_checkpoint(read_bytes(path), url)  # never cache an error page, or half a file
                 return
             except UserError:
                 raise
-            except Exception as error:  # so can damaged bytes
+            except Exception as error:  # a network, and damaged bytes, can raise almost anything
                 problem = error
             if isinstance(problem, urllib.error.HTTPError) and problem.code in (401, 403, 404):
                 break

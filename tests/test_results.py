@@ -145,3 +145,14 @@ def test_a_preview_shows_each_picture_and_takes_any_caption():
     sheet = common.contact_sheet(tiles, 2, 64)
     assert sheet[30, 30].tolist() == [255, 0, 0] and sheet[30, 100].tolist() == [0, 0, 255]
     assert (cv2.cvtColor(sheet[68:], cv2.COLOR_BGR2GRAY) < 128).any()  # the caption's ink
+
+
+def test_a_videos_pictures_become_an_mp4_with_stride_and_max_side(pictures):
+    write_video(Path("clip.avi"), [np.full((30, 64, 3), 20 * number, np.uint8) for number in range(9)])
+    call("toy", "--work_dir", "run", "--predict", "in", "clip.avi", "--stride", 2, "--max_side", 32)
+    assert means()[5:] == pytest.approx([0, 40, 80, 120, 160], abs=3)
+
+    (path,) = Path("run/predictions").glob("*.mp4")
+    frames = list(common.read_video(str(path)))
+    assert [frame.mean() for frame in frames] == pytest.approx([0, 40, 80, 120, 160], abs=8)
+    assert frames[0].shape == (16, 32, 3) and common.frame_rate(str(path)) == 5

@@ -10,6 +10,7 @@ import pytest
 import torch
 import toy
 from support import ROOT, assert_same_run, call, load, metrics, python, read_json, refused, stopped_at
+from torch.optim import swa_utils
 
 import common
 
@@ -154,3 +155,68 @@ def test_ranks_run_the_script_and_not_the_program_that_calls_it():
     output = python("sweep.py", env={"PYTHONPATH": str(ROOT / "tests")})
     assert output.count("the caller starts") == 1 and output.endswith("the caller goes on\n")
     assert load("run/latest.pth")["chosen"]["world"] == 2
+
+
+def test_the_ema_is_torchs_and_resumes_exactly(monkeypatch):
+    flags = ["--ema", 0.7, "--lr", 0.9, "--schedule", "step", "--seed", 0, "--work_dir"]
+    stopped_at(6, *flags, "run")
+    call("toy", *flags, "run")
+
+    reference = []
+
+    def follow(run):  # called before each update, so first with the initial weights
+        if not reference:
+            reference.append(swa_utils.AveragedModel(run.models[""], multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.7)))
+        reference[0].update_parameters(run.models[""])
+        reference[1:] = [run.models[""]]
+
+    monkeypatch.setattr(toy, "before_update", follow)
+    call("toy", *flags, "whole")
+    average, last = reference
+    average.update_parameters(last)
+    torch.testing.assert_close(load("run/latest.pth")["modules"]["val_ema"], dict(average.module.state_dict()))
+    assert_same_run(Path("run"), Path("whole"))
+
+    # at this learning rate the average is the better model, and best.pth holds it
+    best = min((row for row in metrics(Path("run")) if "error" in row), key=lambda row: row["error"])
+    saved = load("run/best.pth")
+    assert (best["split"], best["step"]) == ("val_ema", saved["step"])
+    torch.testing.assert_close(saved["state_dict"], saved["modules"]["val_ema"])
+
+
+def test_complete_weights_are_scored_first_so_that_best_is_never_worse():
+    call("toy", "--total_iter", 60, "--seed", 0, "--work_dir", "good")
+    flags = ["--checkpoint", "good/best.pth", "--lr", 3, "--seed", 0, "--work_dir"]
+    call("toy", *flags, "whole")
+    assert [row["step"] for row in metrics(Path("whole")) if "error" in row] == [0, 4, 8, 12]
+    assert load("whole/best.pth")["step"] == 0
+    torch.testing.assert_close(*(load(f"{name}/best.pth")["state_dict"] for name in ("whole", "good")))
+
+    stopped_at(2, *flags, "run")
+    call("toy", *flags, "run")
+    assert_same_run(Path("run"), Path("whole"))
+
+
+def test_a_loop_over_seeds_and_settings_gives_each_run_a_folder_and_finds_it_again(capsys):
+    commands = [["--seed", seed, *flags] for seed in (0, 1) for flags in (["--lr", 0.1], ["--lr", 0.2], [])]
+    commands.append(["--seed", 0, "--lr", 0.1, "--total_iter", 4])
+    for flags in commands:
+        call("toy", *flags)
+    rates = {path.parent.name: read_json(path)["lr"] for path in Path("work_dirs").glob("*/config.json")}
+    endings = {"": 0.1, "_lr0.2": 0.2, "_default": 0.05}
+    expected = {f"toy_demo_seed{seed}{ending}": lr for seed in (0, 1) for ending, lr in endings.items()}
+    assert rates == expected | {"toy_demo_seed0_lr0.1_total_iter4": 0.1}
+
+    capsys.readouterr()
+    for flags in commands:
+        call("toy", *flags)
+    assert capsys.readouterr().out.count("is finished") == 7
+
+    call("toy", "--seed", 1, "--lr", 0.1, "--total_iter", 16)  # more steps continue a run
+    assert load("work_dirs/toy_demo_seed1/latest.pth")["step"] == 16
+
+
+def test_a_run_that_is_just_starting_keeps_its_folder():
+    with common.locked(Path("work_dirs/toy_demo/.lock")):
+        call("toy", "--lr", 0.2)
+    assert Path("work_dirs/toy_demo_lr0.2/best.pth").exists()

@@ -52,19 +52,21 @@ def evaluate(run, model, dataset):
     errors = {}
     for batch in run.eval_batches(dataset):
         errors.update(zip(batch["index"], (model(batch["x"]) - batch["y"]).abs().mean(1).tolist(), strict=True))
-    return {"val": {"samples": len(dataset), "error": float(np.mean(run.gather(errors)))}}
+    return {"samples": len(dataset), "error": float(np.mean(run.gather(errors)))}
 
 
 def predict(run):
     with run.predictions() as out:
         for frame in out.frames():
-            common.write_image(out.dir / f"{frame.index}_{common.stem(frame.name)}.png", frame.image)
-            out.add(frame.index, [{"input": frame.name, "mean": mean_of(frame)}])
+            picture = out.dir / f"{frame.index}_{common.stem(frame.name)}.png"
+            common.write_image(picture, frame.image)
+            out.add(frame.index, [{"input": frame.name, "mean": mean_of(frame)}], shown=(frame, picture))
 
 
 def parse_args(argv):
     parser = common.Parser("toy", __doc__, RECIPES)
     parser.group("training")("--optimizer", "a class of torch.optim", "SGD")
+    parser.add_video_flags()
     return parser.resolve(parser.typed(argv), "demo")
 
 
@@ -78,14 +80,15 @@ def main(argv=None):
             return predict(run)
         dataset = Points(args.data)
         if args.test:
-            return run.write_test(evaluate(run, model, dataset))
+            return run.write_test({"val": evaluate(run, model, dataset)})
 
         optimizer = run.optimizer(getattr(torch.optim, args.optimizer), model.parameters())
-        for batches in run.rounds(dataset, optimizer):
+        for batches in run.rounds(dataset, optimizer, score_start=True):
             for batch in batches:
                 before_update(run)
                 run.update((net(batch["x"]) - batch["y"]).square().mean())
-            run.report(evaluate(run, model, dataset), "error", lower=True)
+            results = {"val" + ending: evaluate(run, scored, dataset) for ending, scored in run.models.items()}
+            run.report(results, "error", lower=True)
 
 
 if __name__ == "__main__":
