@@ -461,7 +461,7 @@ def check_truth(name: str, pairs: list[Pair], args: Args) -> None:
         log(f"warning: {problem}; they teach nothing")
     if still:
         log(f"warning: {still} {of_them} have a truth of zero everywhere")
-    if sparse:
+    if sparse and not args.test:
         log(f"data: {sparse} {of_them} have sparse truth, which is resized vector by vector (--truth)")
 
 
@@ -1175,7 +1175,7 @@ def build_model(options: Record, model_file: Any = None) -> Any:
 
 
 def set_tiling(model: nn.Module, args: Args) -> None:
-    if isinstance(model, RAFT):
+    if hasattr(model, "always_tile"):
         model.always_tile = args.alternate_corr
     elif args.alternate_corr:
         raise UserError("--alternate_corr is an option of RAFT, not of this model; leave it out")

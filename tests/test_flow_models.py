@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import test_cuda
 import torch
 from support import (
     GOLDEN,
@@ -168,6 +169,12 @@ def test_1440p_frames_fit_in_4_gib():
     code += "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     assert int(python("-c", code, env={"PYTHONPATH": str(ROOT)}).split()[-1]) < 4 * 2**20
     assert tf.read_flow("out/predictions/000000_a.flo")[1].all()
+
+
+@pytest.mark.slow
+@test_cuda.pytestmark
+def test_precision_on_the_stand_in_gpu():
+    assert "3 passed" in test_cuda.check("check_flow.py", "")
 
 
 def test_metrics_follow_their_definitions():

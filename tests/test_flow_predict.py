@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from support import call, load, read_json, refused, write_flow_pairs, write_video
+from support import ROOT, call, load, read_json, refused, write_flow_pairs, write_video
 
 import common
 import train_flow as tf
@@ -219,6 +219,19 @@ def test_a_model_from_a_file_trains_resumes_tests_and_predicts(capsys):
     assert len(after["head.0.bias"]) == 7 and torch.equal(before["body.1.running_mean"], after["body.1.running_mean"])
     assert "--loss l1" in refused(capsys, "flow", *tune, "--loss", "matching")
     assert "option of RAFT" in refused(capsys, "flow", *tune, "--alternate_corr", "--name", "tiled")
+
+
+@pytest.mark.parametrize("name", ["mine.py", "mine"])
+def test_the_model_in_the_docs_trains_by_path_and_by_name(name, monkeypatch):
+    example = (ROOT / "docs/flow.md").read_text().split("## Your own model")[1].split("```")[1].removeprefix("python")
+    folder = Path.cwd() if name.endswith(".py") else Path("models/flow").resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "mine.py").write_text(example)
+    monkeypatch.setattr(common, "HERE", Path.cwd())
+
+    call("flow", "--model", name, "--total_iter", 2, "--crop_size", 16, 16, "--work_dir", "run")
+    model = tf.load_model("run/best.pth", name if name.endswith(".py") else None)
+    assert type(model).__name__ == "Mine" and read_json(Path("run/test.json"))["generated"]["samples"] == 48
 
 
 # ---- submissions
