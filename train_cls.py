@@ -312,7 +312,8 @@ def subfolders(root: Path) -> Iterator[str]:
         path = root / name
         if not path.exists():
             raise UserError(f"{path} is a link to nothing; mend or remove it")
-        if path.is_dir() and not root.resolve().is_relative_to(path.resolve()):
+        loops = path.is_symlink() and root.resolve().is_relative_to(path.resolve())
+        if path.is_dir() and not loops:
             yield name
 
 
@@ -366,14 +367,24 @@ def unwrap(folder: Path, keep: Collection[str | None]) -> Path:
     return folder
 
 
+def named_like_splits(root: Path) -> list[str]:
+    """The subfolders that hold pictures and have a split's name."""
+    names = []
+    for name in filter(common.split_of, subfolders(root)):
+        if any(common.list_images(root / name)):
+            names.append(name)
+        else:  # a whole split in an unread format must not look absent
+            common.log_ignored(root / name, 0)
+    return names
+
+
 def find_splits(root: Path) -> list[str]:
     """The subfolders that are splits. A name alone does not tell, for "train" and "test_tube" can be classes."""
-    folders = picture_folders(root)
-    named = list(filter(common.split_of, folders))
+    named = named_like_splits(root)
     nested = [name for name in named if picture_folders(root / name, 1)]
-    mostly_named = 2 * len(named) >= len(folders)
+    mostly_named = len(picture_folders(root, 2 * len(named) + 1)) <= 2 * len(named)
 
-    if len(nested) > 1 or (nested and mostly_named) or holds_splits(root):
+    if len(nested) >= (1 if mostly_named else 2) or holds_splits(root):
         return named
     if doubtful := nested or [name for name in subfolders(root) if re.fullmatch(ONLY_A_SPLIT, name)]:
         fix = f"move it away, give --train_folder, or {AS_CLASSES}"
@@ -416,26 +427,29 @@ def choose_val(root: Path, splits: list[str], classes: Collection[str]) -> Path 
     return split_of_kind(root, labelled, "test", "val_folders")
 
 
-def recognise_splits(args: Args, classes: list[str]) -> tuple[Path | None, Path | None]:
-    """The folders of class folders to train on and to score. Either may be absent, but not both."""
-    root = unwrap(Path(args.data), [*classes, args.train_folder])
-    for name in filter(common.split_of, subfolders(root)):
-        if not any(common.list_images(root / name)):  # a whole split in an unread format must not look absent
-            common.log_ignored(root / name, 0)
-
-    train = named_split(args, root, "train_folder")
-    splits = list(filter(common.split_of, picture_folders(root))) if train else find_splits(root)
-
-    if train := train or split_of_kind(root, splits, "train", "train_folder"):
-        classes = classes or list(subfolders(unwrap(train, [])))
-    val = named_split(args, root, "val_folders") or choose_val(root, splits, classes)
-    if not (train or val):
-        return root, None
-
+def log_splits(root: Path, train: Path | None, val: Path | None) -> None:
     log(f"splits, by their names: train {train}, val {val}; --train_folder and --val_folders choose others")
     unused = [name for name in picture_folders(root) if root / name not in (train, val)]
     if unused and val != root:
         log(f"warning: {unused} in {root} not used; --test --data FOLDER scores one with labels, --predict any")
+
+
+def recognise_splits(args: Args, classes: list[str]) -> tuple[Path | None, Path | None]:
+    """The folders of class folders to train on and to score. Either may be absent, but not both."""
+    root = unwrap(Path(args.data), [*classes, args.train_folder])
+    if train := named_split(args, root, "train_folder"):
+        splits = named_like_splits(root)
+    else:
+        splits = find_splits(root)
+        train = split_of_kind(root, splits, "train", "train_folder")
+
+    if train and not classes:
+        classes = list(subfolders(unwrap(train, [])))
+    val = named_split(args, root, "val_folders") or choose_val(root, splits, classes)
+    if not (train or val):
+        return root, None
+
+    log_splits(root, train, val)
     return train and unwrap(train, classes), val and unwrap(val, classes)
 
 
@@ -456,15 +470,16 @@ def locate_splits(args: Args, classes: list[str]) -> tuple[Path | None, Path | N
 
 def inner_split(root: Path) -> str | None:
     """In the layout CLASS/train/*, CLASS/val/*, the kind of split to score."""
-    folders = picture_folders(root)
-    holders = [root / name for name in folders if holds_splits(root / name)]
+    holders = [root / name for name in subfolders(root) if holds_splits(root / name)]
     splits = [holder / name for holder in holders for name in picture_folders(holder)]
     if not splits:
         return None
-    if len(holders) < len(folders) or any(len(picture_folders(split, 2)) > 1 for split in splits):
+
+    hold_classes = any(len(picture_folders(split, 2)) > 1 for split in splits)  # as in fold1/train/CLASS
+    if hold_classes or len(holders) < len(picture_folders(root)):
         raise UserError(f"{holders[0]} holds splits of its own; give it as --data, or {AS_CLASSES}")
 
-    kind = "val" if any(common.split_of(split.name) == "val" for split in splits) else "test"
+    kind = "val" if "val" in {common.split_of(split.name) for split in splits} else "test"
     log(f"each class in {root} has its own splits: train to train on, {kind} to score; --no_find_splits merges them")
     return kind
 
@@ -518,29 +533,37 @@ def report_ignored(root: Path) -> None:
         log(f"warning: {loose} pictures in {root} lie in no class folder, and are ignored")
 
 
+def split_one_folder(
+    args: Args, root: Path, names: list[str], trained_on: str | None, checksum: Any
+) -> tuple[Any, Any]:
+    """The training and validation items, where no folder of validation classes lies beside `root`."""
+    if args.find_splits and (kind := inner_split(root)):
+        return list_classes(root, names, split="train"), list_classes(root, names, split=kind)
+
+    # A test scores all the pictures, unless the model was trained on four fifths of them.
+    rest = common.Packed(list_classes(root, names, held_out=False))
+    if args.test and trained_on != Path(args.data).resolve().name and checksum != checksum_of(rest):
+        return [], list_classes(root, names)
+
+    log(f"{root} has no labelled val folder beside it: a fixed, random fifth of each class is held out")
+    return rest, list_classes(root, names, held_out=True)
+
+
 def load_folders(
     args: Args, names: list[str] | None, trained_on: str | None, checksum: Any = None
 ) -> tuple[list[str], Any, Any]:
     """The class names, and the training and validation items. `trained_on` and `checksum` identify a model's data."""
     train, val = locate_splits(args, names or [])
-    for folder in filter(None, (train, val)):
+    folders = list(filter(None, (train, val)))
+    for folder in folders:
         report_ignored(folder)
-    if train and args.find_splits and not args.test:
-        check_classes(train)
-    names = names or class_folders(train or val or Path())
+    if args.find_splits and not args.test:
+        check_classes(folders[0])
 
-    if val:
-        return names, list_classes(train, names) if train else [], list_classes(val, names)
-    assert train
-    if args.find_splits and (kind := inner_split(train)):
-        return names, list_classes(train, names, split="train"), list_classes(train, names, split=kind)
-
-    # A test scores all the pictures, unless the model was trained on four fifths of them.
-    rest = common.Packed(list_classes(train, names, held_out=False))
-    if args.test and trained_on != Path(args.data).resolve().name and checksum != checksum_of(rest):
-        return names, [], list_classes(train, names)
-    log(f"{train} has no labelled val folder beside it: a fixed, random fifth of each class is held out")
-    return names, rest, list_classes(train, names, held_out=True)
+    names = names or class_folders(folders[0])
+    if not val:
+        return names, *split_one_folder(args, folders[0], names, trained_on, checksum)
+    return names, list_classes(train, names) if train else [], list_classes(val, names)
 
 
 # ---- the data set
@@ -574,20 +597,35 @@ def read_items(args: Args, known: list[str] | None, stored: Record) -> tuple[lis
     return load_folders(args, known, stored.get("data"), stored.get("checksum"))
 
 
+def settle_classes(args: Args, stored: Record) -> tuple[list[str], Any, Any]:
+    """`read_items` with one list of classes: that of --classes, else the stored one, else the data's own."""
+    given = None
+    if args.classes and ("classes" in args.typed or not stored):
+        given = read_classes(args.classes)
+
+    names, train, val = read_items(args, given or stored.get("names"), stored)
+    names = list(map(as_text, names))
+    if given not in (None, names):
+        raise UserError(f"--classes {args.classes}: this data set names its own classes; leave the flag out")
+    if not 2 <= len(set(names)) == len(names) <= common.MAX_CLASSES:
+        raise UserError(f"{args.classes or args.data}: 2 to {common.MAX_CLASSES:,} classes are needed, each named once")
+    return names, train, val
+
+
 def check_items(args: Args, names: list[str], train: common.Packed, val: common.Packed) -> None:
     """Stop at data that teaches or scores nothing, and say what there is."""
-    source = args.data or "the data"
-    if not 2 <= len(set(names)) == len(names) <= common.MAX_CLASSES:
-        raise UserError(f"{args.classes or source}: 2 to {common.MAX_CLASSES:,} classes are needed, each named once")
+    source = args.data or "the recipe's own"
+    log(f"data: {source}, {len(train)} to train on, {len(val)} to score, {len(names)} classes")
+    log(f"the first classes: {names[:8]}")
     if not val:
         raise UserError(f"{source}: no validation images in its class folders")
-    if not (train or args.test):
+    if args.test:
+        return
+    if not train:
         raise UserError(f"{source}: no training images in its class folders")
 
-    log(f"data: {args.data or args.recipe}, {len(train)} to train on, {len(val)} to score, {len(names)} classes")
-    log(f"the first classes: {names[:8]}")
     present = {label for _, label in train}
-    if train and (absent := [name for label, name in enumerate(names) if label not in present]):
+    if absent := [name for label, name in enumerate(names) if label not in present]:
         log(f"warning: {len(absent)} classes have no pictures to train on, such as {absent[:3]}")
 
 
@@ -596,12 +634,8 @@ def load_data(args: Args, checkpoint: Record | None, continued: Record | None = 
     stored = continued or {}
     if checkpoint and args.test:
         stored = checkpoint.get("spec") or {"names": own_names(checkpoint)}
-    given = read_classes(args.classes) if args.classes and ("classes" in args.typed or not stored) else None
 
-    names, train, val = read_items(args, given or stored.get("names"), stored)
-    names = list(map(as_text, names))
-    if given not in (None, names):
-        raise UserError(f"--classes {args.classes}: this data set names its own classes; leave the flag out")
+    names, train, val = settle_classes(args, stored)
     if continued and continued["names"] != names:
         raise UserError(f"{args.classes or args.data} has other classes than this run began with; add --fresh")
 
@@ -1144,18 +1178,8 @@ def stated_by(checkpoint: Record | None, args: Args) -> tuple[Record | None, Rec
     return read_architecture(checkpoint)
 
 
-def choose_model(args: Args, checkpoint: Record | None, stated: Record | None) -> Record:
-    """`build_model`'s options: a typed --model, else the config's, else the checkpoint's, else the recipe's."""
-    if "model" not in args.typed:
-        if args.network and "network" in args.explicit:
-            return args.network
-        if found := stated or args.network:
-            return found
-        if checkpoint:
-            raise UserError(f"{checkpoint['source']} does not tell its architecture; add --model or --cfg")
-        if not args.model:
-            raise UserError(f"-n {args.recipe} needs a model: give --checkpoint or --model")
-
+def named_model(args: Args, stated: Record | None) -> Record:
+    """`build_model`'s options for --model."""
     if args.model_file or args.model not in MODELS:
         return {"name": args.model}
 
@@ -1164,6 +1188,22 @@ def choose_model(args: Args, checkpoint: Record | None, stated: Record | None) -
     if stated and stated == row | {key: stated.get(key) for key in ("stem_type", "num_classes")}:
         return stated
     return row
+
+
+def choose_model(args: Args, checkpoint: Record | None, stated: Record | None) -> Record:
+    """`build_model`'s options: a typed --model, else the config's, else the checkpoint's, else the recipe's."""
+    if "model" in args.typed:
+        return named_model(args, stated)
+    if "network" in args.explicit:
+        return args.network
+    if found := stated or args.network:
+        return found
+
+    if checkpoint:
+        raise UserError(f"{checkpoint['source']} does not tell its architecture; add --model or --cfg")
+    if not args.model:
+        raise UserError(f"-n {args.recipe} needs a model: give --checkpoint or --model")
+    return named_model(args, None)
 
 
 def at_size(style: Record, crop: int) -> Record:
