@@ -177,11 +177,12 @@ def test_timm_resnet18_predicts_what_timm_predicts(tmp_path):
 @pytest.mark.slow
 def test_the_fine_tuning_recipe_learns_from_twelve_pictures_a_class(tmp_path):
     names, *splits = tc.load_cifar(real_data("cls/cifar10_subset"), testing=False)
-    for split, items, count in zip(("train", "val"), splits, (12, 30), strict=True):
+    for split, items, count in zip(("train", "val"), map(list, splits), (12, 30), strict=True):
         for label in range(3):
             (folder := tmp_path / "few" / split / names[label]).mkdir(parents=True)
             for number, image in enumerate([image for image, its in items if its == label][:count]):
                 cv2.imwrite(str(folder / f"{number}.png"), image)
     flags = ["--freeze", "--im_size", 160, "--eval_every", 0, "--seed", 0, "--work_dir", "run"]
     call("cls", "--data", "few", "--checkpoint", "hf:timm/resnet18.a1_in1k", *flags)
-    assert read_json(tmp_path / "run/test.json")["val"]["top1"] > 66  # twice chance
+    figures = read_json(tmp_path / "run/test.json")["val"]
+    assert figures["samples"] == 90 and figures["top1"] > 66  # twice chance

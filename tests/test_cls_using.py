@@ -63,6 +63,15 @@ def test_a_model_file_gets_the_input_that_it_states(photos):
     torch.testing.assert_close(seen[0], torch.tensor([1, 0.2, 0]).view(1, 3, 1, 1).expand(1, 3, 12, 12))
 
 
+def test_the_documented_model_file_trains_and_loads_from_models_cls(photos, monkeypatch):
+    text = (ROOT / "docs/cls.md").read_text().split("# mine.py\n")[1].split("```")[0]
+    common.write_file(Path("models/cls/documented.py"), text.encode())
+    monkeypatch.setattr(common, "HERE", Path.cwd())
+    call("cls", "-n", "demo", "--model", "documented", *STEPS[2:], "--data", photos, "--work_dir", "run")
+    model = tc.load_model("run/best.pth")
+    assert (model.classifier.out_features, model.style["crop"], model.style["resize"]) == (3, 96, 110)
+
+
 def test_a_model_that_states_nothing_gets_rgb_and_cannot_be_frozen(photos, capsys):
     write_net("pass", "nn.Identity()")  # nor has it a batch norm for the recipe's precise BN
     call("cls", *STEPS, "--data", photos, "--im_size", 16, "--work_dir", "run")
