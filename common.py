@@ -60,7 +60,6 @@ LOAD_OPTIONS = {
 }
 with mock.patch.dict(os.environ, LOAD_OPTIONS | dict(os.environ)):
     import cv2
-    import filelock
     import numpy as np
     import torch
     import torch.distributed as dist
@@ -474,6 +473,7 @@ class Run:
     def _batches(self, source: Iterator[list[Record]], last: int) -> Iterator[Record]:
         """The micro-batches up to step `last`, with all that happens between two of them."""
         args = self.args
+        self._watch.waited = 0.0
         with self._logbook.progress(self._plan, self.step), contextlib.ExitStack() as trace:
             for count in range(last - self.step):
                 if args.profile and count == min(2, last - self._validated - 1):  # the first steps are all warm-up
@@ -511,6 +511,7 @@ class Run:
         if self.step % self._plan.log_steps == 0 or self.step == last:
             lr = self._updater.optimizer.param_groups[0]["lr"]
             self._logbook.log_window(self._plan, self.step, lr, self._watch.waited)
+            self._watch.waited = 0.0
 
         epoch, position = divmod(self.step, self.epoch_steps)
         rate_drops = args.schedule == "step" and epoch in args.lr_step
@@ -592,6 +593,7 @@ class Run:
                 with self._watch.waiting_for(f"samples to evaluate from {self.args.data or 'the data'}"):
                     batches = next(source, [])
                 yield from batches
+            next(source, None)  # lets the reader end by itself, which keeps its workers
 
     def gather(self, found: dict[int, Any]) -> list[Any]:
         """Each rank's {sample index: result}, merged and in order, on every rank."""
@@ -819,7 +821,6 @@ class Logbook:
         self.board: Any = None
         self.bar = tqdm(disable=True)
         self.mark = (0, time.perf_counter())  # step and time of the last row
-        self.waited = 0.0  # seconds for data, up to the last row
 
     def open(self, folder: Path, step: int, validated: int, tensorboard: bool, exits: contextlib.ExitStack) -> None:
         if tensorboard:
@@ -856,7 +857,7 @@ class Logbook:
             self.window.append((share, dict(zip(names, values, strict=True))))
 
     def log_window(self, plan: Plan, step: int, lr: float, waited: float) -> None:
-        """Write the mean losses since the last row. `waited` is the running total of seconds spent on data."""
+        """Write the mean losses since the last row, and the seconds that were `waited` for data."""
         self.read_losses()
         total = sum(share for share, _ in self.window)
         names = self.window[0][1]
@@ -866,7 +867,7 @@ class Logbook:
         steps = step - self.mark[0]
         seconds = time.perf_counter() - self.mark[1]
         speed = steps * plan.batch_size / seconds
-        data_wait = 100 * (waited - self.waited) / seconds
+        data_wait = 100 * waited / seconds
         self.write_row(plan, step, "train", figures | {"samples_per_s": speed, "data_wait": data_wait})
 
         status = f"{speed:.1f} samples/s  {data_wait:.0f}% data wait"
@@ -876,7 +877,6 @@ class Logbook:
 
         self.window = []
         self.mark = (step, time.perf_counter())
-        self.waited = waited
 
     def write_row(self, plan: Plan, step: int, split: str, figures: Record) -> None:
         if self.file:
@@ -914,7 +914,7 @@ class Watch:
         self.signal = 0
         self.started = False
         self.wait: tuple[str, float] | None = None  # for what, and since when
-        self.waited = 0.0  # seconds in all
+        self.waited = 0.0  # seconds, since its reader last set it to 0
 
     @contextlib.contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:
@@ -1174,7 +1174,7 @@ def folder_for_settings(usual: Path, args: Args) -> Path:
         return usual
 
     config = read_run_config(usual)
-    is_taken = differs(config, typed, args.group_of) if config else is_locked(usual / ".lock")
+    is_taken = differs(config, typed, args.group_of) if config else usual.exists() and is_locked(usual / ".lock")
     if is_taken:
         log(f"{usual} holds a run with other settings, so this one goes to {own}")
     return own if is_taken else usual
@@ -1241,14 +1241,16 @@ def claim_results(folder: Path, kind: str, origin: str, patterns: Sequence[str])
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, seconds: float | None = None) -> Iterator[None]:
     """The system frees the lock of a process that dies."""
+    import filelock  # comes with torch
+
     folder = path.parent
     folder.mkdir(parents=True, exist_ok=True)
     path.touch()  # fails at once, and by name, where we may not write
     lock = filelock.FileLock(path)
     try:
-        lock.acquire(timeout=LOCK_SECONDS)
+        lock.acquire(timeout=LOCK_SECONDS if seconds is None else seconds)
     except filelock.Timeout:
         fix = "stop that, or choose another --work_dir"
         raise UserError(f"{folder} is in use by a run that is still going; {fix}") from None
@@ -1261,14 +1263,11 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def is_locked(path: Path) -> bool:
-    with contextlib.suppress(OSError, NotImplementedError):
-        try:
-            if path.exists():
-                with filelock.FileLock(path, timeout=0):
-                    pass
-        except filelock.Timeout:
-            return True
-    return False
+    try:
+        with locked(path, seconds=0):
+            return False
+    except UserError:
+        return True
 
 
 # ---- a saved run decides
@@ -1426,7 +1425,7 @@ class Predictions:
 
     def claim(self) -> set[int]:
         """Check the inputs, and make room. Returns the indices that this command has done before."""
-        files = []
+        files: list[str] = []
         for name in self.inputs:
             os.stat(name)  # a typo stops here, before any work
             files += list_files(Path(name)) if os.path.isdir(name) else [name]
@@ -1444,7 +1443,7 @@ class Predictions:
 
     def stored(self) -> dict[int, tuple[Path, int]]:
         """For each index that is done, the file and the offset of its line."""
-        places = {}
+        places: dict[int, tuple[Path, int]] = {}
         for path in self.folder.glob("predictions.rank*.jsonl"):
             places |= {line["index"]: (path, offset) for offset, line in read_json_lines(path)}
         return places
@@ -1938,8 +1937,8 @@ def fastest_precision(device: torch.device) -> str:
         return "fp16" if generation == 7 else "off"
     if device.type == "npu":
         return "fp16"  # several of its operators lack bf16
-    if device.type == "cpu" and getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16"):
-        return "bf16"
+    if device.type == "cpu" and hasattr(torch.cpu, "get_capabilities"):  # older releases have no public way to tell
+        return "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "off"
     return "off"
 
 
@@ -2024,7 +2023,7 @@ class BatchReader(torch.utils.data.Dataset):
             return UserError(explain(error))  # raised here, it would come back wrapped in a traceback
 
         # samples of different sizes, as in flow validation, go in batches of their own
-        batches = []
+        batches: list[Record] = []
         for _, group in itertools.groupby(zip(indices, samples, strict=True), lambda pair: shapes_of(pair[1])):
             numbers, alike = zip(*group, strict=True)
             batches.append(torch.utils.data.default_collate(list(alike)) | {"index": list(numbers), "share": share})
@@ -2336,7 +2335,7 @@ def import_model(task: str, name: str, file: str | None = None) -> Any:
 
 def model_files(task: str) -> dict[str, Path]:
     """A file's model has its name, unless a line `NAMES = ("small", "large")` lists several. Nothing is imported."""
-    files = {}
+    files: dict[str, Path] = {}
     for path in sorted(HERE.glob(f"models/{task}/[!_.]*.py")):
         listed = re.search(r"^NAMES = \((.*?)\)", read_text(path), re.M | re.S)
         files |= dict.fromkeys(re.findall(r'"(.+?)"', listed[1]) if listed else [path.stem], path)
@@ -2733,13 +2732,13 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, Any]]:
             offset += len(line)
 
 
-def write_file(path: Path, data: bytes | Iterable[bytes], keep_old_as: Path | None = None) -> None:
+def write_file(path: Path, data: bytes | Iterator[bytes], keep_old_as: Path | None = None) -> None:
     """Write atomically: a kill or a full disk leaves the old file whole."""
     partial = path.with_name(path.name + ".partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with partial.open("wb") as file:
-            file.writelines([data] if isinstance(data, bytes | bytearray | memoryview | np.ndarray) else data)
+            file.writelines(data if isinstance(data, Iterator) else [data])
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:

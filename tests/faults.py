@@ -74,4 +74,4 @@ def run_rank(rank, *job, real=common.run_rank):
 if __name__ == "__main__":
     multiprocessing.set_start_method(os.environ.get("START_METHOD"))
     importlib.import_module("faults").install()  # by its name, under which spawned ranks find it too
-    importlib.import_module(f"train_{sys.argv[1]}").main(sys.argv[2:])
+    importlib.import_module("toy" if sys.argv[1] == "toy" else f"train_{sys.argv[1]}").main(sys.argv[2:])

@@ -2,13 +2,19 @@
 
 import argparse
 import collections
+import contextlib
+import errno
 import functools
+import hashlib
 import http.server
 import os
 import pickle
+import sys
 import threading
+import types
 from pathlib import Path
 
+import huggingface_hub.errors
 import numpy as np
 import pytest
 import safetensors.torch
@@ -64,22 +70,102 @@ def test_data_pickles_hold_arrays_but_no_code(protocol):
     assert not os.path.exists("sprung")
 
 
-def test_safetensors_and_a_url_that_is_cached(tmp_path, monkeypatch):
-    safetensors.torch.save_file(STATE, "model.safetensors")
-    Path("page.html").write_text("<html>please log in</html>")
+@contextlib.contextmanager
+def serving(folder, failures=0):
+    """A local server for `folder` that answers its first requests with 503. Yields its address."""
+    statuses = [503] * failures
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            return self.send_error(statuses.pop()) if statuses else super().do_GET()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/"
+    monkeypatch.setattr(common.time, "sleep", lambda _: None)
+    return tmp_path / "cache"
+
+
+def test_safetensors_and_a_url_that_is_tried_again_and_cached(cache, tmp_path):
+    safetensors.torch.save_file(STATE, "model.safetensors")
+    Path("page.html").write_text("<html>please log in</html>")
+    with serving(tmp_path, failures=2) as url:
         common.read_checkpoint(url + "model.safetensors")
         for name in ("absent.pth", "page.html"):
             with pytest.raises(common.UserError, match=name):
                 common.read_checkpoint(url + name)
-        server.shutdown()
     torch.testing.assert_close(common.read_checkpoint(url + "model.safetensors")["state_dict"], STATE)
-    assert len(list(tmp_path.glob("cache/**/*.pth"))) == 1
+    assert len([path for path in cache.rglob("*") if path.is_file()]) == 1
+
+
+def test_weights_by_name_are_checked_against_their_checksum(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(common, "HERE", tmp_path)
+    torch.save(STATE, "a.pth")
+    digest = hashlib.sha256(Path("a.pth").read_bytes()).hexdigest()
+    with serving(tmp_path) as url:
+        table = {"net_1.6gf": (url + "a.pth", digest[:8]), "forged": (url + "a.pth?", "0" * 8)}
+        common.write_file(Path("compat/toy_weights.py"), f"WEIGHTS = {table}".encode())
+        torch.testing.assert_close(common.read_checkpoint("net_1.6gf")["state_dict"], STATE)
+        with pytest.raises(common.UserError, match="invalid hash"):
+            common.read_checkpoint("forged")
+    with pytest.raises(common.UserError, match="did you mean net_1.6gf"):
+        common.read_checkpoint("net_16gf")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A mock hub: {(repository, revision, file): a path, or an error to raise}."""
+    files = {}
+
+    def download(repository, name, revision=None, local_files_only=False):
+        found = files.get((repository, revision, name), huggingface_hub.errors.EntryNotFoundError(name))
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    return files
+
+
+@pytest.mark.parametrize("source", ["hf:own/net@v2", "hf://own/net@v2"])
+def test_the_hubs_revisions_and_shards(source, hub):
+    safetensors.torch.save_file(STATE, "1.safetensors")
+    safetensors.torch.save_file({"bias": torch.ones(2)}, "2.safetensors")
+    index = {"weight_map": {"layer.weight": "1.safetensors", "bias": "2.safetensors"}}
+    common.write_json(Path("model.safetensors.index.json"), index)
+    hub |= {("own/net", "v2", name): name for name in os.listdir()}
+    torch.testing.assert_close(common.read_checkpoint(source)["state_dict"], STATE | {"bias": torch.ones(2)})
+
+
+def test_each_failure_of_the_hub_is_told_as_what_it_is(hub):
+    hub["own/full", None, "model.safetensors"] = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    hub["own/far", None, "model.safetensors"] = huggingface_hub.errors.LocalEntryNotFoundError("offline")
+    for name, cause in {"full": "No space left", "far": "cannot be reached", "bare": "no model.safetensors"}.items():
+        with pytest.raises(common.UserError, match=f"hf:own/{name}.*{cause}"):
+            common.read_checkpoint(f"hf:own/{name}")
+
+
+def test_an_older_ascend_checkpoint_loads(monkeypatch):
+    def _rebuild_npu_tensor(): ...
+
+    module = types.ModuleType("old_npu_storage")
+    module._rebuild_npu_tensor = _rebuild_npu_tensor
+    _rebuild_npu_tensor.__module__, _rebuild_npu_tensor.__qualname__ = module.__name__, "_rebuild_npu_tensor"
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    class OnNpu:
+        def __reduce__(self):
+            return _rebuild_npu_tensor, (*STATE["layer.weight"].__reduce_ex__(2)[1][:6], True)
+
+    torch.save({"layer.weight": OnNpu()}, "npu.pth")
+    torch.testing.assert_close(common.read_checkpoint("npu.pth")["state_dict"], STATE)
 
 
 @pytest.mark.slow

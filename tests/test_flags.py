@@ -17,10 +17,14 @@ import train_flow
 import train_pose
 
 
-def help_of(task, capsys):
+def help_of(task, capsys, flag="--help"):
     with pytest.raises(SystemExit):
-        call(task, "--help")
+        call(task, flag)
     return capsys.readouterr().out
+
+
+def flags_in(text):
+    return set(re.findall(r"^  (--\w+)", text, re.M))
 
 
 def test_precedence_and_spellings():
@@ -51,14 +55,40 @@ def test_only_demo_and_small_use_generated_data(task, capsys):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_help_is_complete_and_no_flag_clashes_with_torchrun(task, capsys):
+def test_help_opens_with_examples_is_short_and_gives_the_values_that_apply(task, capsys):
     text = help_of(task, capsys)
-    assert all(
-        part in text for part in ("run folder:", "(default: ", "recipes:\n  demo", f"examples:\npython train_{task}.py")
-    )
-    assert "linear warm-up (default: 0)" in " ".join(text.split())
-    for flag in set(re.findall(r"(?<![\w-])--?[a-zA-Z]\w*", text.split("recipes:")[0])) - {"-h", "--help"}:
+    assert text.index(f"python train_{task}.py") < text.index("--help") and 18 <= len(flags_in(text)) <= 26
+
+    shown = re.search(r"--lr LR peak learning rate \((.*?)\)", " ".join(text.split()))[1]
+    module = importlib.import_module(f"train_{task}")
+    rates = {name: part.split(": ")[1] for part in shown.split("; ") for name in part.split(": ")[0].split(", ")}
+    for recipe in module.RECIPES:
+        assert float(rates.get(recipe) or rates["default"]) == pytest.approx(module.parse_args(["-n", recipe]).lr, 1e-3)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_setting_of_a_recipe_has_a_flag_and_none_clashes_with_torchrun(task, capsys):
+    text = help_of(task, capsys, "--help_all")
+    settings = {name for recipe in importlib.import_module(f"train_{task}").RECIPES.values() for name in recipe}
+    assert {f"--{name}" for name in settings - {"max_cards"}} <= flags_in(text)
+    for flag in set(re.findall(r"(?<![\w-])--?[a-zA-Z]\w*", text.split("options:")[1])) - {"-h", "--help"}:
         assert get_args_parser().parse_args(["script.py", flag]).training_script_args == [flag]
+
+
+def test_switches_aliases_refusals_and_the_originals_defaults():
+    parser = common.Parser("toy", "", {"demo": dict(mirror=True, test_batch_size=7)})
+    parser.group("training")("--mirror", "", False)
+    parser.group("training")("--ema", "a fork's own", "yes")
+    parser.alias(num_steps="total_iter")
+    parser.refuse(debug="use --profile")
+
+    words = "--no-mirror --num_steps 3 --local_rank -1 --test_batch_size -1 --ema no".split()
+    args = parser.resolve(parser.typed(words), "demo")
+    assert (args.mirror, args.total_iter, args.local_rank, args.test_batch_size, args.ema) == (False, 3, None, 7, "no")
+    with pytest.raises(common.UserError, match="--debug is not supported: use --profile"):
+        parser.typed(["--debug=4"])
+    with pytest.raises(common.UserError, match="--total is not a flag"):
+        parser.typed(["--total", "3"])
 
 
 def documented_commands():

@@ -17,7 +17,10 @@ def test_the_installed_commands_train(source, tiny, tmp_path):
         python("-m", "pip", "wheel", "--no-deps", "./clone")
         (package,) = Path().glob("*.whl")
         names = {name for name in zipfile.ZipFile(package).namelist() if ".dist-info/" not in name}
-        assert names == {"plainvision/common.py", *(f"plainvision/train_{task}.py" for task in TASKS)}
+        code = [
+            path for pattern in ("*.py", "compat/*.py", "models/*/*.py", "tools/*.py") for path in ROOT.glob(pattern)
+        ]
+        assert names == {f"plainvision/{path.relative_to(ROOT).as_posix()}" for path in code}
     else:
         for words in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m all"):
             launch("git", "-C", "clone", *words.split())
@@ -30,3 +33,17 @@ def test_the_installed_commands_train(source, tiny, tmp_path):
         assert load(f"{task}/latest.pth")["chosen"]["world"] == count
     command = [*TORCHRUN, "--nproc_per_node", 2, "-m", "plainvision.train_flow", *tiny["flow"], *short]
     assert "2 processes" in launch(*command, env=env)
+    if source == "wheel":
+        use_the_folders(tiny, env)
+
+
+def use_the_folders(tiny, env):
+    """models/, compat/ and tools/, from the installed package."""
+    Path("net.yaml").write_text("MODEL: {TYPE: regnet, NUM_CLASSES: 3}\nREGNET: {DEPTH: 2}\nNUM_GPUS: 1\n")
+    launch("site/bin/train-cls", "--cfg", "net.yaml", *tiny["cls"], "--total_iter", 1, "--work_dir", "cfg", env=env)
+    launch("site/bin/train-skeleton", *tiny["skeleton"], "--model", "dgstgcn", "--total_iter", 1, env=env)
+
+    tools = "export cls/best.pth cls.onnx", "report skeleton", "compare cls pose", "plot flow"
+    for words in tools:
+        python("-m", *f"plainvision.tools.{words}".split(), env=env)
+    assert all(map(Path.exists, map(Path, ["cls.onnx", "skeleton/mistakes.csv", "curves.png"])))

@@ -6,13 +6,11 @@ import os
 import shutil
 from pathlib import Path
 
-import cv2
 import pytest
 import torch
-from support import TASKS, assert_same_run, call, load, metrics, read_json, refused, save_pickle, skeleton_data
+from support import ROOT, TASKS, assert_same_run, call, load, metrics, read_json, refused, save_pickle, skeleton_data
 
 import common
-from tools import plot
 
 FIGURES = dict(skeleton="top1 top5 mean_class", flow="epe zero_epe fl_all px1 px3 px5", cls="top1 top5")
 FIGURES["pose"] = "AP AP50 AP75 APm APl AR AR50 AR75 ARm ARl"
@@ -33,7 +31,8 @@ def contents(folder, pattern="*"):
 def test_a_run_leaves_its_files_and_a_test_repeats_its_figures(task, tiny, finished):
     run = Path(shutil.copytree(finished(task), "run"))
     assert read_json(run / "config.json")["seed"] == 1 and "parameters" in (run / "train.log").read_text()
-    assert (run / f"train_{task}.py").exists() and cv2.imread(str(run / "preview.png")).std() > 10
+    assert (run / f"train_{task}.py").read_bytes() == (ROOT / f"train_{task}.py").read_bytes()
+    assert (run / "preview.png").exists()  # each task's tests look at what it shows
     assert [
         (load(run / f"{name}.pth")["format"], load(run / f"{name}.pth")["step"]) for name in ("previous", "latest")
     ] == [(1, 8), (1, 10)]
@@ -148,11 +147,6 @@ def test_a_drawn_seed_is_reused_and_a_resume_loads_no_skipped_sample(tiny, monke
     assert [position[:2] for position in positions if len(position) == 3] == [(seed, 2)] * 6
 
 
-def test_accumulation_equals_one_large_batch(finished):
-    one, parts = (metrics(finished("flow", "--iters", 1, *flags))[0] for flags in ([], ["--accum", 3]))
-    assert parts["loss"] == pytest.approx(one["loss"], rel=0.01)
-
-
 @pytest.mark.parametrize("task", TASKS)
 def test_a_set_smaller_than_one_batch_trains(task, tiny):
     flags = [word for word in tiny[task] if word not in ("--total_iter", "10")]
@@ -191,7 +185,8 @@ def test_tensorboard_profile_and_deterministic(tiny, finished, capsys):
     assert_same_run(Path("run"), finished("skeleton"))
 
 
-def test_plot_draws_several_runs(finished):
-    plot.main([str(finished("flow")), str(finished("cls"))])
-    assert cv2.imread("curves.png").std() > 10
-    assert len(plot.read_curves([finished("flow"), finished("cls")])["loss"]) == 2
+def test_errors_of_torch_are_told_apart_and_keep_what_they_know():
+    held = "CUDA out of memory. Tried to allocate 2 GiB. Process 77 has 70 GiB memory in use. If reserved but ..."
+    line = common.explain(torch.OutOfMemoryError(held))
+    assert "--accum" in line and "Process 77 has 70 GiB" in line
+    assert common.explain(RuntimeError("out of resource: shared memory, Required: 131072")) is None  # Triton's

@@ -65,12 +65,14 @@ def test_a_killed_worker_ends_in_one_line(monkeypatch, capsys):
     assert "a loader worker was killed" in refused(capsys, "toy", "--workers", 1)
 
 
+@pytest.mark.slow
 def test_workers_that_import_torch_are_kept_from_one_validation_to_the_next(monkeypatch):
     workers = set()
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda **_: "spawn")
     monkeypatch.setattr(toy, "before_update", lambda _: workers.update(multiprocessing.active_children()))
-    call("toy", "--workers", 1, "--total_iter", 16)
+    call("toy", "--workers", 1, "--total_iter", 16, "--work_dir", "run")
     assert len(workers) == 2 and not multiprocessing.active_children()  # one to train, and one for four validations
+    assert max(row.get("data_wait", 0) for _, row in common.read_json_lines(Path("run/metrics.jsonl"))) <= 100
 
 
 FORKSERVER = "import multiprocessing, sys, toy; multiprocessing.set_start_method('forkserver'); toy.main(sys.argv[1:])"

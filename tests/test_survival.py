@@ -15,7 +15,6 @@ from support import (
     free_port,
     launch,
     load,
-    metrics,
     python,
     refused,
     script,
@@ -91,16 +90,14 @@ def test_ranks_agree_on_a_signal_in_a_validation_and_torchrun_restarts(tiny, fin
     assert_same_run(Path("run"), finished("skeleton", "--nprocs", 2))
 
 
-def test_ranks_agree_on_timed_saves_and_another_number_of_them_goes_on(tiny):
-    flags = [word for word in tiny["flow"] if word != "--add_noise"]  # that is drawn by rank
-    flags += ["--lr", 1e-6]  # or rounding differences would grow
-    interrupted("flow", [*flags, "--nprocs", 2], "update:4:SIGKILL:1", SAVE_SECONDS="0")
+def test_ranks_agree_on_timed_saves_and_another_number_of_them_goes_on():
+    flags = ["--seed", 0, "--eval_every", 0]
+    interrupted("toy", [*flags, "--nprocs", 2], "update:4:SIGKILL:1", SAVE_SECONDS="0")
     assert load("run/latest.pth")["step"] in (2, 3)
-    call("flow", *flags, "--work_dir", "run")
-    call("flow", *flags, "--work_dir", "alone")
-    # RAFT-small has no batch norm, so the same samples give the same losses on any number of processes
-    losses = [[row["loss"] for row in metrics(Path(run)) if "loss" in row] for run in ("run", "alone")]
-    torch.testing.assert_close(*losses, rtol=1e-3, atol=0)
+    call("toy", *flags, "--work_dir", "run")
+    call("toy", *flags, "--work_dir", "alone")
+    # without batch norm, the same samples give the same weights on any number of processes
+    torch.testing.assert_close(*(load(f"{run}/latest.pth")["state_dict"] for run in ("run", "alone")))
 
 
 @pytest.mark.parametrize("what", ["SIGKILL", pytest.param("SIGSTOP", marks=slow)])
