@@ -1,0 +1,400 @@
+"""Export a trained model to ONNX, with a free batch size, and check it with onnxruntime against the Predictor.
+
+python tools/export.py work_dirs/RUN/best.pth model.onnx
+python tools/export.py raft-things.pth raft.onnx --size 436 1024 --iters 12
+"""
+
+import argparse
+import io
+import itertools
+import json
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import common  # first: it sets what torch and OpenCV read as they load
+from common import Args, Record, UserError, log
+
+# isort: split
+import cv2
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import train_cls
+import train_flow
+import train_pose
+import train_skeleton
+
+OPSET = 17
+TRACED_BATCH = 2
+CHECKED_BATCH = 3
+MAX_BYTES = 2**31 - 2**24  # an ONNX file holds 2 GiB, and the nodes need some of it
+SKELETON_FLAGS = ("config", "clip_len", "feats", "layout", "edges", "dims")
+MAX_FLOW_PIXELS = 2**20  # the graph builds the whole correlation volume, which is 1.4 GB a pair there
+
+# Each task has a module whose forward is the graph. It has `example`, the inputs for CHECKED_BATCH generated samples,
+# `metadata`, and `difference`, which holds the graph's output for the example against the Predictor's answers.
+
+# ---------------------------------------------------------------- generated input
+
+
+def generate_pictures(height: int, width: int) -> np.ndarray:
+    """(N, H, W, 3) uint8 BGR: coloured blobs, which a model tells apart better than noise."""
+    rng = np.random.default_rng(0)
+    blobs = rng.integers(0, 256, (CHECKED_BATCH, height // 8 + 2, width // 8 + 2, 3), np.uint8)
+    return np.stack([cv2.resize(picture, (width, height), interpolation=cv2.INTER_CUBIC) for picture in blobs])
+
+
+def as_input(pictures: np.ndarray) -> np.ndarray:
+    """(N, H, W, 3) uint8 BGR -> (N, 3, H, W) float32 RGB"""
+    return np.ascontiguousarray(pictures[..., ::-1].transpose(0, 3, 1, 2), np.float32)
+
+
+def generate_clip(seed: int, persons: int, joints: int, channels: int) -> Record:
+    """An annotation of 8 + seed frames. Its joints are 3D points for NTU's count of them, else pixels and scores."""
+    keypoint = np.random.default_rng(seed).uniform(0.1, 1, (persons, 8 + seed, joints, channels)).astype(np.float32)
+    if joints == 25 and channels == 3:
+        keypoint[..., 2] += 3
+    else:
+        keypoint[..., :2] *= 500
+    entry = {"id": str(seed), "keypoint": keypoint}
+    train_skeleton.tidy_annotation(entry, "a generated clip")
+    return entry
+
+
+def per_channel(values: Any) -> Tensor:
+    return 255 * torch.tensor(values, dtype=torch.float32)[:, None, None]
+
+
+def probability_difference(probabilities: np.ndarray, answers: list[list[Record]]) -> float:
+    """Relative, since among 1,000 classes any two probabilities are close."""
+    errors = []
+    for row, top in zip(probabilities, answers, strict=True):
+        errors += [abs(row[entry["label"]] - entry["score"]) / (entry["score"] + 1e-6) for entry in top]
+    return float(np.max(errors))
+
+
+# ---------------------------------------------------------------- the four graphs
+
+
+class Classifier(nn.Module):
+    output = "probabilities"
+    flags = ("size", "classes")
+
+    def __init__(self, checkpoint: Record, args: Args) -> None:
+        super().__init__()
+        self.predictor = train_cls.Predictor(checkpoint, "cpu", model_file=args.model)
+        self.model = self.predictor.model
+        if args.size:
+            if args.size[0] != args.size[1]:
+                raise UserError("--size: a classifier takes a square crop; give the same number twice")
+            self.model.style = train_cls.at_size(self.model.style, args.size[0])
+
+        style = self.model.style
+        self.mean = per_channel(style["mean"])
+        self.std = per_channel(style["std"])
+        self.bgr = style["bgr"]
+
+        self.pictures = list(generate_pictures(style["resize"], style["resize"]))
+        self.example = {"image": as_input(np.stack([self.predictor.crop(picture) for picture in self.pictures]))}
+        resizing = {"mode": "centre_crop", "short_side": style["resize"], "filter": style["filter"]}
+        self.metadata = {"names": self.model.names, "resizing": resizing | {"size": [style["crop"]] * 2}}
+
+    def forward(self, image: Tensor) -> Tensor:
+        image = (image - self.mean) / self.std
+        return self.model(image.flip(1) if self.bgr else image).softmax(1)
+
+    def difference(self, probabilities: np.ndarray) -> float:
+        return probability_difference(probabilities, self.predictor.batch(self.pictures))
+
+
+class Recognizer(nn.Module):
+    """A row of `clips` is one view of a clip, as the test pipeline gives it."""
+
+    output = "probabilities"
+    flags = ("classes", *SKELETON_FLAGS)
+
+    def __init__(self, checkpoint: Record, args: Args) -> None:
+        super().__init__()
+        self.predictor = train_skeleton.Predictor(checkpoint, "cpu", model_file=args.model)
+        self.model = self.predictor.model
+        spec = self.predictor.spec = self.describe(checkpoint, args)
+
+        pipeline = spec["pipelines"]["test"]
+        joints = train_skeleton.joint_count(spec["model"]["layout"])
+        channels = spec["model"]["in_channels"] // len(train_skeleton.option(pipeline, "feats", ["j"]))
+        entries = [generate_clip(seed, 1 + seed % 2, joints, channels) for seed in range(CHECKED_BATCH)]
+        views: Any = [self.predictor.sample(entry, "a generated clip") for entry in entries]
+
+        # A pipeline that samples no frames passes whole clips on, so there the length is free too.
+        self.free_axes = {2: "T"} if views[0].shape != views[1].shape else {}
+        frames = min(sample.shape[2] for sample in views) if self.free_axes else None
+        self.example = {"clips": np.stack([sample[0, :, :frames] for sample in views])}
+
+        self.metadata = {"names": spec["names"], "layout": spec["model"]["layout"], "pipeline": pipeline}
+        self.metadata["average_clips"] = self.predictor.average
+
+    def describe(self, checkpoint: Record, args: Args) -> Record:
+        """The spec that --predict would have. PYSKL's weights store none, so the script judges by a generated clip."""
+        flags = ["--test"] if args.config else ["--test", "--recipe", "pyskl"]
+        for name in SKELETON_FLAGS:
+            if words := getattr(args, name):
+                flags += [f"--{name}", *words]
+        settings = train_skeleton.parse_args(flags)
+        if args.config:
+            self.predictor.average = settings.average_clips
+        elif checkpoint["ours"]:
+            return train_skeleton.with_typed_flags(settings, checkpoint["spec"])
+
+        graph = next(value for name, value in checkpoint["state_dict"].items() if name.endswith("A"))
+        channels = 3 if train_skeleton.architecture_of(checkpoint)["in_channels"] % 3 == 0 else 2
+        entry = generate_clip(0, 2, graph.shape[-1], channels) | {"img_shape": (1080, 1920)}  # PYSKL's default
+        return train_skeleton.describe(settings, checkpoint, {}, [entry])
+
+    def forward(self, clips: Tensor) -> Tensor:
+        return self.model(clips).softmax(1)
+
+    def difference(self, probabilities: np.ndarray) -> float:
+        return probability_difference(probabilities, self.predictor.answer(list(self.example["clips"][:, None])))
+
+
+class Flow(nn.Module):
+    output = "flow"
+    flags = ("size", "iters")
+
+    def __init__(self, checkpoint: Record, args: Args) -> None:
+        super().__init__()
+        height, width = args.size or (384, 512)
+        if height * width > MAX_FLOW_PIXELS:
+            raise UserError(f"--size: an exported flow model takes {MAX_FLOW_PIXELS:,} pixels at most; give less")
+        self.predictor = train_flow.Predictor(checkpoint, "cpu", iters=args.iters, model_file=args.model)
+        self.model = self.predictor.model
+
+        first = generate_pictures(height, width)
+        second = np.roll(first, (1, 2), (1, 2))
+        self.pairs = list(zip(first, second, strict=True))
+        self.example = {"frame1": as_input(first), "frame2": as_input(second)}
+        self.metadata = {"iters": self.predictor.iters, "resizing": {"mode": "none", "size": [height, width]}}
+
+    def forward(self, frame1: Tensor, frame2: Tensor) -> Tensor:
+        with torch.enable_grad():  # without, RAFT saves memory by tiles whose bounds depend on the frames
+            return self.model(frame1, frame2, iters=self.predictor.iters, last_only=True)["flows"][-1]
+
+    def difference(self, flow: np.ndarray) -> float:
+        """The mean end-point error, in pixels; for long vectors, as a share of their length."""
+        expected = np.stack([self.predictor(*pair) for pair in self.pairs])
+        error = np.linalg.norm(flow.transpose(0, 2, 3, 1) - expected, axis=3)
+        return float(np.mean(error / np.linalg.norm(expected, axis=3).clip(1)))
+
+
+class Detector(nn.Module):
+    """A row of `detections` is x, y, w, h, score, category id, then x, y and confidence for each joint."""
+
+    output = "detections"
+    flags = ("size",)
+
+    def __init__(self, checkpoint: Record, args: Args) -> None:
+        super().__init__()
+        self.predictor = train_pose.Predictor(checkpoint, "cpu", model_file=args.model, vis_thresh=0.0)
+        self.model = self.predictor.model
+        settings, spec = self.predictor.args, self.predictor.spec
+
+        if settings.keep_res:  # its training crops are smaller than pictures
+            resizing = {"mode": "pad", "scale": spec["zoom"] or 1}
+            height, width = args.size or (512, 512)
+        else:
+            resizing = {"mode": "fit"}
+            height, width = args.size or train_pose.input_size(settings)
+        if height % spec["multiple"] or width % spec["multiple"]:
+            raise UserError(f"--size {height} {width}: this model takes multiples of {spec['multiple']}")
+        vars(settings).update(keep_res=False, input_h=height, input_w=width)  # so the pictures go in as they are
+
+        self.mean = per_channel(train_pose.MEAN)
+        self.std = per_channel(train_pose.STD)
+        self.categories = torch.tensor(spec["categories"], dtype=torch.float32)
+        stride = train_pose.STRIDE
+        self.to_pixels = torch.tensor([stride] * 4 + [1, 1] + [stride, stride, 1] * len(spec["names"])).float()
+
+        self.pictures = generate_pictures(height, width)
+        self.example = {"image": as_input(self.pictures)}
+        self.metadata = {name: spec[name] for name in ("names", "edges", "categories")}
+        self.metadata["resizing"] = resizing | {"size": [height, width]}
+
+    def maps_of(self, image: Tensor) -> Record:
+        maps = train_pose.stacks(self.model(image))[-1]
+        return maps | {"hm": maps["hm"].sigmoid(), "hm_hp": maps["hm_hp"].sigmoid()}
+
+    def forward(self, image: Tensor) -> Tensor:
+        image = (image.flip(1) - self.mean) / self.std  # BGR
+        maps = self.maps_of(image)
+        if self.predictor.args.flip_test:
+            order = train_pose.mirror_of(self.predictor.spec)
+            maps = train_pose.average_mirrored(maps, self.maps_of(image.flip(3)), order)
+
+        rows = train_pose.decode(maps, self.predictor.args.K) * self.to_pixels
+        column = train_pose.CATEGORY
+        ids = self.categories[rows[..., column : column + 1].long()]
+        return torch.cat([rows[..., :column], ids, rows[..., column + 1 :]], 2)
+
+    def difference(self, detections: np.ndarray) -> float:
+        """Of a picture's best score, and of its median row, where 10 px count as 1.
+
+        Rounding may swap two peaks of nearly one score, and all peaks of a flat map, so rows are paired by nearness.
+        """
+        errors = [0.0]
+        for rows, answer in zip(detections, self.predictor.batch(list(self.pictures)), strict=True):
+            row_errors = []
+            for found, following in itertools.pairwise(answer):
+                expected = [*found["bbox"], found["score"], found["category_id"], *found["keypoints"]]
+                if found["score"] - following["score"] > 1e-5:
+                    row_errors.append(np.abs(rows - expected).max(1).min() / 10)
+
+            best = answer[0]["score"] if answer else 0
+            errors += [abs(rows[0, train_pose.SCORE] - best), np.median(row_errors or [0])]
+        return float(np.max(errors))
+
+
+GRAPHS: Record = {"cls": Classifier, "skeleton": Recognizer, "flow": Flow, "pose": Detector}
+TOLERANCE = 0.005
+
+# ---------------------------------------------------------------- tracing and checking
+
+
+class Exportable(torch.overrides.TorchFunctionMode):
+    """Spells out two operations that the exporter lacks, or loses the shapes in."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.mT.__get__:  # type: ignore[attr-defined]
+            return args[0].transpose(-2, -1)
+        if func is Tensor.tensor_split and len(args) == 3 and isinstance(args[1], list):
+            tensor, cuts, dim = args
+            return tensor.split(np.diff([0, *map(int, cuts), int(tensor.shape[dim])]).tolist(), dim)
+        return func(*args, **(kwargs or {}))
+
+
+def trace(graph: Any) -> bytes:
+    """With the TorchScript exporter: the one built on torch.export takes 25 times as long, and fails on RAFT."""
+    inputs = tuple(torch.from_numpy(array[:TRACED_BATCH]) for array in graph.example.values())
+    free_axes = {name: {0: "N"} | getattr(graph, "free_axes", {}) for name in graph.example}
+    names = dict(input_names=list(graph.example), output_names=[graph.output])
+
+    file: Any = io.BytesIO()
+    with warnings.catch_warnings(), Exportable():
+        warnings.simplefilter("ignore")  # about sizes that become constants; the check shows whether that matters
+        try:
+            axes = free_axes | {graph.output: {0: "N"}}
+            torch.onnx.export(graph, inputs, file, dynamo=False, opset_version=OPSET, dynamic_axes=axes, **names)
+        except torch.onnx.OnnxExporterError as error:
+            raise UserError(f"ONNX cannot express this model ({error!s:.200}); rewrite that operation") from None
+    return file.getvalue()
+
+
+def check(graph: Any, data: bytes) -> np.ndarray:
+    """The output for the example, if it is the Predictor's."""
+    onnxruntime = common.require("onnxruntime", "exporting", "onnx onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # its errors come as exceptions too
+    options.intra_op_num_threads = torch.get_num_threads()
+
+    fix = "the model's forward must not branch on values, nor turn the batch size into a Python number as len() does"
+    try:
+        session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+        used = {entry.name: graph.example[entry.name] for entry in session.get_inputs()}
+        (output,) = session.run(None, used)
+    except Exception as error:  # its errors share no base class
+        raise UserError(f"onnxruntime fails on a batch of {CHECKED_BATCH} ({error!s:.200}); {fix}") from None
+
+    difference = graph.difference(output) if len(output) == CHECKED_BATCH else np.inf
+    if not difference <= TOLERANCE:
+        raise UserError(f"the exported model differs from the Predictor by {difference:.2g}, so is not written; {fix}")
+    log(f"on a batch of {CHECKED_BATCH}, onnxruntime differs from the Predictor by {difference:.1g}")
+    return output
+
+
+def find_task(checkpoint: Record) -> str:
+    source = checkpoint["source"]
+    if checkpoint["ours"]:
+        if checkpoint["task"] not in GRAPHS:
+            raise UserError(f"{source} is of train_{checkpoint['task']}.py; only {', '.join(GRAPHS)} can be exported")
+        return checkpoint["task"]
+
+    parts = {part for name in checkpoint["state_dict"] for part in name.split(".")}
+    telling = {"fnet": "flow", "feature_encoder": "flow", "cls_head": "skeleton", "hm_hp": "pose"}
+    task = next((task for part, task in telling.items() if part in parts), "cls")
+    log(f"by the names of its tensors, {source} is for train_{task}.py; --task overrides that")
+    return task
+
+
+def build_graph(checkpoint: Record, args: Args) -> Any:
+    task = args.task or find_task(checkpoint)
+    if checkpoint["ours"]:
+        common.check_origin(checkpoint, task)
+    for name in ("size", "iters", "classes", *SKELETON_FLAGS):
+        if getattr(args, name) and name not in GRAPHS[task].flags:
+            raise UserError(f"--{name} does not apply to a {task} model; leave it out")
+
+    graph = GRAPHS[task](checkpoint, args).eval().requires_grad_(False)
+    if sum(value.nbytes for value in graph.state_dict().values()) > MAX_BYTES:
+        raise UserError(f"{args.weights} is too large: an ONNX file holds 2 GiB")
+
+    graph.metadata["task"] = task
+    if args.classes:
+        graph.metadata["names"] = read_names(args.classes, len(graph.metadata["names"]))
+    return graph
+
+
+def read_names(path: str, count: int) -> list[str]:
+    names = common.read_lines(path)
+    if len(names) != count:
+        raise UserError(f"{path}: {len(names)} names for {count} classes; give one a line, in label order")
+    return names
+
+
+def parse_args(argv: list[str] | None) -> Args:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    side = common.number(int, 1, common.MAX_SIDE)
+    parser.add_argument("weights", help="anything that --checkpoint takes")
+    parser.add_argument("out", type=Path, help="the .onnx file to write")
+    parser.add_argument("--size", nargs=2, type=side, metavar=("H", "W"), help="of the pictures that go in")
+    parser.add_argument("--iters", type=common.number(int, 1, 100), help="flow: refinements; otherwise as --predict")
+    parser.add_argument("--model", help="the file of a model of your own")
+    parser.add_argument("--task", choices=list(GRAPHS), help="for another project's weights; otherwise recognised")
+    parser.add_argument("--classes", help="a file of class names in label order, for weights that have none")
+    for name in SKELETON_FLAGS:
+        parser.add_argument(f"--{name}", nargs="+" if name == "feats" else 1, help="as in train_skeleton.py")
+    args = parser.parse_args(argv)
+
+    if args.out.suffix.lower() != ".onnx" or args.out.is_dir():
+        raise UserError(f"{args.out} is to be written, so it must be a file whose name ends in .onnx")
+    if args.model and not (args.model.endswith(".py") and Path(args.model).is_file()):
+        raise UserError(f"--model {args.model} is no Python file; only a model of your own needs the flag")
+    if Path(args.weights).is_dir():
+        raise UserError(f"{args.weights} is a folder; name the weights, such as {Path(args.weights, 'best.pth')}")
+    return args
+
+
+@common.command()
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    onnx = common.require("onnx", "exporting", "onnx onnxruntime")
+
+    graph = build_graph(common.read_checkpoint(args.weights), args)
+    data = trace(graph)
+    output = check(graph, data)
+
+    model = onnx.load_from_string(data)
+    for axis, size in zip(model.graph.output[0].type.tensor_type.shape.dim[1:], output.shape[1:], strict=True):
+        axis.dim_value = size  # the exporter leaves some of them unknown
+    onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in graph.metadata.items()})
+    common.write_file(args.out, model.SerializeToString())
+
+    shapes = [f"{name} (N, {', '.join(map(str, array.shape[1:]))})" for name, array in graph.example.items()]
+    log(f"wrote {args.out}: {' and '.join(shapes)} -> {graph.output} (N, {', '.join(map(str, output.shape[1:]))})")
+
+
+if __name__ == "__main__":
+    main()
