@@ -645,6 +645,7 @@ class Run:
 
     def predictions(self) -> Predictions:
         """`with run.predictions() as out`: the frames of --predict, and a store for their results."""
+        self._watch.start(self._exits, defer_signals=False)
         self._ranks.start_heartbeat(self._exits)
         flags = settings_of(self.args, "data", "model", "testing", "prediction") | {"amp": self.args.amp}
         return Predictions(self.dir, self.args.predict, weights_checksum(self.checkpoint), flags, self._ranks)
@@ -1425,21 +1426,27 @@ class Predictions:
 
     def claim(self) -> set[int]:
         """Check the inputs, and make room. Returns the indices that this command has done before."""
-        files: list[str] = []
+        stamps = []
         for name in self.inputs:
             os.stat(name)  # a typo stops here, before any work
-            files += list_files(Path(name)) if os.path.isdir(name) else [name]
-        # a picture of ours that lands in an input folder is no change of the input
-        files = [name for name in files if self.folder.resolve() not in Path(name).resolve().parents] or files
-        stamps = [(os.path.abspath(name), os.path.getsize(name), os.path.getmtime(name)) for name in files]
+            for path in self.pictures_in(name) if os.path.isdir(name) else [name]:
+                with contextlib.suppress(OSError):  # a dangling link is reported when its turn comes
+                    stamps.append((os.path.abspath(path), os.path.getsize(path), os.path.getmtime(path)))
 
         self.exits.enter_context(locked(self.folder / ".predictions.lock"))
         patterns = ["predictions", "predictions.json", "predictions.rank*.jsonl"]
-        claim_results(self.folder, "predictions", short_hash([self.origin, stamps]), patterns)
+        claim_results(self.folder, "predictions", short_hash([self.origin, stamps or self.inputs]), patterns)
         done = set(self.stored())
         if done:
             log(f"going on after {len(done)} inputs that are done")
         return done
+
+    def pictures_in(self, folder: str) -> list[str]:
+        """Less our own results, where they land inside this input folder."""
+        ours = os.path.abspath(self.dir)
+        if os.path.abspath(folder).startswith(ours):
+            return list(list_images(Path(folder)))
+        return [path for path in list_images(Path(folder)) if not os.path.abspath(path).startswith(ours)]
 
     def stored(self) -> dict[int, tuple[Path, int]]:
         """For each index that is done, the file and the offset of its line."""
@@ -1466,7 +1473,14 @@ class Predictions:
 
     def frames(self, every: bool = False) -> Iterator[Frame]:
         """The pictures and video frames that this rank has yet to do; or `every` one."""
-        sources = [(path, os.path.isdir(name)) for name in self.inputs for path in list_inputs([name])]
+        sources = []
+        for name in self.inputs:
+            in_folder = os.path.isdir(name)
+            paths = self.pictures_in(name) if in_folder else [name]
+            if not paths:
+                raise UserError(f"{name}: no images in this folder; name the folder that holds them")
+            sources += [(path, in_folder) for path in paths]
+
         numbers = itertools.count()
         for path, in_folder in progress_bar(sources, self.ranks.rank, desc="predicting"):
             try:
@@ -2162,7 +2176,7 @@ def copy_ahead(source: Iterator[Any], device: torch.device) -> Iterator[list[Rec
         return value
 
     ready = None
-    for batches in itertools.chain(source, [[]]):
+    for batches in itertools.chain[Any](source, [[]]):
         if isinstance(batches, Exception):
             raise batches
         if stream:

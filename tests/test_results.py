@@ -156,3 +156,9 @@ def test_a_videos_pictures_become_an_mp4_with_stride_and_max_side(pictures):
     frames = list(common.read_video(str(path)))
     assert [frame.mean() for frame in frames] == pytest.approx([0, 40, 80, 120, 160], abs=8)
     assert frames[0].shape == (16, 32, 3) and common.frame_rate(str(path)) == 5
+
+
+def test_results_that_land_in_the_input_folder_are_no_input(pictures):
+    for _ in range(2):
+        call("toy", "--checkpoint", "run/best.pth", "--work_dir", "in", "--predict", "in")
+    assert means("in/predictions.json") == [0, 10, 20, 30, 40] and not Path("in/predictions.old1").exists()
