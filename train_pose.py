@@ -319,7 +319,7 @@ def warn_of_poor_labels(records: list[Record], skeleton: Record, source: str | P
     for fault, objects in faults.items():
         if objects.any():
             log(f"warning: {source}: {objects.sum()} of {len(objects)} objects {fault}")
-    if never := list(itertools.compress(skeleton["names"], ~seen.any(0))):
+    if never := [skeleton["names"][joint] for joint in np.flatnonzero(~seen.any(0))]:
         log(f"warning: {source}: no object has a label for {listed(never)}")
 
 
@@ -1180,19 +1180,22 @@ def with_our_names(checkpoint: Record) -> Record:
 
 def read_backbone(state: Record, source: str) -> str:
     """Which of MODELS these weights are for."""
-    if "base.base_layer.0.weight" in state or "base_layer.0.weight" in state:
+    if state.keys() & {"base.base_layer.0.weight", "base_layer.0.weight"}:
         return "dla_34"
 
-    counts = [sum(f"layer{stage}.{block}.conv1.weight" in state for block in range(40)) for stage in (1, 2, 3, 4)]
+    stages = [name[:6] for name in state if re.fullmatch(r"layer\d\.\d+\.conv1\.weight", name)]
+    counts = [stages.count(f"layer{stage}") for stage in (1, 2, 3, 4)]
     bottleneck = "layer1.0.conv3.weight" in state
     for depth, blocks in RESNETS.items():
         if blocks == counts and (depth >= 50) == bottleneck:
             return f"resdcn_{depth}" if "deconv_layers.0.bias" in state else f"res_{depth}"
 
     what = "neither a ResNet nor a DLA-34"
-    for pattern, name in {r"kps\.": "Hourglass", r"landmarks\.|base\.features\.": "CenterFace's MobileNetV2"}.items():
-        if re.search(f"(?m)^({pattern})", "\n".join(state)):
-            what = f"{name}, which is not built in"
+    tops = {name.split(".")[0] for name in state}
+    if "kps" in tops:
+        what = "Hourglass, which is not built in"
+    if "landmarks" in tops:
+        what = "CenterFace, which is not built in"
     raise UserError(f"{source} holds {what}; check --checkpoint, or give its model as --model FILE.py")
 
 
@@ -1310,7 +1313,7 @@ def describe(args: Args, checkpoint: Record | None, skeleton: Record | None) -> 
 
     options["joints"] = len(skeleton["names"])
     options["classes"] = len(skeleton["categories"])
-    spec = {"zoom": None} | skeleton | {"model": options, "multiple": multiple}
+    spec: Record = {"zoom": None} | skeleton | {"model": options, "multiple": multiple}
     if "mirror" not in spec:
         spec["mirror"] = choose_mirror(args, spec["names"])
     if args.flip_test and spec["mirror"] == sorted(spec["mirror"]):
@@ -1441,9 +1444,9 @@ def match(rows: np.ndarray, truth: Record, sigmas: np.ndarray) -> tuple[np.ndarr
         free &= ~taken | truth["crowd"][:, None, None]  # a crowd can be taken again
 
     # A detection that took nothing is false only in the ranges that its own size falls in.
-    best = best.reshape(-1, 3, 10)
+    took = best.reshape(-1, 3, 10)
     sizes = (rows[..., 2] * rows[..., 3]).reshape(-1, 1, 1)
-    return best > objects, (best == 0) & (sizes >= low) & (sizes <= high), counts.sum(2)
+    return took > objects, (took == 0) & (sizes >= low) & (sizes <= high), counts.sum(2)
 
 
 def best_rows(rows: np.ndarray, category: int) -> np.ndarray:
@@ -1982,7 +1985,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         train_set, val_set, spec = load_data(args, run.checkpoint, run.spec)
         model = build_model(spec["model"], args.model_file)
-        if run.checkpoint:
+        if run.checkpoint and not args.model_file:
             run.checkpoint = with_our_names(run.checkpoint)
         net = run.prepare(model, spec, fresh=fresh_tensors(run.checkpoint, spec), name=spec["model"]["arch"])
         if args.test:

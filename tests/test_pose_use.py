@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from support import ROOT, call, load, read_json, refused, write_coco, write_video
+from support import ROOT, call, load, python, read_json, refused, script, write_coco, write_video
 
 import common
 import train_pose as tp
@@ -62,6 +62,11 @@ def test_the_recipes_sizes_have_flags(tiny):
     assert spec["zoom"] * np.median(sizes) == pytest.approx(20) and args.keep_res
     model = tp.build_model(spec["model"])
     assert model.layer2[0].conv1.out_channels == 16 and not hasattr(model, "layer3")
+
+
+def test_the_papers_recipe_gives_a_gpu_the_papers_batch():
+    with common.Run(tp.parse_args(["-n", "coco", "--batch_size", "128"])) as run:
+        assert run.args.accum == 8
 
 
 def test_describing_changes_neither_the_flags_nor_the_checkpoint(tiny):
@@ -146,6 +151,16 @@ def test_detections_do_not_pile_up_in_memory(monkeypatch):
     assert written == [384 * 40, 256 * 40]
 
 
+@pytest.mark.slow
+def test_three_processes_write_the_results_of_one(finished):
+    write_coco(Path("many"), "val", range(70))
+    flags = ["--test", "--val_json", "many/val.json", "--checkpoint", finished("pose") / "latest.pth", "--K", 5]
+    call("pose", *flags, "--sigmas", 5, "--work_dir", "one")
+    python(*script("pose"), *flags, "--sigmas", 5, "--work_dir", "three", "--nprocs", 3)
+    for name in ("results.json", "test.json"):
+        assert read_json(Path("three", name)) == read_json(Path("one", name))
+
+
 # ---- a model of one's own
 
 
@@ -174,6 +189,14 @@ def test_the_documented_model_file_trains_tests_predicts_and_is_fine_tuned(tiny,
     tuned = load("tuned/latest.pth")["state_dict"]
     assert len(tuned["heads.hm.bias"]) == 2
     assert torch.equal(tuned["trunk.0.weight"], saved["state_dict"]["trunk.0.weight"])
+
+
+def test_a_file_in_the_models_folder_is_found_by_its_name(tiny, tmp_path, monkeypatch):
+    Path("models/pose").mkdir(parents=True)
+    documented_model("models/pose/mine.py")
+    monkeypatch.setattr(common, "HERE", tmp_path)
+    call("pose", *tiny["pose"], "--model", "mine", "--total_iter", 1, "--work_dir", "run")
+    assert type(tp.load_model("run/latest.pth")).__name__ == "Mine"
 
 
 TWO_STACKS = """
