@@ -1518,9 +1518,11 @@ class Predictions:
             if self.ranks.rank == 0:
                 self.merge(path, finished=not error)
         if self.errors and not error:
-            self.ranks.from_all(None)  # a launcher ends rank 0 as soon as another has left
             count = f"{len(self.errors)} inputs could not be read" if len(self.errors) > 1 else "it was skipped"
-            raise UserError(f"{self.errors[0]} ({count}; the other results are in {path})")
+            if self.ranks.rank == 0:
+                warn(f"error: {self.errors[0]} ({count}; the other results are in {path})")
+            self.ranks.from_all(None)  # a launcher ends rank 0 as soon as another has left
+            sys.exit(2)
 
     def merge(self, path: Path, finished: bool) -> None:
         places = self.stored()
@@ -2295,7 +2297,7 @@ def command() -> Iterator[None]:
         if line is None:
             raise
         if os.environ.get("RANK", "0") != "0":
-            time.sleep(3)  # rank 0 probably has the same to say, and then the launcher ends us
+            time.sleep(6)  # rank 0 probably has the same to say, and then the launcher ends us
         warn(f"error: {line}")
         sys.exit(2)
 
