@@ -1,0 +1,241 @@
+"""Show where a run of train_cls.py or train_skeleton.py goes wrong: per_class.csv, mistakes.csv and confusion.png.
+
+python tools/report.py work_dirs/RUN
+python tools/report.py work_dirs/RUN --data other_photos      # also takes the script's flags for data and testing
+"""
+
+import argparse
+import collections
+import csv
+import io
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import common  # first: it sets what torch and OpenCV read as they load
+from common import Args, UserError, log
+
+# isort: split
+import numpy as np
+
+import train_cls
+import train_skeleton
+
+NAMED_CLASSES = 30  # the most that a matrix with names and counts can show legibly
+
+
+class Answer(NamedTuple):
+    input: str  # the file, or the clip's id
+    label: int
+    guess: int
+    score: float  # of the guess
+
+
+Confusion = collections.Counter[tuple[int, int]]  # by (label, guess): a full matrix of 100,000 classes would not fit
+
+# ---------------------------------------------------------------- scoring
+
+
+def score_pictures(run: common.Run) -> tuple[list[str], list[Answer]]:
+    _, dataset, spec = train_cls.load_data(run.args, run.checkpoint)
+    dataset.strict = False  # as in validation, an unreadable file is named and left out
+    model, _ = train_cls.prepare_model(run, spec)
+
+    answers = {}
+    for index, scores in train_cls.infer(run, model, dataset):
+        source, label = dataset.items[index]
+        name = source if isinstance(source, str) else f"picture {index}"
+        answers[index] = Answer(name, int(label), int(scores.argmax()), float(scores.max()))
+    return spec["names"], run.gather(answers)
+
+
+def score_clips(run: common.Run) -> tuple[list[str], list[Answer]]:
+    _, sets, spec = train_skeleton.load_data(run.args, run.checkpoint)
+    model = train_skeleton.build_model(spec["model"], run.args.model_file)
+    run.prepare(model, spec, name=train_skeleton.model_name(spec["model"]))
+
+    answers = []
+    for clip, scores in zip(sets["test"].clips, train_skeleton.infer(run, model, sets["test"]), strict=True):
+        answers.append(Answer(str(clip["id"]), int(clip["label"]), int(scores.argmax()), float(scores.max())))
+    return spec["names"], answers
+
+
+TASKS: common.Record = {"cls": (train_cls, score_pictures), "skeleton": (train_skeleton, score_clips)}
+
+# ---------------------------------------------------------------- tables
+
+
+def as_cell(value: Any) -> Any:
+    """A spreadsheet runs text that looks like a formula, unless an apostrophe comes first."""
+    if isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")):
+        return "'" + value
+    return value
+
+
+def write_csv(path: Path, rows: list[list[Any]]) -> None:
+    file = io.StringIO()
+    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(as_cell, row) for row in rows)
+    text = file.getvalue()
+    encoding = "utf-8" if text.isascii() else "utf-8-sig"  # without the mark, Excel assumes a local code page
+    common.write_file(path, text.encode(encoding, "backslashreplace"))  # file names can be any bytes
+
+
+def percent(part: int, whole: int) -> float | None:
+    return round(100 * part / whole, 2) if whole else None
+
+
+def per_class(names: list[str], answers: list[Answer]) -> list[list[Any]]:
+    samples = collections.Counter(answer.label for answer in answers)
+    predicted = collections.Counter(answer.guess for answer in answers)
+    correct = collections.Counter(answer.label for answer in answers if answer.guess == answer.label)
+
+    rows: list[list[Any]] = [["label", "name", "samples", "predicted", "correct", "recall", "precision"]]
+    for k, name in enumerate(names):
+        recall = percent(correct[k], samples[k])
+        precision = percent(correct[k], predicted[k])
+        rows.append([k, name, samples[k], predicted[k], correct[k], recall, precision])
+    return rows
+
+
+def mistakes(names: list[str], answers: list[Answer]) -> list[list[Any]]:
+    rows: list[list[Any]] = [["input", "label", "name", "predicted_label", "predicted_name", "score"]]
+    for source, label, guess, score in sorted(answers, key=lambda answer: -answer.score):
+        if guess != label:
+            rows.append([source, label, names[label], guess, names[guess], round(score, 6)])
+    return rows
+
+
+# ---------------------------------------------------------------- the picture
+
+
+def most_confused(confusion: Confusion) -> list[int]:
+    """The classes of the most frequent mistakes, each next to the one that it is taken for."""
+    classes: dict[int, None] = {}
+    for (label, guess), _ in confusion.most_common():
+        grown = classes | dict.fromkeys([label, guess])
+        if label != guess and len(grown) <= NAMED_CLASSES:
+            classes = grown
+    return list(classes)
+
+
+def tick_labels(names: list[str], classes: list[int]) -> list[str]:
+    """The label and the start of the name; the label alone where the font lacks the name's letters."""
+    fonts = common.require("matplotlib.font_manager", "the report", "matplotlib")
+    letters = fonts.get_font(fonts.findfont(fonts.FontProperties())).get_charmap()
+
+    labels = []
+    for k in classes:
+        name = names[k] if len(names[k]) <= 24 else names[k][:23] + "…"
+        drawable = all(ord(letter) in letters for letter in name)
+        labels.append(f"{name} ({k})" if drawable and name != str(k) else str(k))
+    return labels
+
+
+def draw_named(axes: Any, names: list[str], confusion: Confusion, classes: list[int]) -> None:
+    """The counts among `classes`, shaded by their share of the row. A last column takes all other guesses."""
+    place = {label: position for position, label in enumerate(classes)}
+    rows = tick_labels(names, classes)
+    columns = rows if len(classes) == len(names) else [*rows, "any other"]
+
+    counts = np.zeros((len(rows), len(columns)), int)
+    for (label, guess), count in confusion.items():
+        if label in place:
+            counts[place[label], place.get(guess, -1)] += count
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+
+    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1)  # the root makes rare mistakes visible
+    size = 9 if counts.max() < 1000 else 6
+    for row, column in np.argwhere(counts):
+        colour = "white" if shares[row, column] > 0.4 else "black"
+        axes.text(column, row, counts[row, column], color=colour, size=size, ha="center", va="center")
+
+    axes.set_yticks(range(len(rows)), rows, parse_math=False)
+    axes.set_xticks(range(len(columns)), columns, parse_math=False, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set(xlabel="predicted", ylabel="true class")
+
+
+def draw_all(axes: Any, count: int, confusion: Confusion) -> None:
+    """A dot for each cell that is not empty. As a pixel, a cell would be too small to see."""
+    cells = np.array([[label, guess, n] for (label, guess), n in reversed(confusion.most_common())])
+    labels, guesses, counts = cells.T
+    shares = counts / np.bincount(labels, counts)[labels]
+
+    largest = max(7, 450 / count)  # in points; a cell's side, where that is enough
+    colours = np.where(labels == guesses, "tab:blue", "tab:red")
+    axes.scatter(guesses, labels, s=np.maximum(largest**2 * shares, 1.5), c=colours, marker="s", linewidths=0)
+    axes.set(xlim=(-0.5, count - 0.5), ylim=(count - 0.5, -0.5), aspect=1, xlabel="predicted", ylabel="true class")
+    axes.set_title(f"all {count:,} classes by label; a square's area grows with its share of the row")
+
+
+def draw_confusion(names: list[str], answers: list[Answer]) -> Any:
+    confusion = collections.Counter((answer.label, answer.guess) for answer in answers)
+    figure = common.require("matplotlib.figure", "the report", "matplotlib").Figure(layout="constrained")
+
+    if len(names) <= NAMED_CLASSES:
+        side = 4 + 0.25 * len(names)
+        figure.set_size_inches(side, side)
+        draw_named(figure.add_subplot(), names, confusion, list(range(len(names))))
+    elif classes := most_confused(confusion):
+        figure.set_size_inches(21, 11)
+        whole, part = figure.subplots(1, 2)
+        draw_all(whole, len(names), confusion)
+        draw_named(part, names, confusion, classes)
+        part.set_title(f"the {len(classes)} classes of the most frequent mistakes")
+    else:
+        figure.set_size_inches(10, 10)
+        draw_all(figure.add_subplot(), len(names), confusion)
+    return figure
+
+
+# ---------------------------------------------------------------- main
+
+
+def find_task(folder: Path) -> str:
+    found = [path for path in (folder / "best.pth", folder / "latest.pth") if path.is_file()]
+    checkpoint = common.read_checkpoint(found[0]) if found else {}
+    if not checkpoint.get("ours"):
+        raise UserError(f"{folder} has no best.pth of ours; name the folder of a run")
+    if checkpoint["task"] not in TASKS:
+        raise UserError(f"{folder} is a run of train_{checkpoint['task']}.py; the report is for cls and skeleton")
+    return checkpoint["task"]
+
+
+def settings_for_test(script: Any, folder: Path, flags: list[str]) -> Args:
+    args = script.parse_args([*flags, "--test", f"--work_dir={folder}"])
+    for name in sorted(args.typed - {"checkpoint", "device", "workers", "amp", "work_dir", "model_file"}):
+        if name == "predict" or args.group_of.get(name) not in ("data", "model", "testing"):
+            raise UserError(f"--{name} does not apply to a report; leave it out")
+    return args
+
+
+@common.command()
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", type=Path, help="a run folder")
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help="as for --test: --data, --checkpoint, --device ...")
+    given = parser.parse_args(argv)
+    common.require("matplotlib", "the report")  # before the scoring, which may take minutes
+
+    script, score = TASKS[find_task(given.run)]
+    with common.Run(settings_for_test(script, given.run, given.flags)) as run:
+        names, answers = score(run)
+        if not answers:
+            raise UserError("none of the validation pictures can be read; replace them")
+        if run.rank:
+            return
+
+        wrong = mistakes(names, answers)
+        write_csv(run.dir / "per_class.csv", per_class(names, answers))
+        write_csv(run.dir / "mistakes.csv", wrong)
+        picture = io.BytesIO()
+        draw_confusion(names, answers).savefig(picture, format="png")
+        common.write_file(run.dir / "confusion.png", picture.getvalue())
+
+        count = len(wrong) - 1  # less the header
+        log(f"{count} mistakes in {len(answers)} samples: top1 {100 - 100 * count / len(answers):.4g}")
+        log(f"wrote per_class.csv, mistakes.csv and confusion.png in {run.dir}")
+
+
+if __name__ == "__main__":
+    main()
