@@ -26,42 +26,43 @@ def flags_of(task, words, data):
 
 
 def measure(task, flags):
-    """--accum, the kernels of a micro-step with an update, and peak GiB until the optimiser has had its state."""
+    """--accum, the kernels of the second update, and the peak GiB of the first two."""
     counts, accum = [], []
 
     def note(run):
         counts.append(kernels.seen.kernels.total())
         accum.append(run.args.accum)
-        if len(counts) > run.args.accum:
+        if len(counts) == 2 * run.args.accum:
             raise Enough
 
-    watch(task, flags, note)
-    return accum[0], counts[-1] - counts[-2], torch.cuda.max_memory_allocated() / GIB
+    watch(task, [*flags, "--total_iter", 10_000, "--eval_steps", 10_000], note)
+    return accum[0], counts[-1] - counts[accum[0] - 1], torch.cuda.max_memory_allocated() / GIB
 
 
-# script, flags: the default --accum on one GPU, the most kernels in a micro-step, and the most GiB
+# script, flags: the default --accum on one GPU, the most kernels in an update, and the most GiB
 BUDGETS = {
-    ("skeleton", "-n pyskl --model stgcn"): (8, 1, 1),
-    ("skeleton", "-n pyskl --model stgcn++"): (8, 1, 1),
-    ("skeleton", "-n pyskl --model ctrgcn"): (8, 1, 1),
-    ("flow", "-n chairs"): (2, 1, 1),
-    ("flow", "-n things"): (2, 1, 1),
-    ("flow", "-n sintel"): (2, 1, 1),
-    ("flow", "-n kitti"): (2, 1, 1),
-    ("flow", "-n chairs2"): (1, 1, 1),
-    ("flow", "-n chairs --amp fp16 --accum 1"): (1, 1, 8.8),  # RAFT's own peak
-    ("cls", "-n imagenet"): (8, 1, 1),
-    ("cls", "-n imagenet --model resnet50"): (8, 1, 1),
-    ("cls", "-n cifar10"): (1, 1, 1),
-    ("pose", "-n coco"): (1, 1, 1),
-    ("pose", "-n coco --model res_18"): (1, 1, 1),
+    ("skeleton", "-n pyskl --model stgcn"): (8, 3100, 1.7),
+    ("skeleton", "-n pyskl --model stgcn++"): (8, 10500, 2.7),
+    ("skeleton", "-n pyskl --model ctrgcn"): (8, 17200, 3.2),
+    ("skeleton", "-n pyskl --model dgstgcn"): (8, 16400, 3.4),
+    ("flow", "-n chairs"): (2, 6600, 7.1),
+    ("flow", "-n things"): (2, 6500, 6.9),
+    ("flow", "-n sintel"): (2, 6500, 6.8),
+    ("flow", "-n kitti"): (2, 6500, 6.6),
+    ("flow", "-n chairs2"): (1, 2200, 4.3),
+    ("flow", "-n chairs --amp fp16 --accum 1"): (1, 4000, 8.8),  # the original RAFT's peak
+    ("cls", "-n imagenet"): (8, 7200, 4.3),
+    ("cls", "-n imagenet --model resnet50"): (8, 4800, 11.0),
+    ("cls", "-n cifar10"): (1, 600, 0.6),
+    ("pose", "-n coco"): (2, 4500, 8.0),
+    ("pose", "-n coco --model res_18"): (2, 1200, 3.7),
 }
 
 
 @pytest.mark.parametrize(("task", "words"), BUDGETS)
 def test_a_papers_recipe_keeps_to_its_budget(task, words, data):
     accum, count, peak = measure(task, flags_of(task, words, data))
-    print(f"\nBUDGET train_{task}.py {words}: --accum {accum}, {count} kernels, {peak:.2f} GiB")
+    print(f"\ntrain_{task}.py {words}: --accum {accum}, {count} kernels, {peak:.2f} GiB")
     expected_accum, most_kernels, most_memory = BUDGETS[task, words]
     assert accum == expected_accum
     assert count <= most_kernels
@@ -90,9 +91,9 @@ def flow_at_1080p(iters):
 def test_a_1080p_pair_is_not_tiled_where_it_fits(monkeypatch):
     monkeypatch.setattr(runtime.gpu, "memory", 16 * GIB)
     peak = flow_at_1080p(iters=32)
-    print(f"\nBUDGET RAFT on a 1080p pair: {kernels.seen.kernels.total()} kernels, {peak:.2f} GiB")
+    print(f"\nRAFT on a 1080p pair: {kernels.seen.kernels.total()} kernels, {peak:.2f} GiB")
     assert not kernels.seen.waits
-    assert kernels.seen.kernels.total() <= 3300 and peak <= 6.0
+    assert kernels.seen.kernels.total() <= 3100 and peak <= 6.0
 
 
 def test_a_1080p_pair_fits_a_gpu_of_4_gib(monkeypatch):
