@@ -24,6 +24,7 @@ import train_pose
 import train_skeleton
 
 Work = Callable[[], Any]
+SCORED_IMAGES = 5000  # as in COCO's validation set
 
 # ---------------------------------------------------------------- generated data, of the real sets' sizes
 
@@ -74,7 +75,7 @@ def write_data(name: str, folder: Path) -> None:
         for i in range(1, 33):
             common.write_image(folder / f"people/train/{i}.jpg", photo(rng, 480, 640))
     if name.startswith("ap") and not (folder / "results.json").exists():
-        coco, results = people(rng, 5000), []
+        coco, results = people(rng, SCORED_IMAGES), []
         for annotation in coco["annotations"]:  # 100 detections an image, on average
             joints = annotation["keypoints"] + rng.normal(size=(40, 51)) * rng.uniform(0, 60, (40, 1))
             known = {"image_id": annotation["image_id"], "category_id": 1}

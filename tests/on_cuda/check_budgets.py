@@ -1,6 +1,7 @@
 """Kernels and peak memory at full size. These are dry runs of the stand-in: tensors get memory, but no values."""
 
 import gc
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from fake_cuda import kernels, runtime
 
 import common
 import train_flow
+from benchmarks import workloads
 
 GIB = 2**30
 
@@ -99,3 +101,20 @@ def test_a_1080p_pair_is_not_tiled_where_it_fits(monkeypatch):
 def test_a_1080p_pair_fits_a_gpu_of_4_gib(monkeypatch):
     monkeypatch.setattr(runtime.gpu, "memory", 4 * GIB)
     assert flow_at_1080p(iters=1) < 4
+
+
+@pytest.mark.parametrize("name", workloads.ALL)
+def test_our_side_of_each_benchmark_runs(name, monkeypatch):
+    monkeypatch.setattr(workloads, "SCORED_IMAGES", 20)
+    workloads.write_data(name, Path.cwd())
+    work = workloads.ALL[name]["ours"]("cuda", Path.cwd())
+    kernels.seen.clear()
+    result = work()
+
+    if name.startswith("ap"):
+        assert result["samples"] == 20 and 0 < result["AP"] < 100
+    elif name.endswith("loader"):
+        assert result >= 2  # batches
+    else:
+        assert kernels.seen.kernels["convolution"] > 10
+        assert bool(kernels.seen.kernels["convolution_backward"]) == name.endswith("step")

@@ -13,9 +13,9 @@ from support import TASKS, assert_same_run, call, metrics, python, script
 
 import common
 
-# One of each kind. The other sizes take long on the stand-in, so they are marked slow.
-KINDS = "stgcn stgcn++ ctrgcn raft raft_small resnet18 regnety_200mf efficientnet_b0 res_18 resdcn_18 dla_34".split()
-MODELS = [pytest.param(*pair, marks=[] if pair[1] in KINDS else pytest.mark.slow) for pair in all_models()]
+# The stand-in takes one model a script, by leaving out those marked slow. A real GPU takes all.
+FEW = ["ctrgcn", "raft", "regnety_200mf", "resdcn_18"]
+MODELS = [pytest.param(*pair, marks=[] if pair[1] in FEW else pytest.mark.slow) for pair in all_models()]
 
 
 @pytest.fixture(scope="module", autouse=True)

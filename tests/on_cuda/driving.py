@@ -5,15 +5,14 @@ import importlib
 import signal
 
 import pytest
-from support import ROOT, TASKS, call
+from support import TASKS, call
 
 import common
 
 
 def models_of(task):
     """The script's own models, and those in models/TASK."""
-    files = sorted(path.stem for path in (ROOT / "models" / task).glob("[!_]*.py"))
-    return [*importlib.import_module(f"train_{task}").MODELS, *files]
+    return [*importlib.import_module(f"train_{task}").MODELS, *common.model_files(task)]
 
 
 def all_models():
