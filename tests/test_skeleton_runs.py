@@ -143,7 +143,7 @@ def test_dgstgcn_learns_with_the_small_recipe():
         entry["label"] %= 2
         entry["keypoint"][:, :, [7, 9], 1] -= 150 * entry["label"]  # one arm is raised
     flags = ["-n", "small", "--model", "dgstgcn", "--seed", 0, "--warmup", 5, "--batch_size", 8]
-    flags += ["--total_iter", 90]  # batch norm's running statistics need that many
+    flags += ["--total_iter", 90]
     data = save_pickle(Path("clips.pkl"), entries)
     call("skeleton", *flags, "--clip_len", 8, "--test_clips", 1, "--amp", "off", "--data", data, "--work_dir", "run")
     assert read_json(Path("run/test.json"))["val"]["top1"] >= 90
