@@ -1190,13 +1190,10 @@ def read_backbone(state: Record, source: str) -> str:
         if blocks == counts and (depth >= 50) == bottleneck:
             return f"resdcn_{depth}" if "deconv_layers.0.bias" in state else f"res_{depth}"
 
-    what = "neither a ResNet nor a DLA-34"
-    tops = {name.split(".")[0] for name in state}
-    if "kps" in tops:
-        what = "Hourglass, which is not built in"
-    if "landmarks" in tops:
-        what = "CenterFace, which is not built in"
-    raise UserError(f"{source} holds {what}; check --checkpoint, or give its model as --model FILE.py")
+    others = {"kps": "Hourglass", "landmarks": "CenterFace"}  # by a module that only they have
+    found = [others[name.split(".")[0]] for name in state if name.split(".")[0] in others]
+    what = min(found, default="a model that is neither a ResNet nor a DLA-34")
+    raise UserError(f"{source} holds {what}; check --checkpoint, or give its definition as --model FILE.py")
 
 
 def read_architecture(checkpoint: Record, arch: str | None = None) -> Record:
