@@ -136,7 +136,7 @@ def read_objects(annotations: list[Record], count: int) -> Record:
     return {
         "joints": joints,
         "boxes": boxes,
-        "areas": np.where(areas > 0, areas, boxes[:, 2] * boxes[:, 3]),
+        "areas": np.where(np.isfinite(areas) & (areas > 0), areas, boxes[:, 2] * boxes[:, 3]),
         "categories": column("category_id", 0)[:, 0].astype(int),
         "crowd": crowd,
         "ignored": crowd | ~seen.any(1) | (stated_counts == 0),  # neither learnt nor scored, nor background

@@ -90,7 +90,7 @@ def test_numbers_written_as_text_and_a_box_of_nan():
     (clean, skeleton), (quoted, same) = map(tp.read_coco, ("set/train.json", "quoted.json"))
     np.testing.assert_equal(([record | {"id": int(record["id"])} for record in quoted], same), (clean, skeleton))
     annotation = {"keypoints": [1, 2, 2, 4, 7, 2], "category_id": 1, "bbox": [None, 0, 9, float("nan")], "area": None}
-    assert tp.read_objects([annotation], 2)["areas"].tolist() == [15]
+    assert tp.read_objects([annotation, annotation | {"area": float("inf")}], 2)["areas"].tolist() == [15, 15]
 
 
 def test_every_one_of_40_people_is_a_target():
