@@ -234,9 +234,9 @@ def test_fusion_tells_clips_with_one_id_apart(capsys):
 
 
 def test_the_converter_refuses_a_clip_that_is_there_twice(capsys):
-    for folder in ("ntu/60", "ntu/120"):
+    for folder, suffix in (("ntu/60", "skeleton"), ("ntu/120", "SKELETON")):
         Path(folder).mkdir(parents=True)
-        Path(folder, "S001C001P001R001A001.skeleton").write_text("0\n")
+        Path(folder, f"S001C001P001R001A001.{suffix}").write_text("0\n")
     with pytest.raises(SystemExit):
         convert_ntu.main(["ntu", "ntu.pkl"])
     assert "the same clip" in capsys.readouterr().err
@@ -250,7 +250,7 @@ def test_raw_ntu_files_convert_as_in_pyskl():
 
 
 SHARING = """
-import re, numpy as np, torch, common
+import gc, re, numpy as np, torch, common
 class Reader:
     def __len__(self):
         return 2
@@ -258,6 +258,7 @@ class Reader:
         sum(len(item["x"]) for item in items)
         return int(re.search(r"Private_Dirty: *(\\d+)", open("/proc/self/smaps_rollup").read())[1])
 items = common.Packed({"x": np.ones(500, np.float32)} for _ in range(100_000))
+gc.freeze()  # a full collection in a worker would copy the imported modules, whatever holds the clips
 print(max(torch.utils.data.DataLoader(Reader(), None, num_workers=2, multiprocessing_context="fork")))
 """
 

@@ -94,7 +94,9 @@ def splits_of(setup: int, camera: int, subject: int) -> list[str]:
 
 def find_files(folder: Path) -> list[Path]:
     found: dict[str, Path] = {}
-    for path in folder.rglob("[!.]*.skeleton"):
+    for path in folder.rglob("[!.]*"):
+        if path.suffix.lower() != ".skeleton":
+            continue
         if not re.fullmatch(NAME, path.stem):
             raise common.UserError(f"{path}: the label is read from a name such as S001C001P001R001A001; rename it")
         if found.setdefault(path.stem, path) != path:
