@@ -310,6 +310,19 @@ class Run:
         paths = [Path(__file__), self._script, Path(self.args.model_file or "")]
         return [path for path in paths if path.is_file()]
 
+    def adopt(self, values: Record) -> None:
+        """Settings that only the checkpoint or the model can tell. They beat the recipe, but no flag or saved run."""
+        args = self.args
+        if self.spec is not None:
+            return
+        vars(args).update({name: value for name, value in values.items() if name not in args.explicit})
+        self._settings = settings_of(args, "data", "model", "training")
+        self._testing = settings_of(args, "testing")
+
+        if "accum" not in args.explicit and values.keys() & {"batch_size", "gpu_batch"}:
+            args.accum = choose_accum(args, self.world, {})
+            self._chosen |= {"accum": args.accum, "gpu_batch": args.gpu_batch}
+
     def prepare(
         self, model: nn.Module, spec: Record | None = None, fresh: str = "", large: bool = False, name: str = ""
     ) -> nn.Module:
