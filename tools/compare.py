@@ -34,7 +34,7 @@ def read_settings(run: Path) -> Record:
 
     group_of = common.Parser("", "", {}).group_of
     ignored = {name for name, group in group_of.items() if group not in ("data", "model", "training")}
-    ignored |= {"seed", "command", "typed", "chosen", "git_commit", "versions", "notes", "exp_id"}
+    ignored |= {"seed", "command", "typed", "chosen", "git_commit", "versions", "notes"}
     settings = {name: value for name, value in config.items() if name not in ignored}
     if isinstance(settings.get("data"), str):
         settings["data"] = os.path.normpath(settings["data"])
@@ -133,7 +133,8 @@ def summarise(values: list[float], runs: int) -> str:
 
 def escape(value: Any) -> str:
     """Text that Markdown shows as it is. An underscore within a word means nothing to it."""
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", as_text(value))
+    text = re.sub(r"[\\`*\[\]|]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", as_text(value))
+    return re.sub(r"[&<~$]", lambda found: f"&#{ord(found[0])};", text)  # not every renderer knows these escaped
 
 
 def as_markdown(rows: list[list[Any]]) -> str:

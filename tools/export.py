@@ -293,9 +293,8 @@ def trace(graph: Any) -> bytes:
     return file.getvalue()
 
 
-def check(graph: Any, data: bytes) -> np.ndarray:
+def check(onnxruntime: Any, graph: Any, data: bytes) -> np.ndarray:
     """The output for the example, if it is the Predictor's."""
-    onnxruntime = common.require("onnxruntime", "exporting", "onnx onnxruntime")
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors come as exceptions too
     options.intra_op_num_threads = torch.get_num_threads()
@@ -381,10 +380,11 @@ def parse_args(argv: list[str] | None) -> Args:
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     onnx = common.require("onnx", "exporting", "onnx onnxruntime")
+    onnxruntime = common.require("onnxruntime", "exporting", "onnx onnxruntime")
 
     graph = build_graph(common.read_checkpoint(args.weights), args)
     data = trace(graph)
-    output = check(graph, data)
+    output = check(onnxruntime, graph, data)
 
     model = onnx.load_from_string(data)
     for axis, size in zip(model.graph.output[0].type.tensor_type.shape.dim[1:], output.shape[1:], strict=True):

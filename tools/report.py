@@ -157,7 +157,7 @@ def draw_named(axes: Any, names: list[str], confusion: Confusion, classes: list[
 
 def draw_all(axes: Any, count: int, confusion: Confusion) -> None:
     """A dot for each cell that is not empty. As a pixel, a cell would be too small to see."""
-    cells = np.array([[label, guess, n] for (label, guess), n in reversed(confusion.most_common())])
+    cells = np.array([[label, guess, n] for (label, guess), n in confusion.most_common()])  # small ones on top
     labels, guesses, counts = cells.T
     shares = counts / np.bincount(labels, counts)[labels]
 
@@ -202,11 +202,11 @@ def find_task(folder: Path) -> str:
 
 
 def settings_for_test(script: Any, folder: Path, flags: list[str]) -> Args:
-    args = script.parse_args([*flags, "--test", f"--work_dir={folder}"])
-    for name in sorted(args.typed - {"checkpoint", "device", "workers", "amp", "work_dir", "model_file"}):
+    args = script.parse_args([*flags, "--test"])
+    for name in sorted(args.typed - {"checkpoint", "device", "workers", "amp", "model_file"}):
         if name == "predict" or args.group_of.get(name) not in ("data", "model", "testing"):
             raise UserError(f"--{name} does not apply to a report; leave it out")
-    return args
+    return script.parse_args([*flags, "--test", f"--work_dir={folder}"])
 
 
 @common.command()
