@@ -53,7 +53,8 @@ def save_weights(task, tiny, *flags):
     model = script.build_model(spec["model"], args.model_file)
     for parameter in model.parameters():
         if parameter.abs().max() < 0.01:  # gates, offsets and last layers start at about zero
-            nn.init.normal_(parameter, std=0.02)
+            inputs = parameter.shape[1:].numel()
+            nn.init.normal_(parameter, std=0.1 / inputs**0.5)  # larger offsets make 16 deformable layers chaotic
 
     checkpoint = {"format": 1, "task": task, "checksums": {}, "spec": spec, "state_dict": model.state_dict()}
     checkpoint["settings"] = common.settings_of(args, "data", "model", "training")
