@@ -1980,7 +1980,7 @@ def suits_channels_last(args: Args, device: torch.device, large: bool) -> bool:
         return True
     # Without AVX-512, the weight gradients of 3x3 kernels on large maps are 3 times as slow in channels_last.
     sides = vars(args).get("crop_size") or vars(args).get("input_res") or 0
-    return not large and np.min(sides) < 256
+    return not large and bool(np.min(sides) < 256)
 
 
 def choose_for_speed(args: Args, ranks: Ranks, saved: Record) -> Record:
