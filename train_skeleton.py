@@ -1301,6 +1301,8 @@ def choose_feats(args: Args, checkpoint: Record | None, model: Record) -> list[s
         return option(checkpoint["spec"]["pipelines"]["test"], "feats", ["j"])
 
     feats = args.feats if fits else ["j"]
+    if named := re.search(r"(?:^|/|_3dkp_|_hrnet_)([jb]m?)(\.pth)?$", checkpoint["source"]):  # as in PYSKL's zoo
+        feats = [named[1]]
     assumed = f"--feats {' '.join(feats)} and --clip_len {args.clip_len} are assumed"
     log(f"warning: {checkpoint['source']} does not record its input, so {assumed}; give its config, or those flags")
     return feats
@@ -1480,7 +1482,10 @@ def evaluate(run: common.Run, model: nn.Module, dataset: Clips, spec: Record, sa
 
 def test(run: common.Run, model: nn.Module, dataset: Clips, spec: Record) -> None:
     """The test with all its views, of the weights at hand and, if asked after training, of the best ones."""
-    results = {dataset.split: evaluate(run, model, dataset, spec, "scores.npz")}
+    results = {
+        dataset.split + end: evaluate(run, scored, dataset, spec, f"scores{end}.npz")
+        for end, scored in (run.models | {"": model}).items()  # with --ema, the average too
+    }
     if run.args.test_best and run.training:
         checkpoint = run.from_rank_0(lambda: common.read_checkpoint(run.dir / "best.pth"))
         best = load_model(checkpoint, run.args.model_file).to(run.device)
@@ -1783,7 +1788,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         nesterov = args.nesterov and args.momentum > 0
         optimizer = run.optimizer(torch.optim.SGD, model.parameters(), momentum=args.momentum, nesterov=nesterov)
 
-        for batches in run.rounds(train_set, optimizer, drop_last=False):  # a round ends in a validation
+        # A round ends in a validation.
+        for batches in run.rounds(train_set, optimizer, drop_last=False, score_start=True):
             for batch in batches:
                 with run.autocast():
                     logits = net(batch["clips"][:, 0])  # a training sample has one view
@@ -1791,7 +1797,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run.update(loss, **terms)
 
             val_set = val_sets["val"]
-            run.report({val_set.split: evaluate(run, model, val_set, spec)}, "top1")
+            results = {val_set.split + end: evaluate(run, scored, val_set, spec) for end, scored in run.models.items()}
+            run.report(results, "top1")
             if run.step == run.total_steps:
                 test(run, model, val_sets["test"], spec)
 
