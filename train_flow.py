@@ -4,7 +4,8 @@ python train_flow.py                                        # demo on generated 
 python train_flow.py -n small                               # a usable model from generated pairs, on a CPU
 torchrun --nproc_per_node 2 train_flow.py --stage chairs --data datasets
 python train_flow.py --test --checkpoint raft-things.pth --data datasets/Sintel
-python train_flow.py --checkpoint raft-things.pth --predict video.mp4
+python train_flow.py --checkpoint raft_large_C_T_V2 --data my_pairs   # fine-tune published weights
+python train_flow.py --checkpoint raft_large_C_T_V2 --predict video.mp4
 """
 
 import argparse
@@ -85,6 +86,7 @@ RECIPES: dict[str, Record] = {
         total_iter=50_000,
         lr=1e-4,
     ),
+    "finetune": dict(LATER, total_iter=2000, eval_steps=200, spare_steps=0, zoom=[-0.2, 0.4], lr=1e-4),
     "chairs2": dict(  # DCEIFlow's RAFT baseline
         BASE,
         mix={"chairs2": 1},
@@ -1128,15 +1130,27 @@ def read_architecture(checkpoint: Record) -> Record:
 
     state = checkpoint["state_dict"]
     source = checkpoint["source"]
-    parts = {name.split(".")[0] for name in state}
-    for part, name in {"init_conv": "SEA-RAFT", "enet": "DCEIFlow, an event-camera model"}.items():
-        if part in parts:
-            raise UserError(f"{source} is {name}, which is not supported; use a RAFT or RAFT-small checkpoint")
-    if "feature_encoder" in parts:
-        raise UserError(f"{source} has torchvision's names; convert it with tools/convert_torchvision_raft.py")
-    if "fnet.conv1.weight" not in state:
-        raise UserError(f"{source} is not a RAFT checkpoint; check --checkpoint, or give its model's file in --model")
-    return {"small": len(state["fnet.conv1.weight"]) == 32}
+    if "enet.conv1.weight" in state:
+        raise UserError(f"{source} is DCEIFlow, an event-camera model; use a RAFT or RAFT-small checkpoint")
+    if "update_block.flow_head.conv1.weight" in state:  # torchvision's too
+        return {"small": len(state["update_block.flow_head.conv1.weight"]) == 128}
+
+    for name in common.model_files("flow"):
+        recognise = getattr(common.import_model("flow", name), "read_architecture", None)
+        if recognise and (found := recognise(state)):
+            return found
+    raise UserError(f"{source} is not a RAFT checkpoint; check --checkpoint, or give its model's file in --model")
+
+
+def renamed(checkpoint: Any, model: Any) -> Any:
+    """Another project's weights under the model's names."""
+    state = checkpoint["state_dict"] if checkpoint else {}
+    if state and hasattr(model, "rename"):
+        return checkpoint | {"state_dict": model.rename(state)}
+    if "feature_encoder.convnormrelu.0.weight" in state and isinstance(model, RAFT):
+        names = common.import_file("compat/flow_weights.py", "torchvision's RAFT")
+        return checkpoint | {"state_dict": names.from_torchvision(state)}
+    return checkpoint
 
 
 def is_own_model(args: Args) -> bool:
@@ -1165,13 +1179,34 @@ def name_of(options: Record) -> str:
 def build_model(options: Record, model_file: Any = None) -> Any:
     keywords = dict(options)
     if name := keywords.pop("name", None):
-        return common.import_model("flow", name, model_file).build(**keywords)
+        module = common.import_model("flow", name, model_file)
+        if name in getattr(module, "NAMES", ()):  # a file with several sizes
+            keywords["name"] = name
+        return module.build(**keywords)
 
     allowed = {"small": (False, True), "levels": range(1, 9), "thin": range(1, 33), "relative": (False, True)}
     for key, value in keywords.items():
         if not isinstance(value, int) or value not in allowed.get(key, ()):
             raise UserError(f"--network: RAFT takes levels (1 to 8), thin (1 to 32) and relative, not {key} = {value}")
     return RAFT(**keywords)
+
+
+def model_settings(options: Record, recipe: str | None, model_file: Any) -> Record:
+    """The values that a model's file puts in place of the recipe's."""
+    module = common.import_model("flow", options["name"], model_file) if "name" in options else None
+    return module.settings(recipe) if module and hasattr(module, "settings") else {}
+
+
+def follow_model(run: common.Run) -> None:
+    """Adopt the model's own settings. Fine-tuning also keeps the iterations and the loss that it was trained with."""
+    args = run.args
+    values = model_settings(describe(args, run.checkpoint)["model"], args.recipe, args.model_file)
+    if args.recipe == "finetune":
+        if not run.checkpoint:
+            raise UserError("-n finetune starts from trained weights; give them in --checkpoint")
+        before = run.checkpoint.get("settings", {})
+        values |= {name: before[name] for name in ("iters", "eval_iters", "loss", "loss_weights") if name in before}
+    run.adopt(values)
 
 
 def set_tiling(model: nn.Module, args: Args) -> None:
@@ -1182,10 +1217,10 @@ def set_tiling(model: nn.Module, args: Args) -> None:
 
 
 def load_model(source: str | Path | Record, model_file: Any = None) -> Any:
-    """A checkpoint of ours or of RAFT's, in eval mode. A model of your own needs its `model_file` again."""
+    """A checkpoint of ours or of an original's, in eval mode. A model of your own needs its `model_file` again."""
     checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
     model = build_model(read_architecture(checkpoint), model_file)
-    common.load_weights(model, checkpoint)
+    common.load_weights(model, renamed(checkpoint, model))
     return model.eval()
 
 
@@ -1218,13 +1253,21 @@ def matching_loss(output: Record, truth: Tensor, mask: Tensor, gamma: float) -> 
 LOSSES = {"l1": l1_loss, "matching": matching_loss}
 
 
-def compute_loss(output: Record, batch: Record, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+def losses_of(model: nn.Module, args: Args) -> Record:
+    """The losses that --loss may name: ours, and the model's own."""
+    losses = LOSSES | getattr(model, "losses", {})
+    if set(args.loss) - set(losses) or not len(args.loss) == len(set(args.loss)) == len(args.loss_weights):
+        raise UserError(f"--loss {' '.join(args.loss)}: choose among {list(losses)}, each with one of --loss_weights")
+    return losses
+
+
+def compute_loss(output: Record, batch: Record, args: Args, losses: Record = LOSSES) -> tuple[Tensor, Record]:
     """The weighted sum of --loss; and to log, each term and the last flow's end-point error."""
     truth = batch["flow"].permute(0, 3, 1, 2).contiguous()  # (N, 2, H, W)
     in_reach = truth.square().sum(1) < MAX_FLOW**2
     mask = (batch["valid"] & in_reach)[:, None].float()  # (N, 1, H, W)
 
-    terms = {name: LOSSES[name](output, truth, mask, args.gamma) for name in args.loss}
+    terms = {name: losses[name](output, truth, mask, args.gamma) for name in args.loss}
     weighted = [weight * term for weight, term in zip(args.loss_weights, terms.values(), strict=True)]
 
     errors = (output["flows"][-1].detach() - truth).square().sum(1, keepdim=True).sqrt()
@@ -1326,14 +1369,15 @@ def infer(run: common.Run, model: nn.Module, frames: Tensor, benchmark: str = ""
 class Predictor:
     """predict = Predictor("best.pth"); predict(picture1, picture2) is float32 (H, W, 2): right and down, in pixels.
 
-    A picture is a path or a BGR uint8 array. `iters` is by default that of the checkpoint's recipe, else 32.
+    A picture is a path or a BGR uint8 array. `iters` is by default that of the checkpoint's recipe or model, else 32.
     """
 
     def __init__(self, source: Any, device: Any = "auto", iters: int | None = None, model_file: Any = None) -> None:
         checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
         self.device = common.choose_device(device)
         self.model = load_model(checkpoint, model_file).to(self.device, memory_format=torch.channels_last)
-        self.iters = iters or checkpoint.get("settings", {}).get("eval_iters") or 32
+        settings = checkpoint.get("settings") or model_settings(read_architecture(checkpoint), None, model_file)
+        self.iters = iters or settings.get("eval_iters") or 32
         self.autocast: Callable[[], Any] = contextlib.nullcontext
 
     def __call__(self, picture1: Any, picture2: Any) -> np.ndarray:
@@ -1376,6 +1420,20 @@ def colour_flow(flow: np.ndarray, scale: float) -> np.ndarray:
     # From white at rest to the full colour at `scale`; what is longer still is darker.
     length = np.hypot(u, v)[..., None] / (scale + 1e-5)
     return (255 * np.where(length <= 1, 1 - length * (1 - colour), 0.75 * colour)).astype(np.uint8)
+
+
+def write_picture(path: Path, flow: np.ndarray, scale: float) -> None:
+    """The flow in colour. Where there is room, its key is in the top left corner: the wheel, and its rim in pixels."""
+    picture = colour_flow(flow, scale)
+    side = max(48, min(flow.shape[:2]) // 8)
+    if min(flow.shape[:2]) >= 2 * side:
+        vectors = np.dstack(np.meshgrid(*[np.linspace(-1.05, 1.05, side)] * 2))
+        vectors[np.linalg.norm(vectors, axis=2) > 1] = 0
+        picture[: side * 4 // 3, :side] = 255
+        picture[:side, :side] = colour_flow(vectors, 1)
+        text = f"{max(scale, 1):.3g} px"
+        cv2.putText(picture, text, (2, side * 5 // 4), cv2.FONT_HERSHEY_SIMPLEX, side / 140, (0, 0, 0), 1, cv2.LINE_AA)
+    common.write_image(path, picture)
 
 
 def longest_vector(flow: np.ndarray) -> float:
@@ -1434,11 +1492,11 @@ def recolour_on_one_scale(run: common.Run, folder: Path) -> None:
     longest = max((longest_vector(read_floats(path)) for path in mine), default=0)
     longest = max(run.gather({run.rank: longest}))
     for path in mine:
-        common.write_image(path.with_suffix(".png"), colour_flow(read_floats(path), longest))
+        write_picture(path.with_suffix(".png"), read_floats(path), longest)
 
 
 def predict(run: common.Run) -> None:
-    """--predict: a .flo and a colour picture for each pair."""
+    """--predict: a .flo and a colour picture for each pair, and an mp4 of each video's pictures."""
     args = run.args
     assert run.checkpoint
     checkpoint = run.checkpoint | {"spec": describe(args, run.checkpoint)}
@@ -1447,18 +1505,25 @@ def predict(run: common.Run) -> None:
     predictor.autocast = run.autocast
     set_tiling(predictor.model, args)
 
+    flo_bytes = 0  # the largest size that the log has given
     with run.predictions() as out:
         for pairs in out.batches(pair_frames(out, args.predict), args.test_batch_size):
             flows = predictor.batch([(first.image, second.image) for first, second in pairs])
             for (first, second), flow in zip(pairs, flows, strict=True):
-                path = out.dir / f"{first.index:06d}_{common.stem(first.name)}.flo"
-                picture = path.with_suffix(".png")
+                picture = out.dir / f"{first.index:06d}_{common.stem(first.name)}.png"
                 longest = longest_vector(flow)
-                write_flow(path, flow)
-                common.write_image(picture, colour_flow(flow, longest))
+                write_picture(picture, flow, args.colour_scale or longest)
+                row = {"input": [first.name, second.name], "picture": str(picture), "max_length": longest}
 
-                row = {"input": [first.name, second.name], "flow": str(path), "picture": str(picture)}
-                out.add(first.index, [row | {"max_length": longest}])
+                if args.flo:
+                    if flow.nbytes > flo_bytes:
+                        flo_bytes = flow.nbytes
+                        minute = f"{1800 * flo_bytes / 1e9:.2g} GB a minute at 30 pairs a second"
+                        log(f".flo files take {flo_bytes / 1e6:.3g} MB each, {minute}; --no_flo leaves them out")
+                    row["flow"] = str(picture.with_suffix(".flo"))
+                    write_flow(Path(row["flow"]), flow)
+
+                out.add(first.index, [row | {"scale": first.scale}], shown=(first, picture))
                 log(f"{first.name} -> {second.name}: up to {longest:.1f} px, {picture}", show=first.index < 10)
 
         if args.same_scale:
@@ -1514,7 +1579,12 @@ def make_parser() -> common.Parser:
     add = parser.group("testing")
     add("--same_scale", "--predict: colour all pairs on one scale", False)
     add("--alternate_corr", "evaluate tile by tile, in little memory; otherwise only where memory is short", False)
-    parser.show("validation", "iters", "crop_size", "same_scale")
+
+    parser.add_video_flags()
+    add = parser.group("prediction")
+    add("--flo", "--predict: write the flow itself, beside its picture", True)
+    add("--colour_scale", "--predict: the length in pixels that gets full colour", None, common.number(float, 1, 1e4))
+    parser.show("validation", "iters", "crop_size", "same_scale", "flo", "max_side")
 
     add = parser.group("RAFT and its descendants")
     add("--small", "--model raft_small", False)
@@ -1565,16 +1635,25 @@ def in_our_flags(typed: Record) -> Record:
     return typed
 
 
+def is_fine_tuning(parser: common.Parser, typed: Record) -> bool:
+    """Whether training starts from weights on named data, unless that command has begun a run of `chairs`."""
+    if typed.keys() & {"data", "checkpoint", "test", "predict", "resume"} != {"data", "checkpoint"}:
+        return False
+    begun = common.read_run_config(common.find_folder(parser.resolve(typed | {"fresh": True}, "chairs")))
+    return "fresh" in typed or (begun.get("recipe"), begun.get("checkpoint")) != ("chairs", typed["checkpoint"])
+
+
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     parser = make_parser()
-    args = parser.resolve(in_our_flags(parser.typed(argv)), "chairs")
+    typed = in_our_flags(parser.typed(argv))
+    args = parser.resolve(typed, "finetune" if is_fine_tuning(parser, typed) else "chairs")
 
     if is_own_model(args):  # `demo` and `small` set these for their variant of RAFT
         for name in {"network", "loss", "loss_weights"} - args.typed:
             setattr(args, name, parser.defaults[name])
 
-    if set(args.loss) - set(LOSSES) or not len(args.loss) == len(set(args.loss)) == len(args.loss_weights):
-        raise UserError(f"--loss {' '.join(args.loss)}: choose among {list(LOSSES)}, each with one of --loss_weights")
+    if args.same_scale and (args.colour_scale or not args.flo):
+        raise UserError("--same_scale reads its scale from the .flo files; with --no_flo, give only --colour_scale PX")
     if math.prod(args.crop_size) > MAX_CROP_PIXELS:
         raise UserError(f"--crop_size {args.crop_size} is over the limit of {MAX_CROP_PIXELS:,} pixels; lower it")
     return args
@@ -1599,18 +1678,21 @@ def freeze_batch_norm(model: nn.Module) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     with common.Run(args) as run:
+        follow_model(run)
         if args.predict:
             return predict(run)
 
         train_set, val_sets, spec = load_data(args, run.checkpoint)
         model = build_model(spec["model"], args.model_file)
         set_tiling(model, args)
+        run.checkpoint = renamed(run.checkpoint, model)
         net = run.prepare(model, spec, fresh=getattr(model, "head_names", ""), name=name_of(spec["model"]))
         if args.test:
             return run.write_test(evaluate(run, model, val_sets))
 
+        losses = losses_of(model, args)
         optimizer = run.optimizer(torch.optim.AdamW, model.parameters(), eps=args.epsilon)
-        for batches in run.rounds(train_set, optimizer, lambda step: schedule(run, step)):
+        for batches in run.rounds(train_set, optimizer, lambda step: schedule(run, step), score_start=True):
             # RAFT's only matrix products are the correlation and the upsampling, where TF32 rounds flow by 0.1 px.
             torch.backends.cuda.matmul.allow_tf32 = False
             if args.freeze_bn:
@@ -1622,11 +1704,13 @@ def main(argv: Sequence[str] | None = None) -> None:
                     frames = add_noise(frames)
                 with run.autocast():
                     output = net(*frames, iters=args.iters)
-                loss, terms = compute_loss(output, batch, args)
+                loss, terms = compute_loss(output, batch, args, losses)
                 run.update(loss, **terms)
 
-            metric = args.metric[0]
-            run.report(evaluate(run, model, val_sets), metric, lower=metric in ("epe", "fl_all"))
+            results = {}
+            for ending, scored in run.models.items():  # the model, and with --ema its average
+                results |= evaluate(run, scored, {name + ending: pairs for name, pairs in val_sets.items()})
+            run.report(results, args.metric[0], lower=args.metric[0] in ("epe", "fl_all"))
 
 
 if __name__ == "__main__":

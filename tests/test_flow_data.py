@@ -420,7 +420,7 @@ def test_a_resumed_run_keeps_its_mix_and_validation_set(datasets):
     assert {row["split"] for row in metrics(Path("run"))} == {"train", "sintel_final"}
 
 
-@pytest.mark.parametrize(("key", "named"), [("init_conv.weight", "SEA-RAFT"), ("enet.conv1.weight", "DCEIFlow")])
+@pytest.mark.parametrize(("key", "named"), [("other.weight", "not a RAFT"), ("enet.conv1.weight", "DCEIFlow")])
 def test_other_models_are_refused_by_name(key, named, capsys):
     torch.save({"fnet.conv1.weight": torch.ones(64), key: torch.ones(1)}, "other.pth")
     assert named in refused(capsys, "flow", "--checkpoint", "other.pth")

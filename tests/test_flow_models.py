@@ -15,7 +15,6 @@ from support import (
     python,
     read_json,
     real_data,
-    refused,
     with_golden_weights,
 )
 
@@ -38,14 +37,14 @@ def test_models_and_warm_start(name):
 
 
 @pytest.mark.parametrize("name", tf.MODELS)
-def test_torchvision_checkpoints_convert(name, capsys):
+def test_torchvision_checkpoints_load_and_convert(name):
     golden = np.load(GOLDEN / f"flow/{name}.npz")
     state = with_golden_weights(tf.RAFT(**tf.MODELS[name]), golden).state_dict()
     table = (line.split("\t") for line in (GOLDEN / f"flow/torchvision_keys_{name}.tsv").read_text().splitlines())
     torch.save({"model": {theirs: state[ours] for theirs, ours in table}}, "theirs.pth")
-    assert "convert_torchvision_raft.py" in refused(capsys, "flow", "--test", "--checkpoint", "theirs.pth")
+    torch.testing.assert_close(tf.load_model("theirs.pth").state_dict(), state, rtol=0, atol=0)
     convert_torchvision_raft.main(["theirs.pth", "ours.pth"])
-    torch.testing.assert_close(tf.load_model("ours.pth").state_dict(), state, rtol=0, atol=0)
+    torch.testing.assert_close(torch.load("ours.pth"), state, rtol=0, atol=0)
 
 
 def test_loss_and_training_epe():

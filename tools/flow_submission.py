@@ -4,6 +4,7 @@ python tools/flow_submission.py --checkpoint raft-sintel.pth --data datasets/Sin
 python tools/flow_submission.py --checkpoint raft-kitti.pth --data datasets/KITTI --work_dir kitti
 """
 
+import inspect
 import itertools
 import sys
 from pathlib import Path
@@ -106,8 +107,12 @@ def main(argv: list[str] | None = None) -> None:
         raise common.UserError("--warm_start needs Sintel's sequences, and KITTI has single pairs; leave it out")
 
     with common.Run(args) as run:
+        train_flow.follow_model(run)
         model = train_flow.build_model(train_flow.describe(args, run.checkpoint)["model"], args.model_file).eval()
         train_flow.set_tiling(model, args)
+        if args.warm_start and "start" not in inspect.signature(model.forward).parameters:
+            raise common.UserError("--warm_start: this model takes no starting flow; leave it out")
+        run.checkpoint = train_flow.renamed(run.checkpoint, model)
         run.prepare(model)
         count = write_sintel(run, model, sintel) if sintel.is_dir() else write_kitti(run, model, kitti)
         common.log(f"wrote {sum(run.gather({run.rank: count}))} flow files to {run.dir}")
