@@ -1409,6 +1409,7 @@ class Frame(NamedTuple):
     source: str  # the video, or the picture's folder; "" for pictures that were named one by one
     image: np.ndarray  # (H, W, 3) uint8 BGR
     scale: float = 1.0  # by which --max_side has shrunk it
+    size: tuple[int, ...] = ()  # its height and width before that
 
 
 class Predictions:
@@ -1510,11 +1511,12 @@ class Predictions:
                 self.skip(error)
 
     def frame(self, index: int, name: str, source: str, image: np.ndarray) -> Frame:
-        scale = min(1.0, (self.max_side or math.inf) / max(image.shape[:2]))
+        size = image.shape[:2]
+        scale = min(1.0, (self.max_side or math.inf) / max(size))
         if scale < 1:
-            height, width = (max(1, round(side * scale)) for side in image.shape[:2])
+            height, width = (max(1, round(side * scale)) for side in size)
             image = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
-        return Frame(index, name, source, image, scale)
+        return Frame(index, name, source, image, scale, size)
 
     @staticmethod
     def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
