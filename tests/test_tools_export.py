@@ -12,7 +12,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from support import ROOT, TASKS, load, real_data, skeleton_data
+from support import ROOT, TASKS, call, load, real_data, skeleton_data
+from test_skeleton_data import configured
 from torch import nn
 
 import common
@@ -81,7 +82,9 @@ def exported(*flags, weights="best.pth"):
 def refused(capsys, *words):
     with pytest.raises(SystemExit, match="2"):
         export.main([str(word) for word in words])
-    (line,) = capsys.readouterr().err.splitlines()
+    out, err = capsys.readouterr()
+    (line,) = err.splitlines()
+    assert "graph(" not in out
     assert line.startswith("error: ") and not Path("model.onnx").exists()
     return line
 
@@ -252,10 +255,22 @@ def test_the_first_releases_checkpoints_export(task):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task, flags", [("flow", ["--model", "raft_small"]), ("pose", ["--model", "res_18"])])
-def test_a_bare_state_dict_tells_its_task(task, flags, tiny):
-    save_weights(task, tiny, *flags)
-    assert export.find_task(common.read_checkpoint("best.pth") | {"ours": False}) == task
+@pytest.mark.parametrize("task, name", [("flow", "raft_small"), ("pose", "res_18"), ("skeleton", "stgcn")])
+def test_a_bare_state_dict_tells_its_task(task, name, tiny):
+    save_weights(task, tiny, "--model", name, *["--feats", "j"] if task == "skeleton" else [])
+    torch.save(load("best.pth")["state_dict"], "bare.pth")
+    flags = {"flow": FLOW_SIZE, "pose": ["--size", 64, 64], "skeleton": []}[task]
+    assert exported(*flags, weights="bare.pth")[1]["task"] == task
+
+
+def test_a_pyskl_config_gives_the_input_of_bare_weights():
+    config = configured()
+    call("skeleton", "--config", config, "--total_iter", 1, "--work_dir", "run")
+    torch.save(load("run/best.pth")["state_dict"], "bare.pth")
+
+    session, metadata = exported("--config", config, weights="bare.pth")
+    assert session.get_inputs()[0].shape == ["N", 2, 8, 17, 3]
+    assert metadata["pipeline"] == load("run/best.pth")["spec"]["pipelines"]["test"]
 
 
 @pytest.mark.slow
@@ -297,10 +312,16 @@ def build(num_classes):
         ("x.lgamma()", "ONNX cannot express this model"),
     ],
 )
-def test_a_model_that_does_not_export_truly_is_not_written(result, message, tiny, capsys):
+def test_a_model_that_does_not_export_truly_is_not_written(result, message, tiny, capfd):
     Path("odd.py").write_text(MODEL.format(result))
     save_weights("cls", tiny, "--model", "odd.py")
-    assert message in refused(capsys, "best.pth", "model.onnx", "--model", "odd.py")
+    assert message in refused(capfd, "best.pth", "model.onnx", "--model", "odd.py")
+
+
+def test_a_size_that_the_model_cannot_take_is_refused(tiny, capsys):
+    Path("odd.py").write_text(MODEL.format("x + images.view(-1, 3, 64 * 64).mean(2)"))
+    save_weights("cls", tiny, "--model", "odd.py")
+    assert "fails at that size" in refused(capsys, "best.pth", "model.onnx", "--model", "odd.py", "--size", 32, 32)
 
 
 @pytest.mark.slow

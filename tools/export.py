@@ -5,12 +5,14 @@ python tools/export.py raft-things.pth raft.onnx --size 436 1024 --iters 12
 """
 
 import argparse
+import contextlib
 import io
 import itertools
 import json
+import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -276,20 +278,31 @@ class Exportable(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """The exporter warns of each size that becomes a constant, and when it fails its C++ prints the whole graph."""
+    sys.stdout.flush()
+    with warnings.catch_warnings(), open(os.devnull, "wb") as nowhere, open(os.dup(1), "wb") as stdout:
+        warnings.simplefilter("ignore")
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout.fileno(), 1)
+
+
 def trace(graph: Any) -> bytes:
-    """With the TorchScript exporter: the one built on torch.export takes 25 times as long, and fails on RAFT."""
+    """With the TorchScript exporter: the one built on torch.export is far slower, and fails on RAFT in torch 2.13."""
     inputs = tuple(torch.from_numpy(array[:TRACED_BATCH]) for array in graph.example.values())
-    free_axes = {name: {0: "N"} | getattr(graph, "free_axes", {}) for name in graph.example}
+    axes = {name: {0: "N"} | getattr(graph, "free_axes", {}) for name in graph.example} | {graph.output: {0: "N"}}
     names = dict(input_names=list(graph.example), output_names=[graph.output])
 
     file: Any = io.BytesIO()
-    with warnings.catch_warnings(), Exportable():
-        warnings.simplefilter("ignore")  # about sizes that become constants; the check shows whether that matters
-        try:
-            axes = free_axes | {graph.output: {0: "N"}}
+    try:
+        with silenced(), Exportable():
             torch.onnx.export(graph, inputs, file, dynamo=False, opset_version=OPSET, dynamic_axes=axes, **names)
-        except torch.onnx.OnnxExporterError as error:
-            raise UserError(f"ONNX cannot express this model ({error!s:.200}); rewrite that operation") from None
+    except torch.onnx.OnnxExporterError as error:
+        raise UserError(f"ONNX cannot express this model ({error!s:.200}); rewrite that operation") from None
     return file.getvalue()
 
 
@@ -339,11 +352,23 @@ def build_graph(checkpoint: Record, args: Args) -> Any:
     graph = GRAPHS[task](checkpoint, args).eval().requires_grad_(False)
     if sum(value.nbytes for value in graph.state_dict().values()) > MAX_BYTES:
         raise UserError(f"{args.weights} is too large: an ONNX file holds 2 GiB")
+    if args.size:
+        check_size(graph)
 
     graph.metadata["task"] = task
     if args.classes:
         graph.metadata["names"] = read_names(args.classes, len(graph.metadata["names"]))
     return graph
+
+
+def check_size(graph: Any) -> None:
+    """Some models, such as vision transformers, take only the size that they were trained at."""
+    try:
+        graph(*(torch.from_numpy(array[:1]) for array in graph.example.values()))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise UserError(
+            f"--size: the model fails at that size ({error!s:.200}); leave it out, or give another"
+        ) from None
 
 
 def read_names(path: str, count: int) -> list[str]:
