@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # DDP warns at each start
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import support
 import torch._dynamo  # noqa: F401  optimisers import it; done here, each forked run is spared seconds
