@@ -656,7 +656,6 @@ def load_data(args: Args, checkpoint: Record | None, continued: Record | None = 
 
 ACTIVATIONS: Record = {"relu": lambda: nn.ReLU(inplace=True), "silu": nn.SiLU, "swish": nn.SiLU, "gelu": nn.GELU}
 STEMS = {"simple_stem_in": (3, 2), "res_stem_cifar": (3, 1), "res_stem_in": (7, 2), "pool": (3, 1)}  # kernel, stride
-BLOCKS = ("res_bottleneck_block", "res_bottleneck_linear_block", "res_basic_block", "vanilla_block")
 
 # fmt: off
 REGNETS = {  # depth, w0, wa, wm and group width, of RegNetX and of RegNetY
@@ -836,6 +835,27 @@ def build_stem(kind: str, width: int, act: str) -> nn.Sequential:
     return chain(layers)
 
 
+def build_block(kind: str, c_in: int, c_out: int, stride: int, f: Record, act: str, zero_init: bool) -> nn.Module:
+    """A block around the layers `f`."""
+    if kind == "vanilla_block":
+        return chain(f | {"b_af": ACTIVATIONS[act]()})
+
+    if zero_init:  # of the last batch norm, so that the block starts as its shortcut
+        nn.init.zeros_(list(f.values())[-1].weight)
+    return ResidualBlock(c_in, c_out, stride, f, "" if "linear" in kind else act)
+
+
+def build_head(block_type: str, c_in: int, width: int, classes: int, act: str, dropout: float) -> nn.Sequential:
+    layers = {}
+    if width:
+        layers = conv_bn("conv", c_in, width, 1, act=act, bn="conv_bn" if block_type == "mbconv" else "bn")
+
+    fc = nn.Linear(width or c_in, classes)
+    nn.init.normal_(fc.weight, std=0.01)
+    nn.init.zeros_(fc.bias)
+    return chain(layers | dict(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), dropout=nn.Dropout(dropout), fc=fc))
+
+
 class AnyNet(nn.Sequential):
     """(N, 3, H, W), normalised -> (N, classes) logits. A stem, stages of one kind of block, and a head."""
 
@@ -872,12 +892,7 @@ class AnyNet(nn.Sequential):
                 f = bottleneck(c_in, inner, c_out, stride, stride_1x1, groups, se_r, activation)
             else:
                 f = conv_bn("a", c_in, c_out, 3, stride, act=activation) | conv_bn("b", c_out, c_out, 3)
-            if block_type == "vanilla_block":
-                return chain(f | {"b_af": ACTIVATIONS[activation]()})
-
-            if zero_init:  # of the last batch norm, so that the block starts as its shortcut
-                nn.init.zeros_(list(f.values())[-1].weight)
-            return ResidualBlock(c_in, c_out, stride, f, "" if "linear" in block_type else activation)
+            return build_block(block_type, c_in, c_out, stride, f, activation, zero_init)
 
         super().__init__()
         self.stem = build_stem(stem_type, stem_w, activation)
@@ -890,14 +905,7 @@ class AnyNet(nn.Sequential):
             self.add_module(f"s{stage + 1}", chain(blocks))
             c_in = width
 
-        head = {}
-        if head_w:
-            head = conv_bn("conv", c_in, head_w, 1, act=activation, bn="conv_bn" if block_type == "mbconv" else "bn")
-        fc = nn.Linear(head_w or c_in, num_classes)
-        nn.init.normal_(fc.weight, std=0.01)
-        nn.init.zeros_(fc.bias)
-        head |= dict(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), dropout=nn.Dropout(dropout_ratio), fc=fc)
-        self.head = chain(head)
+        self.head = build_head(block_type, c_in, head_w, num_classes, activation, dropout_ratio)
 
         for norm in batch_norms(self):
             norm.eps = bn_eps
@@ -939,7 +947,9 @@ def head_parameters(model: nn.Module, purpose: str) -> list[nn.Parameter]:
 TORCHVISION_V2 = "11ad3fa6|cd907fc2|f82ba261|1a0047aa|110c445d|9ba9bcbe|d733dc28"  # these files resize to 232
 PLAIN_RESNET = r"([a-z]+_)?resne(t\d+(_2|_v1b)?|xt\d+_\d+x\d+d)"  # timm's names for what AnyNet computes
 
-STEM_AND_BLOCK = dict(STEM_TYPE="simple_stem_in", STEM_W=32, BLOCK_TYPE=BLOCKS[0], HEAD_W=0, SE_ON=False, SE_R=0.25)
+STEM_AND_BLOCK = dict(
+    STEM_TYPE="simple_stem_in", STEM_W=32, BLOCK_TYPE="res_bottleneck_block", HEAD_W=0, SE_ON=False, SE_R=0.25
+)
 SECTIONS: dict[str, Record] = {  # the keys of a pycls config that describe the model and its input, with their defaults
     "MODEL.": dict(TYPE="", DEPTH=0, NUM_CLASSES=10, ACTIVATION_FUN="relu"),
     "REGNET.": dict(STEM_AND_BLOCK, DEPTH=10, W0=32, WA=5.0, WM=2.5, GROUP_W=16, BOT_MUL=1.0, STRIDE=2),
@@ -1278,19 +1288,18 @@ def check_network(network: Record) -> None:
         raise UserError(f"--network or --cfg describes no AnyNet ({error!r}); check the stages' lists") from None
 
 
-def settle_names(args: Args, checkpoint: Record | None, names: list[str] | None, sample: nn.Module) -> list[str]:
-    """The class names, which must be as many as the weights that are only run, or the config, have outputs."""
-    outputs = count_outputs(checkpoint, head_name(sample)) if checkpoint and (args.test or args.predict) else None
-    if checkpoint and outputs:
-        names = names or class_names(checkpoint, outputs)
+def settle_names(args: Args, weights: Record | None, names: list[str] | None, head: str) -> list[str]:
+    """The class names: as many as there are outputs in `weights`, which are only run, or else in the config."""
+    if weights and (outputs := count_outputs(weights, head)):
+        names = names or class_names(weights, outputs)
         fix = "list all of them in order in --classes FILE"
+    elif names:
+        outputs = (args.network or {}).get("num_classes", len(names))
+        fix = f"set MODEL.NUM_CLASSES {len(names)}"
     else:
-        outputs = (args.network or {}).get("num_classes")
-        fix = f"set MODEL.NUM_CLASSES {len(names or [])}"
-
-    if not names:
         raise UserError("these weights do not tell their classes; give --classes FILE")
-    if outputs not in (None, len(names)):
+
+    if outputs != len(names):
         raise UserError(f"the model has {outputs} classes, but {args.classes or args.data} has {len(names)}; {fix}")
     return list(map(as_text, names))
 
@@ -1305,7 +1314,7 @@ def describe(args: Args, checkpoint: Record | None, names: list[str] | None, ite
         options = options | dict(stem_type="res_stem_in")
 
     style = asked_style(args, stated_style or default_style(args, sample, large_pictures))
-    names = settle_names(args, checkpoint, names, sample)
+    names = settle_names(args, checkpoint if args.test or args.predict else None, names, head_name(sample))
 
     order = "BGR" if style["bgr"] else "RGB"
     log(f"input: {order}, short side {style['resize']} ({style['filter']}), crop {style['crop']}")
@@ -1438,30 +1447,24 @@ def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
     return run.optimizer(kind, groups, betas=tuple(args.betas))
 
 
-def build_ema(run: common.Run, model: nn.Module) -> dict[str, nn.Module]:
-    """The moving average of the weights under the name of its scores; empty if it is off."""
-    if not (run.args.ema_alpha and run.args.ema_period):
-        return {}
-    ema = copy.deepcopy(model)
-    if run.args.resume and run.checkpoint and "ema_state" in run.checkpoint:  # pycls's
-        ema.load_state_dict(common.load_state(run.checkpoint["ema_state"]))
-    return {"val_ema": ema}
-
-
-@torch.no_grad()
-def update_ema(run: common.Run, ema: nn.Module, model: nn.Module) -> None:
+def ema_rate(run: common.Run, step: int) -> float:
+    """The share by which pycls's average moves after this update."""
     args = run.args
-    epoch, position = divmod(run.step, run.epoch_steps)
+    epoch, position = divmod(step, run.epoch_steps)
     if position % args.ema_period:
-        return
+        return 0
+    if epoch < args.warmup_epochs:
+        return 1
+    return args.ema_alpha * run.batch_size * args.ema_period / count_epochs(run)
 
-    alpha = args.ema_alpha * run.batch_size * args.ema_period / count_epochs(run)
-    follows = epoch < args.warmup_epochs or alpha >= 1
-    for average, value in zip(ema.state_dict().values(), model.state_dict().values(), strict=True):
-        if follows or not value.is_floating_point():
-            average.copy_(value)
-        else:
-            average.lerp_(value, alpha)
+
+def start_pycls_ema(run: common.Run) -> None:
+    """pycls's flags drive the average of --ema, unless that is given too. A resumed .pyth file brings its own."""
+    args = run.args
+    if args.ema_alpha and args.ema_period and not args.ema:
+        run.average(lambda step: ema_rate(run, step))
+    if "_ema" in run.models and args.resume and run.checkpoint and "ema_state" in run.checkpoint:
+        run.models["_ema"].load_state_dict(common.load_state(run.checkpoint["ema_state"]))
 
 
 @torch.no_grad()
@@ -1521,16 +1524,14 @@ def evaluate(run: common.Run, model: nn.Module, dataset: Images, spec: Record) -
     return {"samples": len(labels), "top1": 100 * float(hits[:, 0].mean()), "top5": top5}
 
 
-def validate(run: common.Run, models: dict[str, nn.Module], train_set: Images, val_set: Images, spec: Record) -> None:
-    """Score the model, and its EMA if there is one; best.pth takes the better."""
+def validate(run: common.Run, train_set: Images, val_set: Images, spec: Record) -> None:
+    """Score the model, and its EMA if there is one. Step 0 scores the weights as they came."""
     results = {}
-    for name, model in models.items():
-        if run.args.precise_bn and not run.args.freeze and batch_norms(model):
+    for ending, model in run.models.items():
+        if run.args.precise_bn and run.step and not run.args.freeze and batch_norms(model):
             precise_bn(run, model, train_set)
-        results[name] = evaluate(run, model, val_set, spec)
-
-    better = max(results, key=lambda name: results[name]["top1"])
-    run.report(results, "top1", best=(better, models[better]))
+        results["val" + ending] = evaluate(run, model, val_set, spec)
+    run.report(results, "top1")
 
 
 # ---------------------------------------------------------------- prediction
@@ -1676,7 +1677,7 @@ def add_flags(parser: common.Parser) -> None:
     add("--mixup", "its alpha; 0 is off", 0.0, common.AMOUNT)
     add("--cutmix", "its alpha; 0 is off", 0.0, common.AMOUNT)
 
-    add("--ema_alpha", "an EMA update moves by ALPHA x batch x period / epochs; 0 is off", 0.0, common.AMOUNT)
+    add("--ema_alpha", "pycls's --ema: an update moves by ALPHA x batch x period / epochs", 0.0, common.AMOUNT)
     add("--ema_period", "steps between EMA updates", 32, common.NATURAL)
     add("--precise_bn", "samples for new batch-norm statistics before each validation", 0, common.NATURAL)
     add("--split_precise_bn", "split the batches of --precise_bn as --accum splits training's", True, older=False)
@@ -1740,6 +1741,7 @@ def check_settings(args: Args) -> None:
         ({"betas"}, not sgd, "--optimizer adam or adamw"),
         ({"momentum", "betas"}, args.schedule != "onecycle", "another --schedule, as onecycle cycles the momentum"),
         ({"network"}, "model" not in args.typed, "no --model"),
+        ({"ema_alpha", "ema_period"}, not (args.ema and args.ema_alpha), "no --ema"),
     ]
     for flags, effective, need in needs:
         if flags & args.typed and not effective:
@@ -1769,11 +1771,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.test:
             return run.write_test({"val": evaluate(run, model, val_set, spec)})
 
-        ema = build_ema(run, model)
+        start_pycls_ema(run)
         optimizer = build_optimizer(run, model)
         policy = (lambda step: schedule(run, step)) if args.lr_policy else None
 
-        for batches in run.rounds(train_set, optimizer, policy, modules=ema):  # from one validation to the next
+        for batches in run.rounds(train_set, optimizer, policy, score_start=True):  # from one validation to the next
             model.train(not args.freeze)  # a frozen trunk keeps its batch-norm statistics
             for batch in batches:
                 train_set.count_skipped(batch)
@@ -1783,12 +1785,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 with run.autocast():
                     logits = net(images)
                 loss, terms = compute_loss(logits, targets, args)
+                run.update(loss, **terms)
 
-                stepped = run.update(loss, **terms)
-                if stepped and ema:
-                    update_ema(run, ema["val_ema"], model)
-
-            validate(run, {"val": model} | ema, train_set, val_set, spec)
+            validate(run, train_set, val_set, spec)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,74 @@
+"""train_cls.py from given weights: the score at step 0, the moving average, and the finetune recipe."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_same_run, call, load, metrics, refused, write_class_folders
+
+import train_cls as tc
+
+NETWORK = dict(depths=[1], widths=[8], strides=[2], stem_w=8)
+CONFIG = "MODEL: {TYPE: anynet, NUM_CLASSES: 3}\nANYNET: {DEPTHS: [1], WIDTHS: [8], STRIDES: [2], STEM_W: 8}\n"
+CONFIG += "TRAIN: {IM_SIZE: 16}\nTEST: {IM_SIZE: 16}"
+
+
+def write_weights(classes=3, **more):
+    """As pycls saves them."""
+    state = tc.AnyNet(**NETWORK, num_classes=classes).state_dict()
+    torch.save(dict(model_state=state, cfg=CONFIG, **more), "start.pyth")
+    return state
+
+
+@pytest.fixture
+def flags():
+    write_class_folders(Path("photos"), range(18))  # 15 to train on
+    return ["--data", "photos", "--checkpoint", "start.pyth", "--seed", 0]
+
+
+def scored(folder):
+    return [(row["step"], row["split"]) for row in metrics(Path(folder)) if row["split"] != "train"]
+
+
+def test_complete_weights_are_scored_as_they_came_and_stay_the_best_unless_beaten(flags):
+    start = write_weights()
+    call("cls", *flags, "--total_iter", 1, "--lr", 1e-9, "--precise_bn", 8, "--work_dir", "run")
+    assert scored("run") == [(0, "val"), (1, "val")]
+    best = load("run/best.pth")
+    assert best["step"] == 0
+    torch.testing.assert_close(best["state_dict"], dict(start), rtol=0, atol=0)
+
+
+def test_a_new_head_is_not_scored_at_step_0(flags):
+    write_weights(classes=7)
+    call("cls", *flags, "--total_iter", 1, "--work_dir", "run")
+    assert scored("run") == [(1, "val")]
+
+
+def test_ema_follows_its_decay_and_is_exact_across_a_resume(flags):
+    start = write_weights()["head.fc.weight"]
+    flags += ["--ema", 0.75, "--schedule", "step", "--eval_steps", 1, "--total_iter"]
+    call("cls", *flags, 1, "--work_dir", "run")
+    saved = load("run/latest.pth")
+    expected = 0.75 * start + 0.25 * saved["state_dict"]["head.fc.weight"]
+    torch.testing.assert_close(saved["modules"]["val_ema"]["head.fc.weight"], expected)
+
+    call("cls", *flags, 2, "--work_dir", "run")
+    call("cls", *flags, 2, "--work_dir", "whole")
+    assert_same_run(Path("run"), Path("whole"))
+    assert scored("run") == [(step, split) for step in range(3) for split in ("val", "val_ema")]
+
+
+def test_a_resumed_pycls_run_keeps_its_average(flags):
+    average = tc.AnyNet(**NETWORK, num_classes=3).state_dict()
+    write_weights(epoch=0, ema_state=average)
+    Path("net.yaml").write_text(CONFIG)
+    overrides = ["OPTIM.MAX_EPOCH", 2, "OPTIM.EMA_ALPHA", 1e-12, "DATA_LOADER.NUM_WORKERS", 0]
+    call("cls", *flags, "--resume", "--cfg", "net.yaml", "--work_dir", "run", *overrides)
+    torch.testing.assert_close(
+        load("run/latest.pth")["modules"]["val_ema"]["head.fc.weight"], average["head.fc.weight"]
+    )
+
+
+def test_two_paces_for_the_average_are_refused(capsys):
+    assert "--ema_alpha needs no --ema" in refused(capsys, "cls", "--ema", 0.9, "--ema_alpha", 0.1)
