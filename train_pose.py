@@ -10,6 +10,7 @@ python train_pose.py --checkpoint best.pth --predict video.mp4
 import argparse
 import collections
 import functools
+import inspect
 import itertools
 import json
 import math
@@ -1073,6 +1074,8 @@ class CenterNet(nn.Module):
     `sizes` go to the backbone: `stages`, `width` and `up_width` make a res_N shallower and narrower.
     """
 
+    takes_only_at = True
+
     def __init__(
         self, arch: str = "dla_34", joints: int = 17, classes: int = 1, head_conv: int = -1, **sizes: int
     ) -> None:
@@ -1140,7 +1143,15 @@ def build_model(options: Record, model_file: Any = None) -> nn.Module:
     options = dict(options)
     arch = options.pop("arch")
     heads = head_channels(options.pop("joints"), options.pop("classes"))
-    model = common.import_model("pose", arch, model_file).build(heads=heads, **options)
+    build = common.import_model("pose", arch, model_file).build
+    try:
+        inspect.signature(build).bind(heads=heads, **options)
+    except TypeError as error:
+        raise UserError(f"--model {arch}: {error}; check --network, --head_conv and the model's file") from None
+    try:
+        model = build(heads=heads, **options)
+    except ValueError as error:
+        raise UserError(f"--model {arch}: {error}; check --network and --head_conv") from None
 
     side = side_multiple(arch, model_file)
     with torch.no_grad():
@@ -1178,10 +1189,11 @@ def with_our_names(checkpoint: Record) -> Record:
     return checkpoint | {"state_dict": state}
 
 
-def read_backbone(state: Record, source: str) -> str:
-    """Which of MODELS these weights are for."""
+def read_backbone(state: Record) -> str | None:
+    """Which of MODELS these weights are for, if any."""
+    parts = {name.split(".")[0] for name in state}
     if state.keys() & {"base.base_layer.0.weight", "base_layer.0.weight"}:
-        return "dla_34"
+        return "dla_34" if "ida_up" in parts or "dla_up" not in parts else None  # dlav0_34 has the same trunk
 
     stages = [name[:6] for name in state if re.fullmatch(r"layer\d\.\d+\.conv1\.weight", name)]
     counts = [stages.count(f"layer{stage}") for stage in (1, 2, 3, 4)]
@@ -1189,26 +1201,43 @@ def read_backbone(state: Record, source: str) -> str:
     for depth, blocks in RESNETS.items():
         if blocks == counts and (depth >= 50) == bottleneck:
             return f"resdcn_{depth}" if "deconv_layers.0.bias" in state else f"res_{depth}"
-
-    others = {"kps": "Hourglass", "landmarks": "CenterFace"}  # by a module that only they have
-    found = [others[name.split(".")[0]] for name in state if name.split(".")[0] in others]
-    what = min(found, default="a model that is neither a ResNet nor a DLA-34")
-    raise UserError(f"{source} holds {what}; check --checkpoint, or give its definition as --model FILE.py")
+    return None
 
 
-def read_architecture(checkpoint: Record, arch: str | None = None) -> Record:
-    """The model's arguments, as far as a checkpoint tells. `arch` names a model file that we cannot recognise."""
+def recognise(state: Record, source: str) -> Record:
+    """The name and keywords of the model, of MODELS or in models/pose/, that these weights are for."""
+    if arch := read_backbone(state):
+        heads = {"head_conv": len(state.get("hm.0.weight", ()))} if head_weights(state, "hm") else {}
+        return {"arch": arch} | heads
+
+    for name in common.model_files("pose"):
+        reader = getattr(common.import_model("pose", name), "read_architecture", None)
+        if reader and (keywords := reader(state)) is not None:
+            return {"arch": name} | keywords
+
+    if head_weights(state, "landmarks"):
+        raise UserError(f"{source} holds CenterFace; check --checkpoint, or give its definition as --model FILE.py")
+    known = ", ".join(["ResNet", "dla_34", *common.model_files("pose")])
+    fix = "copy its model's file, such as hourglass.py or dlav0_34.py, into models/pose/, or give it as --model FILE.py"
+    raise UserError(f"{source} holds no {known}; check --checkpoint, {fix}")
+
+
+def read_architecture(checkpoint: Record, arch: str | None = None, model_file: Any = None) -> Record:
+    """The model's arguments, as far as a checkpoint tells. `arch` names a model file that is to take the weights."""
     if "spec" in checkpoint:
         return dict(checkpoint["spec"]["model"])
 
     state = checkpoint["state_dict"]
-    options: Record = {"arch": arch or read_backbone(state, checkpoint["source"])}
+    if arch:
+        reader = getattr(common.import_model("pose", arch, model_file), "read_architecture", lambda state: None)
+        options = {"arch": arch} | (reader(state) or {})
+    else:
+        options = recognise(state, checkpoint["source"])
+
     if centres := head_weights(state, "hm"):  # a bare trunk has none
         joints = head_weights(state, "hm_hp")  # nor has a detector these
         options["classes"] = len(centres[-1])
         options["joints"] = len(joints[-1]) if joints else 17
-        if not arch:
-            options["head_conv"] = len(state.get("hm.0.weight", ()))
     return options
 
 
@@ -1216,7 +1245,8 @@ def choose_model(args: Args, checkpoint: Record | None) -> Record:
     """The model's arguments: the checkpoint's, or else the recipe's; and over those the typed ones."""
     found = {}
     if checkpoint:
-        found = read_architecture(checkpoint, None if is_built_in(args.model, args.model_file) else args.model)
+        named = None if is_built_in(args.model, args.model_file) else args.model
+        found = read_architecture(checkpoint, named, args.model_file)
     arch = args.model if "model" in args.typed else found.get("arch", args.model)
 
     options = found | {"arch": arch}
@@ -1247,6 +1277,8 @@ def check_network(args: Args, arch: str) -> None:
     for name, value in args.network.items():
         if not isinstance(value, int) or not 1 <= value <= limits.get(name, 0):
             raise UserError(f"--network: {arch} takes no {name} of {value}; it takes from 1 up to {limits}")
+    if args.network.get("width", 8) < 8:
+        raise UserError("--network: give a width of 8 or more; torch 2.13 crashes on narrower ResNets on AVX2 CPUs")
 
 
 def check_input_size(args: Args, multiple: int) -> None:
@@ -1568,14 +1600,14 @@ class Detections:
             yield from self.run.gather(mine)
 
 
-def write_results(run: common.Run, records: Any, detections: Detections) -> None:
+def write_results(run: common.Run, records: Any, detections: Detections, name: str) -> None:
     def results() -> Iterator[Record]:
         for record, rows in zip(records, detections, strict=True):
             for row in rows:
                 yield {"image_id": record["id"]} | as_result(row)
 
     if run.rank == 0:
-        common.write_json_list(run.dir / "results.json", results())
+        common.write_json_list(run.dir / name, results())
     else:
         for _ in detections:  # this hands our rows to rank 0
             pass
@@ -1601,8 +1633,8 @@ def sample_losses(maps: Record, batch: Record, args: Args) -> Iterator[tuple[int
 
 
 @torch.no_grad()
-def evaluate(run: common.Run, model: nn.Module, dataset: Poses, spec: Record) -> Record:
-    """COCO's figures. Also writes preview.png, and in a test or at a run's end results.json."""
+def evaluate(run: common.Run, model: nn.Module, dataset: Poses, spec: Record, ending: str = "") -> Record:
+    """COCO's figures. Also writes preview.png, and in a test or at a run's end results{ending}.json."""
     losses: dict[int, float] = {}
     run.dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=run.dir) as scratch:
@@ -1616,7 +1648,7 @@ def evaluate(run: common.Run, model: nn.Module, dataset: Poses, spec: Record) ->
 
         write_preview(run, dataset.records, detections, spec)
         if run.args.test or run.step == run.total_steps:
-            write_results(run, dataset.records, detections)
+            write_results(run, dataset.records, detections, f"results{ending}.json")
         figures = keypoint_ap(dataset.records, detections, spec["sigmas"])
 
     if run.args.metric == "loss":
@@ -1804,6 +1836,19 @@ class Predictor:
         return answers
 
 
+def in_original(found: Record, frame: common.Frame) -> Record:
+    """A detection in the pixels that its frame had before --max_side."""
+    growth = np.flip(np.divide(frame.size, frame.image.shape[:2]))  # x, y
+    box = np.reshape(found["bbox"], (2, 2)) * growth
+    joints = np.reshape(found["keypoints"], (-1, 3))
+    joints[:, :2] *= growth
+
+    shift = (growth - 1) / 2  # a pixel's middle is that of the block which it was made of
+    box[0] += shift
+    joints[:, :2] += shift
+    return found | {"bbox": box.round(2).flatten().tolist(), "keypoints": joints.round(3).flatten().tolist()}
+
+
 def predict(run: common.Run) -> None:
     predictor = Predictor(run.checkpoint, run.device, args=run.args)
     predictor.precision = run.autocast  # for a typed --amp
@@ -1824,9 +1869,10 @@ def predict(run: common.Run) -> None:
                 people = np.array([detection["keypoints"] for detection in found])
                 common.write_image(path, draw(frame.image, people, predictor.spec))
 
-                height, width, _ = frame.image.shape
+                height, width = frame.size
+                found = [in_original(detection, frame) for detection in found]
                 row = {"input": frame.name, "picture": str(path), "height": height, "width": width}
-                out.add(frame.index, [row | {"edges": predictor.spec["edges"], "detections": found}])
+                out.add(frame.index, [row | {"edges": predictor.spec["edges"], "detections": found}], (frame, path))
                 if frame.index < 10:
                     scores = listed(f"{detection['score']:.2f}" for detection in found)
                     log(f"{frame.name}: {len(found)} found" + (f", with scores {scores}" if found else ""))
@@ -1893,7 +1939,7 @@ def make_parser() -> common.Parser:
     add("--val_json", "the validation annotations")
 
     add = parser.group("model")
-    add("--head_conv", "width of the heads; -1 is 256 for dla_34, else 64", -1, common.number(int, -1, 4096))
+    add("--head_conv", "width of the heads; -1 is 64 for a ResNet, else 256", -1, common.number(int, -1, 4096))
     add("--network", "json: stages, width and up_width of a ResNet, or keywords for a model file", {}, json_object)
     add("--input_res", "side of the input, a multiple of 32", 512, input_side)
     add("--input_h", "its height, if that differs", None, input_side)
@@ -1918,6 +1964,7 @@ def make_parser() -> common.Parser:
     add("--flip_test", "average with the mirror image", False)
     add("--vis_thresh", "lowest score that is drawn, and kept by --predict", 0.3, common.SHARE)
     add("--results", "with --test: score this COCO results file; needs no images or model")
+    parser.add_video_flags()
 
     add = parser.group("CenterNet and its Ascend port")
     add("centernet_task", "the only task here", None, ["multi_pose"], nargs="?", metavar="multi_pose")
@@ -1934,11 +1981,12 @@ def make_parser() -> common.Parser:
 
 
 def imagenet_weights(args: Args) -> str:
-    if not is_built_in(args.model, args.model_file):
-        raise UserError(f"--pretrained knows no weights for --model {args.model}; give them as --checkpoint")
-    if args.model == "dla_34":
-        return "hf:timm/dla34.in1k"
-    return f"hf:timm/resnet{args.model.split('_')[-1]}.a1_in1k"
+    if is_built_in(args.model, args.model_file):
+        kind, _, depth = args.model.rpartition("_")
+        return "hf:timm/dla34.in1k" if kind == "dla" else f"hf:timm/resnet{depth}.a1_in1k"
+    if not args.model_file and (source := getattr(common.import_model("pose", args.model), "PRETRAINED", None)):
+        return source
+    raise UserError(f"--pretrained knows no weights for --model {args.model}; leave it out, or give --checkpoint")
 
 
 def results_folder(args: Args) -> str:
@@ -1989,15 +2037,17 @@ def main(argv: Sequence[str] | None = None) -> None:
             return run.write_test({"val": evaluate(run, model, val_set, spec)})
 
         optimizer = run.optimizer(torch.optim.Adam, model.parameters())
-        for batches in run.rounds(train_set, optimizer):
+        for batches in run.rounds(train_set, optimizer, score_start=True):
             for batch in map(train_set.trimmed, batches):
                 images = to_input(run, batch["image"], batch["colours"])
                 cells = batch["ind"], batch["hp_ind"].flatten(1)  # all that the loss reads of the regression maps
                 with run.autocast():
-                    maps = net(images, only_at=cells) if isinstance(model, CenterNet) else net(images)
+                    maps = net(images, only_at=cells) if getattr(model, "takes_only_at", False) else net(images)
                 loss, terms = compute_loss(maps, batch, args)
                 run.update(loss, **terms)
-            run.report({"val": evaluate(run, model, val_set, spec)}, args.metric, lower=args.metric == "loss")
+
+            results = {"val" + end: evaluate(run, scored, val_set, spec, end) for end, scored in run.models.items()}
+            run.report(results, args.metric, lower=args.metric == "loss")
 
 
 if __name__ == "__main__":

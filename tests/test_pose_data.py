@@ -131,7 +131,7 @@ def test_an_imagenet_trunk_starts_the_model_with_its_channels_turned(capsys):
     assert "resnet18.pth holds no trained heads" in refused(capsys, "pose", *flags, "--test")
 
 
-@pytest.mark.parametrize(("key", "named"), [("kps.0.up1.weight", "Hourglass"), ("landmarks.0.weight", "CenterFace")])
+@pytest.mark.parametrize(("key", "named"), [("kps.0.up1.weight", "hourglass.py"), ("landmarks.0.weight", "CenterFace")])
 def test_other_models_are_refused_by_name(key, named, capsys):
     torch.save({"state_dict": {key: torch.ones(1)}}, "other.pth")
     assert named in refused(capsys, "pose", "--checkpoint", "other.pth", "--predict", "photo.jpg")
