@@ -24,26 +24,44 @@ MAX_GAP = 30  # frames for which a person may go unseen and still be the same
 Track = list[tuple[int, common.Record]]  # (frame number, detection), in order
 
 
-def close_pairs(tracks: list[Track], detections: list[common.Record], joints: int) -> list[tuple[int, int]]:
-    """(track, detection) where the joints have moved by less than the body's size, nearest first."""
+def points_of(detections: list[common.Record]) -> np.ndarray:
+    """(detections, V, 2)"""
+    return np.reshape([detection["keypoints"] for detection in detections], (len(detections), -1, 3))[..., :2]
+
+
+def expected_points(track: Track, time: int) -> np.ndarray:
+    """(V, 2): the last pose, moved on at the track's recent speed. So two who pass each other do not swap."""
+    (earlier, first), (latest, last) = track[-5:][0], track[-1]
+    then, now = points_of([first, last])
+    speed = np.median(now - then, 0) / max(latest - earlier, 1)  # the median ignores a limb that swings
+    return now + speed * min(time - latest, 5)
+
+
+def close_pairs(
+    tracks: list[Track], detections: list[common.Record], joints: int, time: int | None = None
+) -> list[tuple[int, int]]:
+    """(track, detection) where the joints lie within the body's size of their expected place, nearest first."""
     points = np.reshape([detection["keypoints"] for detection in detections], (-1, joints, 3))[..., :2]
     pairs = []
     for t, track in enumerate(tracks):
-        _, last = track[-1]
-        moves = points - np.reshape(last["keypoints"], (joints, 3))[:, :2]
+        latest, last = track[-1]
+        moves = points - expected_points(track, time or latest)
         distances = np.hypot(moves[..., 0], moves[..., 1]).mean(1) / max(*last["bbox"][2:], 1)
-        pairs += [(distances[d], t, d) for d in np.flatnonzero(distances < 1).tolist()]
+
+        # A track that has lost its person, or was a false detection, must not take over one that is being followed.
+        handicap = 0.1 if time and latest < time - 1 else 0
+        pairs += [(distances[d] + handicap, t, d) for d in np.flatnonzero(distances < 1).tolist()]
     return [(t, d) for _, t, d in sorted(pairs)]
 
 
-def find_tracks(frames: list[common.Record], joints: int) -> list[Track]:
+def find_tracks(frames: list[common.Record], joints: int, max_gap: int = MAX_GAP) -> list[Track]:
     tracks: list[Track] = []
     live: list[Track] = []  # only these are searched, so the time grows linearly with the frames
     for time, frame in enumerate(frames):
-        live = [track for track in live if time - track[-1][0] <= MAX_GAP]
+        live = [track for track in live if time - track[-1][0] <= max_gap]
 
         unlinked = dict(enumerate(frame["detections"]))
-        for t, d in close_pairs(live, frame["detections"], joints):
+        for t, d in close_pairs(live, frame["detections"], joints, time):
             if d in unlinked and live[t][-1][0] < time:
                 live[t].append((time, unlinked.pop(d)))
 
@@ -100,6 +118,11 @@ def labelled_by_folder(annotations: list[common.Record]) -> common.Record:
     return {"annotations": labelled, "names": list(labels)}
 
 
+def is_coco(joints: int, edges: list[list[int]]) -> bool:
+    """train_skeleton.py has a layout for COCO's joints, and needs the edges of any other skeleton."""
+    return joints == 17 and [0, 1] in edges and [13, 15] in edges
+
+
 @common.command()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -123,8 +146,7 @@ def main(argv: list[str] | None = None) -> None:
         print(f"warning: nobody was found in {len(empty)} of {len(annotations)} clips, such as {empty[0]}")
 
     data = labelled_by_folder(annotations) if args.label_by_folder else {"annotations": annotations}
-    is_coco = annotations[0]["keypoint"].shape[2] == 17 and [0, 1] in edges and [13, 15] in edges
-    if not is_coco:  # train_skeleton.py has a layout for COCO's joints
+    if not is_coco(annotations[0]["keypoint"].shape[2], edges):
         data["edges"] = edges
     common.write_file(args.out, pickle.dumps(data))
     print(f"wrote {len(annotations)} clips to {args.out}")
