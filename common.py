@@ -3284,7 +3284,8 @@ def download_checkpoint(url: str, path: Path, sha256: str) -> None:
             time.sleep(pause)
             try:
                 torch.hub.download_url_to_file(url, str(path), sha256 or None, progress=sys.stderr.isatty())
-                decode_checkpoint(read_bytes(path), url)  # never cache an error page, or half a file
+                if not sha256:  # with one, it may be any kind of file
+                    decode_checkpoint(read_bytes(path), url)  # never cache an error page, or half a file
                 return
             except UserError:
                 raise
