@@ -337,8 +337,10 @@ class Run:
             self._has_all_weights = load_weights(model, self.checkpoint, fresh if is_new_run else None)
 
         self._chosen.setdefault("channels_last", suits_channels_last(self.args, self.device, large))
-        layout: Record = {"memory_format": torch.channels_last} if self._chosen["channels_last"] else {}
-        self._model = model.to(self.device, **layout)
+        self._model = model.to(self.device)
+        for tensor in (*model.parameters(), *model.buffers()):  # model.to(channels_last) fails on a 3D convolution
+            if self._chosen["channels_last"] and tensor.dim() == 4:
+                tensor.data = tensor.data.to(memory_format=torch.channels_last)
         self._spec = spec
         if self.training and "ema" not in self.args.redefined and self.args.ema:
             self.average(lambda step: 1 - self.args.ema)

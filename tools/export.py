@@ -152,9 +152,11 @@ class Recognizer(nn.Module):
         elif checkpoint["ours"]:
             return train_skeleton.with_typed_flags(settings, checkpoint["spec"])
 
-        graph = next(value for name, value in checkpoint["state_dict"].items() if name.endswith("A"))
-        channels = 3 if train_skeleton.architecture_of(checkpoint)["in_channels"] % 3 == 0 else 2
-        entry = generate_clip(0, 2, graph.shape[-1], channels) | {"img_shape": (1080, 1920)}  # PYSKL's default
+        model: Any = train_skeleton.architecture_of(checkpoint)
+        graphs = [value for name, value in checkpoint["state_dict"].items() if name.endswith(".A")]
+        joints = graphs[0].shape[-1] if graphs else train_skeleton.joint_count(model["layout"])  # PoseC3D has none
+        channels = 3 if model["in_channels"] % 3 == 0 else 2
+        entry = generate_clip(0, 2, joints, channels) | {"img_shape": (1080, 1920)}  # PYSKL's default
         return train_skeleton.describe(settings, checkpoint, {}, [entry])
 
     def forward(self, clips: Tensor) -> Tensor:
