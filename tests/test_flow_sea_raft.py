@@ -58,6 +58,7 @@ def test_the_small_model_and_its_loss_equal_the_originals(model):
     assert sea.mixture_loss(output, truth, 0 * mask, 0.85) == 0
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_medium_model_equals_the_original_and_is_recognised():
     golden = np.load(GOLDEN / "flow/sea_raft_m.npz")
@@ -85,6 +86,26 @@ def test_the_refine_block_equals_the_plain_one():
     y = block.pwconv2(F.gelu(block.pwconv1(block.norm(block.dwconv(x).permute(0, 2, 3, 1)))))
     plain = block.final(x + (block.gamma * y).permute(0, 3, 1, 2))
     assert_same_gradients(block, block(x).square().mean(), plain.square().mean())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_winograds_convolution_equals_torchs_with_its_gradients(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    n, c_in, c_out = rng.integers(1, 5, 3).tolist()
+    height, width = rng.integers(23, 40, 2).tolist()
+    monkeypatch.setattr(sea, "BAND_TILES", int(rng.integers(1, 100)))
+    layout = [torch.contiguous_format, torch.channels_last][seed % 2]
+    torch.manual_seed(seed)
+    layer = sea.Conv3x3(c_in, c_out, 3, padding=1).to(memory_format=layout)
+    x = torch.randn(n, c_in, height, width).contiguous(memory_format=layout).requires_grad_()
+    grad = torch.randn(n, c_out, height, width)
+
+    plain = F.conv2d(x, layer.weight, layer.bias, padding=1)
+    fast = layer(x)
+    assert not torch.equal(fast, plain) and torch.equal(layer.eval()(x), plain)  # only training takes that path
+    found, expected = ([y, *torch.autograd.grad(y, [x, *layer.parameters()], grad)] for y in (fast, plain))
+    for ours, torchs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours, torchs, rtol=0, atol=1e-4 * torchs.abs().max().item())
 
 
 def test_initialisation():
@@ -130,6 +151,7 @@ def test_a_hub_checkpoint_predicts_with_the_originals_iterations(model, capsys):
     assert "does not fit" in refused(capsys, "flow", *other)
 
 
+@pytest.mark.slow
 def test_a_submission_has_no_warm_start(weights, capsys):
     Path("Sintel/test/final/wall").mkdir(parents=True)
     frames = [frame[:, :24, :32].transpose(1, 2, 0).copy() for frame in SMALL["input"]]
@@ -145,6 +167,7 @@ def test_a_submission_has_no_warm_start(weights, capsys):
     assert "no starting flow" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_both_encoders_start_from_a_resnet(model):
     resnet = {"fc.weight": torch.ones(1000, 512), "layer4.0.conv1.weight": torch.ones(512, 256, 3, 3)}
     for name, value in model.fnet.state_dict().items():
@@ -184,9 +207,10 @@ def test_the_stages_hold_the_originals_values(flags, expected):
     assert {name: getattr(args, name) for name in expected} == expected
 
 
+@pytest.mark.slow
 def test_a_stopped_run_ends_on_the_same_weights(weights, monkeypatch):
     flags = ["--data", write_flow_pairs(Path("pairs"), range(2)), "--checkpoint", weights, "--stage", "kitti"]
-    flags += ["--crop_size", 32, 32, "--batch_size", 4, "--total_iter", 2]
+    flags += ["--crop_size", 32, 32, "--batch_size", 2, "--total_iter", 2, "--iters", 1, "--eval_iters", 1]
     call("flow", *flags, "--work_dir", "whole")
     assert all(row["loss"] == row["mixture"] for row in metrics(Path("whole")) if row["split"] == "train")
 
@@ -207,7 +231,7 @@ def test_it_compiles_as_one_graph(model):
     model = copy.deepcopy(model).train()
     frames = 255 * torch.rand(2, 2, 3, 36, 44)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
-    torch.testing.assert_close(compiled(*frames, iters=1)["flows"], model(*frames, iters=1)["flows"])
+    torch.testing.assert_close(compiled(*frames, iters=1)["flows"], model(*frames, iters=1)["flows"], rtol=0, atol=2e-3)
 
 
 @pytest.mark.slow

@@ -82,6 +82,7 @@ def test_fine_tuning_keeps_a_runs_iterations_and_loss_unless_typed(pairs, finish
     assert (settings["recipe"], settings["freeze_bn"]) == ("finetune", True)
 
 
+@pytest.mark.slow
 def test_a_run_of_chairs_that_this_command_began_goes_on(pairs, weights):
     call("flow", "--stage", "chairs", *pairs, *weights, *QUICK)
     call("flow", *pairs, *weights, *QUICK, "--total_iter", 3)
@@ -194,6 +195,7 @@ def test_the_key_states_the_scale(monkeypatch):
 # ---- the page
 
 
+@pytest.mark.slow
 def test_the_way_from_a_users_files_to_a_deployed_model():
     section = PAGE.split("## From your files to a deployed model")[1]
     commands, program = re.findall(r"```(?:bash|python)\n(.*?)```", section, re.S)[:2]
