@@ -321,6 +321,13 @@ STEPS: Record = {
 }
 
 
+@functools.cache
+def further_steps() -> Record:
+    """The steps that the files in models/skeleton/ bring along."""
+    files = [common.import_model("skeleton", name) for name in common.model_files("skeleton")]
+    return {kind: step for file in files for kind, step in getattr(file, "STEPS", {}).items()}
+
+
 def options_of(step: Record) -> Record:
     return {name: value for name, value in step.items() if name != "type"}
 
@@ -328,6 +335,10 @@ def options_of(step: Record) -> Record:
 def option(pipeline: list[Record], name: str, default: Any = None) -> Any:
     """The value of an option, in the first step that sets it."""
     return next((step[name] for step in pipeline if name in step), default)
+
+
+def view_count(pipeline: list[Record]) -> int:
+    return option(pipeline, "num_clips", 1) * (2 if option(pipeline, "double") else 1)
 
 
 def default_pipelines(
@@ -367,7 +378,8 @@ def make_sample(clip: Record, pipeline: list[Record], test: bool) -> np.ndarray:
     clip = clip | {"x": x, "test": test}
     for step in pipeline:
         if step["type"] != "PreNormalize3D":  # that one ran in prepare_clip
-            STEPS[step["type"]](clip, **options_of(step))
+            function = STEPS.get(step["type"]) or further_steps()[step["type"]]
+            function(clip, **options_of(step))
     return clip["x"]
 
 
@@ -375,8 +387,16 @@ class Clips(torch.utils.data.Dataset):
     """The clips of one split, held once for all workers, and the pipeline that makes samples of them."""
 
     def __init__(
-        self, clips: common.Packed, pipeline: list[Record], test: bool, repeat: int = 1, split: str = "val"
+        self,
+        clips: common.Packed,
+        pipeline: list[Record],
+        test: bool,
+        repeat: int = 1,
+        split: str = "val",
+        class_prob: Sequence[int] | None = None,  # how often a pass takes each clip, by its label
     ) -> None:
+        copies = [class_prob[clip["label"]] for clip in clips] if class_prob else 1
+        self.order = np.arange(len(clips)).repeat(copies)
         self.clips = clips
         self.pipeline = pipeline
         self.test = test
@@ -385,10 +405,10 @@ class Clips(torch.utils.data.Dataset):
         self.checksum = common.data_checksum(clips, [])
 
     def __len__(self) -> int:
-        return len(self.clips) * self.repeat
+        return len(self.order) * self.repeat
 
     def __getitem__(self, index: int) -> Record:
-        clip = self.clips[index % len(self.clips)]
+        clip = self.clips[self.order[index % len(self.order)]]
         return {"clips": make_sample(clip, self.pipeline, self.test), "label": clip["label"]}
 
 
@@ -435,8 +455,8 @@ def dims_of(pipeline: list[Record]) -> int:
 def shows_somebody(clip: Record, pipeline: list[Record]) -> bool:
     """Whether any joint of a prepared clip reaches the model."""
     x = clip["x"][: option(pipeline, "num_person", 2)]
-    if dims_of(pipeline) == 2 and x.shape[3] == 3:
-        x = x[x[..., 2] > option(pipeline, "threshold", 0.01)]
+    if clip["dims"] == 2 and x.shape[3] == 3:
+        x = x[x[..., 2] > pipeline[0].get("threshold", 0.01)]
     return bool(x[..., : clip["dims"]].any())
 
 
@@ -488,6 +508,22 @@ def read_array(path: str) -> np.ndarray:
         return np.load(io.BytesIO(common.read_bytes(path)))
     except (ValueError, EOFError, MemoryError):
         raise UserError(f"{path}: not a plain numpy array; save (M, T, V, C) numbers with np.save") from None
+
+
+def read_side_files(entries: list[Record]) -> None:
+    """Kinetics' annotations list people row by row, and keep the rows in other pickles."""
+    if rowwise := [entry for entry in entries if "frame_inds" in entry]:
+        with refusals():
+            common.import_file("compat/pyskl.py", "Kinetics' format").unpack_rows(rowwise, common.read_pickle)
+
+
+@contextlib.contextmanager
+def refusals() -> Iterator[None]:
+    """The files in compat/ and models/ import nothing of ours, so they refuse with a ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(str(error)) from None
 
 
 def hold_out(entries: Sequence[Record], source: str) -> dict[str, list[str]]:
@@ -582,6 +618,7 @@ def load_data(args: Args, checkpoint: Record | None, spec: Record | None = None)
     roles = choose_splits(args, data)
     splits = split_annotations(args, data)
     entries = list(itertools.chain(*splits.values()))
+    read_side_files(entries)
     for entry in entries:
         tidy_annotation(entry, source)
         entry["label"] = read_label(entry, source)
@@ -599,8 +636,10 @@ def load_data(args: Args, checkpoint: Record | None, spec: Record | None = None)
         pipeline = spec["pipelines"][role]
         if name not in packed:
             packed[name] = pack(splits[name], pipeline, spec, source, free=disjoint)
-        training = role == "train"
-        sets[role] = Clips(packed[name], pipeline, not training, args.repeat if training else 1, name)
+        if role == "train":
+            sets[role] = Clips(packed[name], pipeline, False, args.repeat, name, args.class_prob)
+        else:
+            sets[role] = Clips(packed[name], pipeline, True, split=name)
 
     log_data(packed, sets["test"], spec, source)
     return sets.pop("train", None), sets, spec
@@ -1162,7 +1201,9 @@ def build_model(options: Record, model_file: Any = None) -> nn.Module:
     options = dict(options)
     build: Any = Recognizer
     if "arch" in options:
-        build = common.import_model("skeleton", options.pop("arch"), model_file).build
+        name = options.pop("arch")
+        file = common.import_model("skeleton", name, model_file)
+        build = getattr(file, name) if name in getattr(file, "NAMES", ()) else file.build
         A = adjacency(options.pop("layout"), options.pop("graph", "spatial"), options.pop("max_hop", 1))
         options["A"] = torch.tensor(A, dtype=torch.float32)
 
@@ -1181,6 +1222,13 @@ def model_name(options: Record) -> str:
     return "stgcn++" if options.get("tcn_type") == "mstcn" else "stgcn"
 
 
+def model_recipe(args: Args, checkpoint: Record | None) -> Record:
+    """What the model's file changes in the recipe. Typed flags stay."""
+    name = args.recipe and choose_architecture(args, checkpoint).get("arch")
+    recipes = getattr(common.import_model("skeleton", name, args.model_file), "RECIPES", {}) if name else {}
+    return {flag: value for flag, value in recipes.get(args.recipe, {}).items() if flag not in args.explicit}
+
+
 def read_architecture(checkpoint: Record) -> Record:
     """A model's arguments, as far as the shapes in a PYSKL checkpoint tell. Strides are taken to be the usual."""
     state = checkpoint["state_dict"]
@@ -1191,7 +1239,7 @@ def read_architecture(checkpoint: Record) -> Record:
         for name in common.model_files("skeleton"):
             recognise = getattr(common.import_model("skeleton", name), "read_architecture", None)
             if recognise and (found := recognise(state)):
-                return head | found | {"arch": name}
+                return head | {"arch": name} | found
 
     known = ", ".join([*MODELS, *common.model_files("skeleton")])
     fix = "for a backbone, add --model; for another model, copy its file to models/skeleton/"
@@ -1236,6 +1284,7 @@ def describe_data(args: Args, checkpoint: Record | None, data: Record, entries: 
     if not len(poses):
         raise UserError(f"{source}: the clips {NOBODY}")
 
+    args = Args(**vars(args) | model_recipe(args, checkpoint))
     model = choose_architecture(args, checkpoint)
     dims = choose_dims(args, entries)
     model["layout"] = given_layout(args, data) or model.get("layout") or guess_layout(poses, dims, source)
@@ -1246,7 +1295,13 @@ def describe_data(args: Args, checkpoint: Record | None, data: Record, entries: 
     # The image's size can serve to normalise only if every clip has one.
     example = next((entry for entry in entries if "img_shape" not in entry), entries[0])
     pipelines = default_pipelines(args, model["layout"], example, model["num_person"], dims, feats)
-    return {"model": model, "pipelines": pipelines, "dims": dims}
+    spec = {"model": model, "pipelines": pipelines, "dims": dims}
+
+    file = common.import_model("skeleton", model["arch"], args.model_file) if "arch" in model else None
+    if adapt := getattr(file, "adapt", None):  # a model that wants another input
+        with refusals():
+            return adapt(spec, edges_of(model["layout"]))
+    return spec
 
 
 def sizes_for(entries: list[Record], channels: int, streams: int) -> Record:
@@ -1301,8 +1356,8 @@ def choose_feats(args: Args, checkpoint: Record | None, model: Record) -> list[s
         return option(checkpoint["spec"]["pipelines"]["test"], "feats", ["j"])
 
     feats = args.feats if fits else ["j"]
-    if named := re.search(r"(?:^|/|_3dkp_|_hrnet_)([jb]m?)(\.pth)?$", checkpoint["source"]):  # as in PYSKL's zoo
-        feats = [named[1]]
+    if named := re.search(r"(?:^|/|_3dkp_|_hrnet_)([jb]m?|limb)(\.pth)?$", checkpoint["source"]):  # as in PYSKL's zoo
+        feats = [named[1].replace("limb", "b")]
     assumed = f"--feats {' '.join(feats)} and --clip_len {args.clip_len} are assumed"
     log(f"warning: {checkpoint['source']} does not record its input, so {assumed}; give its config, or those flags")
     return feats
@@ -1318,6 +1373,9 @@ def describe_config(args: Args, data: Record, entries: list[Record]) -> Record:
         model["layout"] = layout
         set_option(pipelines, "GenSkeFeat", "dataset", layout)
 
+    if option(pipelines["test"], "num_person", 2) is None:  # PoseC3D draws everybody
+        set_option(pipelines, "FormatGCNInput", "num_person", max(1, *(len(entry["keypoint"]) for entry in entries)))
+
     dims = dims_of(pipelines["test"]) or choose_dims(args, entries)
     check_config_dims(args, dims, entries)
     return {"model": model, "pipelines": pipelines, "dims": dims}
@@ -1327,9 +1385,9 @@ def check_config_dims(args: Args, dims: int, entries: list[Record]) -> None:
     seeming, reason, sure = guess_dims(entries)
     if args.dims and args.dims != dims:
         raise UserError(f"--dims {args.dims} does not go with {args.config}, which has PreNormalize{dims}D")
-    if sure and seeming != dims and not args.dims:
+    if sure and seeming != dims and "dims" not in args.typed:
         fix = f"use a {seeming}D config, or insist with --dims {dims}"
-        raise UserError(f"{args.config} has PreNormalize{dims}D, but the clips look {seeming}D, as {reason}; {fix}")
+        raise UserError(f"{args.config} is for {dims}D clips, but the clips look {seeming}D, as {reason}; {fix}")
 
 
 def set_option(pipelines: dict[str, list[Record]], kind: str, name: str, value: Any) -> bool:
@@ -1531,9 +1589,8 @@ def probabilities(model: nn.Module, clips: Tensor, average: str) -> np.ndarray:
 @torch.no_grad()
 def infer(run: common.Run, model: nn.Module, dataset: Clips) -> np.ndarray:
     """(clips, classes) probabilities."""
-    views = option(dataset.pipeline, "num_clips", 1)
     scores: dict[int, np.ndarray] = {}
-    for batch in run.eval_batches(dataset, max(1, run.args.test_batch_size // views)):
+    for batch in run.eval_batches(dataset, max(1, run.args.test_batch_size // view_count(dataset.pipeline))):
         with run.autocast():
             found = probabilities(model, batch["clips"], run.args.average_clips)
         scores.update(zip(batch["index"], found, strict=True))
@@ -1608,7 +1665,7 @@ def predict(run: common.Run) -> None:
         predictor.average = args.average_clips
         predictor.precision = run.autocast
 
-        size = max(1, args.test_batch_size // option(spec["pipelines"]["test"], "num_clips", 1))
+        size = max(1, args.test_batch_size // view_count(spec["pipelines"]["test"]))
         for indices in out.batches(filter(out.wants, range(len(clips))), size):
             samples = {}
             for index in indices:
@@ -1629,6 +1686,7 @@ def read_inputs(paths: Sequence[str], out: common.Predictions) -> tuple[Record, 
     for path in paths:
         try:
             data = read_annotations(path)
+            read_side_files(data["annotations"])
         except (UserError, OSError) as error:
             out.skip(error)
             continue
@@ -1655,10 +1713,9 @@ def log_answer(index: int, name: str, top: list[Record]) -> None:
 def read_config(path: str, training: bool) -> Record:
     """A PYSKL config as flag values. It is Python and is executed, as it is there."""
     translator = common.import_file("compat/pyskl.py", "a PYSKL config")
-    try:
-        return translator.read_config(common.read_text(path), path, training, STEPS, common.model_files("skeleton"))
-    except ValueError as error:
-        raise UserError(str(error)) from None
+    steps = further_steps() | STEPS
+    with refusals():
+        return translator.read_config(common.read_text(path), path, training, steps, common.model_files("skeleton"))
 
 
 def follow_pyskl(run: common.Run) -> None:
@@ -1734,6 +1791,7 @@ def make_parser() -> common.Parser:
     add("--test_best", "after training, also test best.pth", False)
     add("--test_last", "always done", False)
     add("--validate", "always done", False)
+    parser.settings("training", class_prob=None)
     parser.settings("PYSKL", notes=[])
     parser.alias(C="checkpoint")
     parser.refuse(
@@ -1777,6 +1835,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.predict:
             return predict(run)
 
+        run.adopt(model_recipe(args, run.checkpoint))
         train_set, val_sets, spec = load_data(args, run.checkpoint, run.spec if run.continues else None)
         model = build_model(spec["model"], args.model_file)
         head = getattr(model, "head_name", "cls_head")

@@ -1,4 +1,4 @@
-"""A PYSKL config as the flag values of train_skeleton.py.
+"""A PYSKL config as the flag values of train_skeleton.py, and Kinetics' annotations as plain ones.
 
 Whatever could change a result is either translated or refused by name, with a ValueError that holds the whole message.
 """
@@ -8,9 +8,12 @@ import inspect
 import json
 import math
 import numbers
+import re
 import reprlib
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 Record = dict[str, Any]
 Check = tuple[Callable[[Any], bool], str]  # a test of a value, and what to say if it fails
@@ -91,7 +94,15 @@ STEP_OPTIONS = dict(
     p_interval=either(SHARE, several(SHARE, PAIR)),
     seed=whole(0, 2**32 - 1),
     num_person=COUNT,
+    padding=amount(0, 10),
+    hw_ratio=either(amount(0.01, 100), one_of(None)),
+    area_range=several(amount(0.001, 1), PAIR),
+    aspect_ratio_range=several(amount(0.01, 100), PAIR),
+    flip_ratio=SHARE,
+    skeletons=several(several(JOINT, PAIR), range(1, 1001)),
+    **dict.fromkeys(("left_kp", "right_kp", "left_limb", "right_limb"), several(JOINT)),
 )
+HEATMAP_STEPS = ("PoseCompact", "Resize", "RandomResizedCrop", "Flip", "GeneratePoseTarget")
 
 
 def read_step(step: Record, where: str, functions: Record) -> Record:
@@ -106,11 +117,34 @@ def read_step(step: Record, where: str, functions: Record) -> Record:
             raise ValueError(f"{where}: {kind} needs {parameter.name}")
     if kind in MODES:
         allowed["mode"] = one_of(*MODES[kind])
+    if kind == "Resize":
+        allowed["scale"] = several(either(whole(8, 512), one_of(-1)), PAIR)
     return take(step, f"{where}: {kind}", **allowed)
 
 
-def read_pipeline(steps: list[Record], where: str, functions: Record) -> list[Record]:
-    steps = [read_step(step, where, functions) for step in steps if step["type"] not in NO_STEPS]
+def read_drawing(step: Record, where: str) -> Record:
+    """GeneratePoseTarget, with the stream j for joints and b for limbs."""
+    step = dict(step)
+    own = {name: step.pop(name) for name in ("with_kp", "with_limb", "sigma", "scaling") if name in step}
+    take(own, f"{where}: GeneratePoseTarget", with_kp=BOOLEAN, with_limb=BOOLEAN, sigma=one_of(0.6), scaling=one_of(1))
+    if own.get("with_kp", True) == own.get("with_limb", False):
+        raise ValueError(f"{where}: GeneratePoseTarget needs one of with_kp and with_limb, and not both")
+    return step | {"feats": ["b" if own.get("with_limb") else "j"]}
+
+
+def read_pipeline(given: list[Record], where: str, functions: Record) -> list[Record]:
+    steps = []
+    for step in given:
+        if step["type"] == "DecompressPose":  # unpack_rows does that, once
+            take(step, f"{where}: DecompressPose", type=ANY, squeeze=one_of(True), max_person=one_of(MOST_PEOPLE))
+        elif step["type"] == "FormatShape":  # the script gives as many slots as the data needs
+            take(step, f"{where}: FormatShape", type=ANY, input_format=one_of("NCTHW_Heatmap"))
+            steps.append({"type": "FormatGCNInput", "num_person": None})
+        elif step["type"] == "GeneratePoseTarget":
+            steps.append(read_step(read_drawing(step, where), where, functions))
+        elif step["type"] not in NO_STEPS:
+            steps.append(read_step(step, where, functions))
+
     kinds = [step["type"] for step in steps]
     if "PreNormalize3D" in kinds[1:] or "FormatGCNInput" in kinds[:-1] or kinds[-1:] != ["FormatGCNInput"]:
         raise ValueError(f"{where}: PreNormalize3D must come first, and FormatGCNInput last")
@@ -127,10 +161,55 @@ def check_pipeline(pipeline: list[Record], test_first: Record, model: Record, pa
         raise ValueError(f"{path}: FormatGCNInput has num_person={slots}; give the backbone the same")
 
     for step in pipeline:
+        if step["type"] in HEATMAP_STEPS and "sizes" not in model:
+            raise ValueError(f"{path}: {step['type']} is for heatmaps; remove it, or use a Recognizer3D")
+
         layout = step.get("dataset", "nturgb+d")
-        if {"b", "bm"} & set(step.get("feats", ())) and layout != model["layout"]:
+        if step["type"] == "GenSkeFeat" and {"b", "bm"} & set(step.get("feats", ())) and layout != model["layout"]:
             found = f"GenSkeFeat takes the bones of {layout}, and graph_cfg names {model['layout']}"
             raise ValueError(f"{path}: {found}; give both the same layout")
+
+
+def heatmap_options(pipelines: dict[str, list[Record]], heatmaps: int, functions: Record, path: str) -> Record:
+    """The model draws the heatmaps, so it has to know their sizes and whether they are limbs."""
+    sides = {role: heatmap_side(pipeline, f"{path}: data.{role}") for role, pipeline in pipelines.items()}
+    if sides.get("val", sides["test"]) != sides["test"]:
+        raise ValueError(f"{path}: the heatmaps of val and test differ in size; give both the same Resize")
+
+    parameters = inspect.signature(functions["GeneratePoseTarget"]).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    drawings = [defaults | pipeline[-2] for pipeline in pipelines.values()]
+    limbs, *others = ([list(pair) for pair in step["skeletons"]] if "b" in step["feats"] else [] for step in drawings)
+    if any(other != limbs for other in others) or len(limbs) not in (0, heatmaps):
+        raise ValueError(f"{path}: each GeneratePoseTarget must draw the same in_channels={heatmaps} joints or limbs")
+
+    joints = int(np.max(limbs)) + 1 if limbs else heatmaps
+    for pipeline, drawing in zip(pipelines.values(), drawings, strict=True):
+        if drawing["double"]:
+            check_sides(drawing, "limb" if limbs else "kp", heatmaps, path)
+        for step in pipeline:
+            if step["type"] == "Flip":
+                check_sides(step, "kp", joints, path)
+
+    layout = "coco" if joints == 17 else f"of {joints} joints"  # the script then asks for its edges
+    return {"layout": layout, "limbs": limbs, "sizes": [sides.get("train", sides["test"]), sides["test"]]}
+
+
+def heatmap_side(pipeline: list[Record], where: str) -> int:
+    kinds = [step["type"] for step in pipeline if step["type"] != "Flip"]
+    if kinds[-3:-1] == ["Resize", "GeneratePoseTarget"] and pipeline[-2]["type"] != "Flip":
+        resize = [step for step in pipeline if step["type"] == "Resize"][-1]
+        width, height = resize["scale"]
+        if width == height > 0 and not resize.get("keep_ratio", True):
+            return width
+    fix = "end in a square Resize with keep_ratio=False, at most a Flip, GeneratePoseTarget and FormatShape"
+    raise ValueError(f"{where}: this pipeline is not supported for a Recognizer3D; {fix}")
+
+
+def check_sides(step: Record, kind: str, count: int, path: str) -> None:
+    left, right = step.get(f"left_{kind}", ()), step.get(f"right_{kind}", ())
+    if len(left) != len(right) or max([0, *left, *right]) >= count:
+        raise ValueError(f"{path}: {step['type']} needs as many left_{kind} as right_{kind}, all below {count}")
 
 
 # ---------------------------------------------------------------- the model
@@ -181,17 +260,57 @@ def read_other(backbone: Record, where: str) -> Record:
     return {"arch": backbone["type"].lower()} | options
 
 
-BACKBONES = {"STGCN": read_stgcn, "CTRGCN": read_ctrgcn, "DGSTGCN": read_dgstgcn}
+def read_aagcn(backbone: Record, where: str) -> Record:
+    return dict(arch="aagcn", data_bn_type="MVC") | take(backbone, where, **TRUNK, data_bn_type=one_of("VC", "MVC"))
 
 
-def read_model_config(model: Record, path: str, models: Any = ()) -> Record:
-    """`models` names the files in models/skeleton/."""
+def read_msg3d(backbone: Record, where: str) -> Record:
+    shared = {name: check for name, check in TRUNK.items() if not name.endswith("stages")}
+    own = dict(num_gcn_scales=whole(1, 64), num_g3d_scales=whole(1, 64), tcn_dropout=SHARE)
+    return dict(arch="msg3d", data_bn_type="MVC") | take(backbone, where, **shared, **own)
+
+
+BACKBONES = dict(STGCN=read_stgcn, CTRGCN=read_ctrgcn, DGSTGCN=read_dgstgcn, AAGCN=read_aagcn, MSG3D=read_msg3d)
+
+# PoseC3D's backbones: our name, the keys that may have any value, and those that must be as in its configs.
+# All must be there, since PYSKL's defaults are those of larger networks for RGB video.
+FREE = dict(
+    in_channels=whole(1, 1000),
+    base_channels=whole(6, 1024),
+    stage_blocks=several(whole(1, 26), range(3, 4)),
+    temporal_strides=several(whole(1, 4), range(3, 4)),
+)
+HALVING = dict(num_stages=3, spatial_strides=(2, 2, 2))
+CNNS: dict[str, tuple[str, str, Record]] = {
+    "ResNet3dSlowOnly": (
+        "slowonly",
+        "in_channels base_channels stage_blocks temporal_strides",
+        dict(HALVING, out_indices=(2,), conv1_stride=(1, 1), pool1_stride=(1, 1), inflate=(0, 1, 1)),
+    ),
+    "C3D": ("c3d", "in_channels base_channels", dict(num_stages=3, temporal_downsample=False)),
+    "X3D": ("x3d", "in_channels base_channels stage_blocks", dict(HALVING, gamma_d=1, se_ratio=None, use_swish=False)),
+}
+
+
+def read_cnn(model: Record, path: str, models: Any) -> Record:
+    where = f"{path}: backbone"
+    backbone = {name: tuple(value) if isinstance(value, list) else value for name, value in model["backbone"].items()}
+    name, free, fixed = CNNS[take({"type": backbone["type"]}, where, type=one_of(*CNNS))["type"]]
+    if name not in models:
+        raise ValueError(f"{path} needs models/skeleton/posec3d.py: copy that file from plainvision")
+
+    checks = {key: FREE[key] for key in free.split()} | {key: one_of(value) for key, value in fixed.items()}
+    take(backbone, where, type=ANY, pretrained=one_of(None), **checks)
+    if missing := checks.keys() - backbone.keys():
+        raise ValueError(f"{where} lacks {', '.join(sorted(missing))}; set that as PoseC3D's configs do")
+    return {"arch": name} | {key: backbone[key] for key in free.split()}
+
+
+def read_gcn(model: Record, path: str, models: Any) -> Record:
     kind = model["backbone"]["type"]
     if kind not in BACKBONES and str(kind).lower() not in models:
         fix = f"use one of {list(BACKBONES)}, or write models/skeleton/{str(kind).lower():.40}.py"
         raise ValueError(f"{path}: backbone: type={reprlib.repr(kind)} is not supported; {fix}")
-    sections = dict(backbone=ANY, cls_head=ANY, test_cfg=ANY, train_cfg=one_of(None, {}))
-    take(model, f"{path}: model", type=one_of("RecognizerGCN"), **sections)
 
     options: Record = {"in_channels": 3}
     options |= BACKBONES.get(kind, read_other)(model["backbone"], f"{path}: backbone")
@@ -202,17 +321,26 @@ def read_model_config(model: Record, path: str, models: Any = ()) -> Record:
     options |= take(graph_cfg, f"{path}: graph_cfg", **RANDOM_GRAPH if kind == "DGSTGCN" else GRAPH)
     if (mode := options.pop("mode")) != "random":  # a random graph is drawn by the model
         options["graph"] = mode
+    return options
+
+
+def read_model_config(model: Record, path: str, models: Any = ()) -> Record:
+    """`models` names the models in models/skeleton/."""
+    sections = dict(backbone=ANY, cls_head=ANY, test_cfg=ANY, train_cfg=one_of(None, {}))
+    take(model, f"{path}: model", type=one_of("RecognizerGCN", "Recognizer3D"), **sections)
+    is_cnn = model.get("type") == "Recognizer3D"
+    options = read_cnn(model, path, models) if is_cnn else read_gcn(model, path, models)
 
     head = take(
         model["cls_head"],
         f"{path}: cls_head",
-        type=one_of("GCNHead"),
+        type=one_of("I3DHead" if is_cnn else "GCNHead"),
         num_classes=CLASSES,
         in_channels=ANY,  # follows from the backbone
         dropout=SHARE,
         loss_cls=one_of(dict(type="CrossEntropyLoss")),
     )
-    options |= dict(num_classes=head["num_classes"], dropout=head.get("dropout", 0))
+    options |= dict(num_classes=head["num_classes"], dropout=head.get("dropout", 0.5 if is_cnn else 0))
 
     testing = take(model.get("test_cfg") or {}, f"{path}: test_cfg", average_clips=one_of("prob", "score"))
     return {"backbone": options} | testing
@@ -229,11 +357,25 @@ DATASET = dict(
     mc_cfg=ANY,
     test_mode=ANY,
     multi_class=one_of(False),
-    class_prob=one_of(None),
+    class_prob=ANY,  # as in PYSKL, only training reads it
+    box_thr=ANY,  # counts only with a valid_ratio
+    valid_ratio=one_of(None, 0),
 )
 
 
-def read_data_config(data: Record, path: str, functions: Record) -> Record:
+def read_class_prob(given: Any, times: int, classes: int, where: str) -> Record:
+    """An epoch takes each clip `times` x its class's value: here in `repeat` passes, each with whole copies."""
+    values = given if isinstance(given, dict) else dict(enumerate(given))
+    take({"class_prob": list(values.values())}, where, class_prob=several(amount(0, 1000), range(100_001)))
+    counts = [times * values.get(label, 1) for label in range(classes)]
+    if not any(counts) or any(abs(count - round(count)) > 1e-6 for count in counts):
+        raise ValueError(f"{where}: class_prob x times must be whole numbers, not all 0; raise RepeatDataset's times")
+
+    repeat = math.gcd(times, *map(round, counts))
+    return {"repeat": repeat, "class_prob": [round(count) // repeat for count in counts]}
+
+
+def read_data_config(data: Record, path: str, functions: Record, classes: int) -> Record:
     sections = dict.fromkeys("train val test val_dataloader test_dataloader persistent_workers".split(), ANY)
     take(data, f"{path}: data", videos_per_gpu=COUNT, workers_per_gpu=whole(0, 1000), **sections)
     flags: Record = {
@@ -253,6 +395,8 @@ def read_data_config(data: Record, path: str, functions: Record) -> Record:
 
         take(dataset, where, **DATASET)
         flags["pipelines"][role] = read_pipeline(dataset["pipeline"], where, functions)
+        if dataset.get("class_prob") is not None and role == "train":
+            flags |= read_class_prob(dataset["class_prob"], flags.get("repeat", 1), classes, where)
         flags[f"{role}_split"] = dataset.get("split")
         if flags.setdefault("data", dataset["ann_file"]) != dataset["ann_file"]:
             raise ValueError(f"{path}: the sets have different ann_file; put them in one pickle, as splits")
@@ -305,7 +449,8 @@ def read_run_folder(config: Record, path: str, training: bool) -> Record:
 REFUSED = "_base_ fp16 custom_hooks custom_imports momentum_config runner workflow".split()
 KNOWN = """
     model data optimizer optimizer_config lr_config total_epochs evaluation checkpoint_config work_dir auto_resume
-    resume_from load_from memcached mc_cfg log_config log_level find_unused_parameters workflow __builtins__ __doc__
+    resume_from load_from memcached mc_cfg log_config log_level find_unused_parameters workflow
+    dist_params __builtins__ __doc__
 """.split()
 
 
@@ -327,12 +472,17 @@ def translate(config: Record, path: str, training: bool, functions: Record, mode
     flags = read_model_config(config["model"], path, models)
 
     if "data" in config or training:
-        flags |= read_data_config(config["data"], path, functions)
+        flags |= read_data_config(config["data"], path, functions, flags["backbone"]["num_classes"])
         flags |= read_optimizer(config, path)
         flags |= read_schedule(config, path)
         flags |= read_run_folder(config, path, training)
     else:  # as in PYSKL's gesture demo
         flags["pipelines"] = {"test": read_pipeline(config["test_pipeline"], path, functions)}
+
+    if config["model"].get("type") == "Recognizer3D":
+        options = heatmap_options(flags["pipelines"], flags["backbone"]["in_channels"], functions, path)
+        flags["backbone"] |= options | {"in_channels": 3}  # for the script, those of a keypoint
+        flags["dims"] = 2
 
     for pipeline in flags["pipelines"].values():
         check_pipeline(pipeline, flags["pipelines"]["test"][0], flags["backbone"], path)
@@ -341,6 +491,9 @@ def translate(config: Record, path: str, training: bool, functions: Record, mode
 
 def read_config(text: str, path: str, training: bool, functions: Record, models: Any = ()) -> Record:
     """Execute a config, as PYSKL does. `functions` has the function of each pipeline step, by PYSKL's name for it."""
+    if video := re.search(r"""^[^#\n]*type=['"](MMDecode|DecordDecode)['"]""", text, re.M):
+        raise ValueError(f"{path}: {video[1]} reads RGB video, which is not supported; use a config for poses alone")
+
     config: Record = {}
     try:
         exec(compile(text, path, "exec"), config)
@@ -355,3 +508,45 @@ def read_config(text: str, path: str, training: bool, functions: Record, models:
     if "data" in config:
         flags["notes"] = notes_on(config, text, path)
     return json.loads(json.dumps(flags, default=lambda number: number.item()))  # no numpy number enters a checkpoint
+
+
+# ---------------------------------------------------------------- Kinetics' annotations
+
+MOST_PEOPLE = 10
+
+
+def unpack_rows(entries: list[Record], read_pickle: Callable[[str], Any]) -> None:
+    """Give each annotation its plain "keypoint" and "keypoint_score". Each side file is read once."""
+    by_file: dict[str, list[Record]] = {}
+    for entry in {id(entry): entry for entry in entries}.values():  # two splits may share a clip
+        by_file.setdefault("" if "keypoint" in entry else str(entry.get("raw_file", "")), []).append(entry)
+
+    for path, group in by_file.items():
+        side_file = read_pickle(path) if path else {}
+        for entry in group:
+            where = f"{path or 'the annotations'}: clip {entry['id']}"
+            try:
+                rows = np.asarray((side_file[entry["frame_dir"]] if path else entry)["keypoint"], np.float16)
+                frames = np.asarray(entry.pop("frame_inds"), int)
+            except (LookupError, TypeError, ValueError):
+                fix = "its raw_file must be a dict from frame_dir to {'keypoint': rows}"
+                raise ValueError(f"{where} has frame_inds, but no keypoint array; {fix}") from None
+
+            if rows.ndim == 4:  # plain already, and frame_inds tells where its frames came from
+                entry.setdefault("keypoint", rows)
+            elif rows.ndim != 3 or rows.shape[::2] != (frames.size, 3) or (np.diff(frames.ravel()) < 0).any():
+                raise ValueError(f"{where} needs a row of (joints, 3) for each of its frame_inds, in rising order")
+            else:
+                x = scatter_rows(rows, frames.ravel())
+                entry |= {"keypoint": x[..., :2], "keypoint_score": x[..., 2], "box_score": None}
+
+
+def scatter_rows(rows: np.ndarray, frames: np.ndarray) -> np.ndarray:
+    """DecompressPose: (rows, V, 3) -> (M, T, V, 3), without the frames that show nobody."""
+    _, starts, times, counts = np.unique(frames, return_index=True, return_inverse=True, return_counts=True)
+    if counts.max(initial=0) > MOST_PEOPLE:  # then every frame has its surest people first
+        rows = rows[np.lexsort((-rows[..., 2].sum(1), times))]
+
+    x = np.zeros((counts.max(initial=0), len(counts), *rows.shape[1:]), rows.dtype)
+    x[np.arange(len(rows)) - starts[times], times] = rows
+    return x[:MOST_PEOPLE].copy()

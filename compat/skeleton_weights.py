@@ -23,3 +23,21 @@ WEIGHTS = {  # name: (address, sha256). PYSKL publishes no checksums
     for model, (folder, benchmarks, kinds) in GCNS.items()
     for benchmark, joints, stream in itertools.product(benchmarks, kinds, STREAMS)
 }
+
+CNNS = {  # PoseC3D, whose stream j is heatmaps of joints, and b of limbs
+    "slowonly": ("slowonly_r50_", (*BENCHMARKS, "gym")),
+    "slowonly_346": ("slowonly_r50_346_", ["k400"]),
+    "slowonly_463": ("slowonly_r50_463_", ["k400"]),
+    "c3d": ("c3d_light_", ["ntu60_xsub", "gym"]),
+    "x3d": ("x3d_shallow_", ["ntu60_xsub", "gym"]),
+}
+WEIGHTS |= {
+    f"{model}_{benchmark}_hrnet_{stream}": (f"{ZOO}/posec3d/{folder}{benchmark}/{file}.pth", "")
+    for model, (folder, benchmarks) in CNNS.items()
+    for benchmark, (stream, file) in itertools.product(benchmarks, {"j": "joint", "b": "limb"}.items())
+}
+WEIGHTS |= {
+    "slowonly_diving48_hrnet_j": (f"{ZOO}/posec3d/slowonly_r50_diving48/joint.pth", ""),
+    "slowonly_hmdb51_hrnet_j": (f"{ZOO}/posec3d/slowonly_r50_hmdb51_k400p/s1_joint.pth", ""),
+    "slowonly_ucf101_hrnet_j": (f"{ZOO}/posec3d/slowonly_r50_ucf101_k400p/s1_joint.pth", ""),
+}

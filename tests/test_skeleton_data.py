@@ -73,7 +73,8 @@ def test_load_from_resume_from_and_auto_resume(capsys):
     theirs = {"meta": {"epoch": 1, "iter": 5}, "state_dict": ours["state_dict"], "optimizer": ours["optimizer"]}
     torch.save(theirs, "epoch_1.pth")
     call("skeleton", configured(more="load_from = 'epoch_1.pth'"), "--work_dir", "loaded")
-    assert "from epoch_1.pth" in capsys.readouterr().out and metrics(Path("loaded"))[0]["step"] == 1
+    assert "from epoch_1.pth" in capsys.readouterr().out
+    assert [row["step"] for row in metrics(Path("loaded"))[:2]] == [0, 1]
     call("skeleton", configured(more="resume_from = 'epoch_1.pth'"), "--work_dir", "resumed")
     assert "step 5, with the optimiser" in capsys.readouterr().out
     assert metrics(Path("resumed"))[0]["lr"] == pytest.approx(0.05)
@@ -92,10 +93,13 @@ def test_a_stored_run_of_format_1_opens_and_goes_on(capsys):
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        *(("'STGCN'", repr(name), name) for name in ("ResNet3dSlowOnly", "AAGCN", "MSG3D")),
+        *(("'STGCN'", repr(name), name) for name in ("ResNet3dSlowOnly", "SGN")),
+        ("'STGCN'", "'MSG3D'", "num_stages"),
+        ("'PoseDecode'", "'MMDecode'", "MMDecode reads RGB video"),
         ("'PoseDecode'", "'Flip'", "Flip"),
         ("num_stages=2", "gcn_conv_pos='post'", "gcn_conv_pos"),
-        ("memcached=True", "class_prob=[1, 2, 1]", "class_prob"),
+        ("memcached=True", "class_prob=[1, 0.3, 1]", "class_prob"),
+        ("memcached=True", "valid_ratio=0.5", "valid_ratio"),
         ("'SGD'", "'Adam'", "Adam"),
         ("min_lr=0", "min_lr=0, warmup='linear'", "warmup"),
         ("total_epochs = 2", "fp16 = dict(loss_scale=512)", "fp16"),

@@ -174,11 +174,11 @@ def test_a_model_file_of_ones_own_trains_predicts_and_gets_a_new_head(capsys):
 
 
 def test_a_config_names_a_further_model_by_its_file():
-    backbone = dict(type="AAGCN", graph_cfg=dict(layout="coco", mode="binary_adj"), gcn_attention=False)
+    backbone = dict(type="Other", graph_cfg=dict(layout="coco", mode="binary_adj"), gcn_attention=False)
     model = dict(type="RecognizerGCN", backbone=backbone, cls_head=dict(type="GCNHead", num_classes=3))
-    options = pyskl.read_model_config(model, "config", ["aagcn"])["backbone"]
-    Path("aagcn.py").write_text("def build(**keywords):\n    return keywords\n")
-    keywords = ts.build_model(options, "aagcn.py")
+    options = pyskl.read_model_config(model, "config", ["other"])["backbone"]
+    Path("other.py").write_text("def build(**keywords):\n    return keywords\n")
+    keywords = ts.build_model(options, "other.py")
     assert keywords.pop("A").shape == (1, 17, 17)
     assert keywords == dict(in_channels=3, gcn_attention=False, num_classes=3, dropout=0)
 

@@ -54,6 +54,7 @@ def test_the_average_is_validated_and_tested_beside_the_model(finished):
         ("stgcn++_ntu60_xsub_3dkp_j", "stgcnpp/stgcnpp_ntu60_xsub_3dkp/j.pth"),
         ("stgcn_vanilla_ntu60_xview_hrnet_bm", "stgcn/stgcn_vanilla_ntu60_xview_hrnet/bm.pth"),
         ("ctrgcn_ntu120_xset_hrnet_b", "ctrgcn/ctrgcn_pyskl_ntu120_xset_hrnet/b.pth"),
+        ("x3d_gym_hrnet_b", "posec3d/x3d_shallow_gym/limb.pth"),
         ("dgstgcn_ntu120_xsub_3dkp_jm", "dgstgcn/ntu120_xsub_3dkp/jm.pth"),
     ],
 )
