@@ -1,0 +1,194 @@
+"""From a person's track to segments with the names of actions.
+
+A model that has only seen actions names one for a person who stands still, and surely too. So two measures of the
+training clips say when not to ask it: how much each class moves, and the pose of rest that all of them leave.
+"""
+
+import dataclasses
+import itertools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import Record  # first: it sets what torch and OpenCV read as they load
+
+# isort: split
+import numpy as np
+
+import train_skeleton
+
+if TYPE_CHECKING or not __package__:
+    from tracking import Track
+else:
+    from .tracking import Track
+
+HOPS = 8  # a window slides by this part of its length
+
+
+# ---------------------------------------------------------------- measures of one person's (T, V, 3) joints
+
+
+def placed(joints: np.ndarray) -> np.ma.MaskedArray:
+    """(T, V, 2), with the unseen joints masked."""
+    return np.ma.masked_array(joints[..., :2], (joints[..., 2:] <= 0).repeat(2, -1))
+
+
+def sizes(joints: np.ndarray) -> np.ma.MaskedArray:
+    """(T,): the longer side of the box around the joints."""
+    points = placed(joints)
+    return (points.max(1) - points.min(1)).max(1).clip(1)
+
+
+def body_size(joints: np.ndarray) -> float:
+    return float(np.ma.filled(np.ma.median(sizes(joints)), 1))
+
+
+def movement(joints: np.ndarray) -> float:
+    """How far the liveliest joint strays from its mean place, in body sizes."""
+    spreads = np.sqrt(placed(joints).var(0).sum(1).filled(0))
+    return float(spreads.max()) / body_size(joints)
+
+
+def postures(joints: np.ndarray) -> np.ma.MaskedArray:
+    """(T, V, 2): each frame's pose, whatever its place and size."""
+    points = placed(joints)
+    return (points - points.mean(1, keepdims=True)) / sizes(joints)[:, None, None]
+
+
+def distances_from(pose: np.ndarray, joints: np.ndarray) -> np.ndarray:
+    """(T,): how far the farthest joint is from its place in `pose`, in body sizes. NaN in an empty frame."""
+    return np.sqrt(((postures(joints) - pose) ** 2).sum(2).max(1).filled(np.nan))
+
+
+# ---------------------------------------------------------------- what the training clips tell, each (M, T, V, 3)
+
+
+def least_movements(by_class: dict[str, list[np.ndarray]]) -> dict[str, float]:
+    """For each class, half the movement that nine in ten of its clips reach. So a class may also be a still pose."""
+    movements = {name: [max(map(movement, clip)) for clip in clips] for name, clips in by_class.items()}
+    return {name: float(np.quantile(values, 0.1)) / 2 for name, values in movements.items()}
+
+
+def find_rest(by_class: dict[str, list[np.ndarray]]) -> Record | None:
+    """{"pose", "radius"}, if the clips begin and end within that radius of one pose, and each class goes far beyond."""
+    clips = list(itertools.chain(*by_class.values()))
+    if not clips or max(map(len, clips)) > 1:  # of a pair, one may rest while the other acts
+        return None
+    ends = np.concatenate([clip[0, clip[0].any((1, 2))][[0, -1]] for clip in clips])  # (2 x clips, V, 3)
+    pose = np.ma.median(postures(ends), 0).filled(0)
+
+    reaches = [[np.nanmax(distances_from(pose, clip[0])) for clip in own] for own in by_class.values()]
+    radius = min(np.quantile(own, 0.1) for own in reaches) / 2
+    if np.quantile(distances_from(pose, ends), 0.8) >= radius:
+        return None
+    return {"pose": pose.tolist(), "radius": float(radius)}
+
+
+# ---------------------------------------------------------------- segments
+
+
+def runs(values: np.ndarray) -> list[tuple[int, int]]:
+    """(start, stop) of each run of equal values."""
+    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+    return list(itertools.pairwise([0, *changes.tolist(), len(values)]))
+
+
+def stretches(joints: np.ndarray, rest: Record | None, window: int) -> list[tuple[int, int]]:
+    """(start, stop) frames between two rests, with some of the rest on either side, as a training clip has."""
+    if not rest:
+        return [(0, len(joints))]
+
+    distances = distances_from(np.array(rest["pose"]), joints)
+    seen = np.flatnonzero(~np.isnan(distances))
+    if not len(seen):
+        return []
+    away = np.interp(np.arange(len(joints)), seen, distances[seen]) > rest["radius"]
+
+    # To swing through the pose of rest is no rest, and a glitch of the joints is no action.
+    for start, stop in runs(away)[1:-1]:
+        if stop - start < window / 10:
+            away[start:stop] = away[start - 1]
+    found = [(start, stop) for start, stop in runs(away) if away[start]]
+
+    limits = [0, *((stop + start) // 2 for (_, stop), (start, _) in itertools.pairwise(found)), len(joints)]
+    margin = window // 4
+    return [
+        (max(start - margin, limits[i]), min(stop + margin, limits[i + 1])) for i, (start, stop) in enumerate(found)
+    ]
+
+
+@dataclasses.dataclass
+class Labeller:
+    predictor: train_skeleton.Predictor
+    rate: float  # of the training clips, in frames a second; tracks are resampled to it
+    window: int  # in such frames
+    threshold: float
+    persons: int = 1  # that the model takes
+    movement: dict[str, float] = dataclasses.field(default_factory=dict)  # the least, by class
+    rest: Record | None = None
+
+    def segments(self, track: Track, others: list[Track], shape: tuple[int, int]) -> Iterator[Record]:
+        """{"start", "end", "name", "score"}, in seconds. `shape` is the video's (height, width)."""
+        times = track.start + np.arange(round((track.end - track.start) * self.rate)) / self.rate
+        if len(times) < self.window / 3:
+            return
+        for first, last in stretches(track.at(times), self.rest, self.window):
+            names, scores = self.best_by_frame(track, others, times[first:last], shape)
+            for start, stop in runs(np.where(scores >= self.threshold, names, "")):
+                if scores[start] >= self.threshold and stop - start >= self.window / 4:
+                    yield {
+                        "start": round(times[first + start], 2),
+                        "end": round(min(times[first + stop - 1] + 1 / self.rate, track.end), 2),
+                        "name": str(names[start]),
+                        "score": round(float(scores[start:stop].mean()), 3),
+                    }
+
+    def best_by_frame(
+        self, track: Track, others: list[Track], times: np.ndarray, shape: tuple[int, int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each frame's best name and its score, as a mean over the windows that hold the frame."""
+        length = min(self.window, len(times))
+        spare = len(times) - length
+        starts = np.unique(np.linspace(0, spare, 1 + round(HOPS * spare / length + 0.5)).round().astype(int))
+        weights = np.hanning(length + 2)[1:-1].astype(np.float32) ** 2  # a window speaks for its middle
+
+        totals = np.zeros(len(times), np.float32)
+        sums = {"": totals.copy()}
+        for start in starts:
+            frames = slice(start, start + length)
+            totals[frames] += weights
+            for answer in self.classify(self.cast(track, others, times[frames]), shape):
+                if answer["name"] not in sums:
+                    sums[answer["name"]] = np.zeros_like(totals)
+                sums[answer["name"]][frames] += weights * answer["score"]
+
+        scores = np.stack(list(sums.values())) / totals  # (names, T)
+        return np.array(list(sums))[scores.argmax(0)], scores.max(0)
+
+    def cast(self, track: Track, others: list[Track], times: np.ndarray) -> np.ndarray:
+        """(M, T, V, 3): the person, and for a model of several, the nearest others within two body sizes."""
+        joints = track.at(times)
+        if self.persons == 1:
+            return joints[None]
+
+        near = []
+        for other in others:
+            if other.start <= times[-1] and times[0] < other.end:
+                theirs = other.at(times)
+                apart = np.ma.filled(abs(placed(joints) - placed(theirs)).max(2).mean(), np.inf)
+                if apart < 2 * body_size(joints):
+                    near.append((float(apart), theirs))
+        near.sort(key=lambda pair: pair[0])
+        return np.stack([joints, *(theirs for _, theirs in near[: self.persons - 1])])
+
+    def classify(self, clip: np.ndarray, shape: tuple[int, int]) -> list[Record]:
+        """The model's answers, less the classes that the clip is too still for; none if it is mostly empty."""
+        if clip[0].any((1, 2)).mean() < 0.5:
+            return []
+        moved = max(map(movement, clip))
+        if moved < min(self.movement.values(), default=0):
+            return []
+        answers = self.predictor({"keypoint": clip[..., :2], "keypoint_score": clip[..., 2], "img_shape": shape})
+        return [answer for answer in answers if moved >= self.movement.get(answer["name"], 0)]
