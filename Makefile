@@ -40,4 +40,6 @@ lint: .venv/installed-tests
 
 .venv/installed-tests: .venv/installed tests/requirements.txt
 	$(BIN)/pip install --quiet -r tests/requirements.txt
+	@# timm's torchvision would replace torch, or not load beside it. The tests stand in for what timm imports of it.
+	$(BIN)/pip install --quiet --no-deps timm==1.0.32
 	@touch $@

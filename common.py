@@ -1162,7 +1162,8 @@ def find_folder(args: Args) -> Path:
 
     data = Path(os.path.abspath(args.data)).stem if args.data else None
     seed = f"seed{args.seed}" if "seed" in args.typed else None
-    folder = Path(args.save_path, join_words(args.task, args.model, args.recipe or Path(args.config).stem, data, seed))
+    model = args.model and args.model.replace(":", "_")  # timm:NAME; Windows has no colon in a folder's name
+    folder = Path(args.save_path, join_words(args.task, model, args.recipe or Path(args.config).stem, data, seed))
     if not args.checkpoint or not (args.test or args.predict) or {"recipe", "config"} & args.typed:
         return folder_for_settings(folder, args)
     if weights.parent.resolve() == folder.resolve():
@@ -2256,6 +2257,7 @@ ADVICE = {  # for errors of torch's that are no bugs and have no type of their o
         "a loader worker was killed, most often for lack of memory; lower --workers, and the same command resumes"
     ),
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|(MPS backend|NPU) out of memory": OUT_OF_MEMORY,
+    r"operator torchvision::\w+ does not exist": "timm imports torchvision: install the build that matches this torch",
     r"(closed|reset) by peer|gloo.*Broken pipe": PEER_DIED,
     r"EADDRINUSE|ddress already in use": "the port on which the processes meet is taken: choose another --port",
 }
@@ -2309,7 +2311,7 @@ def command() -> Iterator[None]:
         return
     except KeyboardInterrupt:
         sys.exit(130)
-    except (UserError, OSError, RuntimeError) as error:
+    except (UserError, OSError, RuntimeError, MemoryError, cv2.error) as error:
         line = explain(error)
         if line is None:
             raise
@@ -2325,6 +2327,8 @@ def explain(error: Exception) -> str | None:
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):  # its text tells who holds the memory
         return f"{OUT_OF_MEMORY} ({str(error).split(' If reserved')[0]})"
+    if isinstance(error, MemoryError) or re.search(r"OpenCV.*Insufficient memory", str(error)):
+        return "out of memory: lower --workers or the batch size, or shrink the largest inputs"
 
     if isinstance(error, OSError):
         # A file that one of our readers or writers failed on is the user's matter. A fork's own `open` may be a bug.
@@ -2652,6 +2656,10 @@ class Parser(argparse.ArgumentParser):
         def bare(text: str) -> str:
             return re.sub(r"[-_.]", "", text.lower())  # RegNetY-1.6GF is regnety_1.6gf
 
+        library, colon, _ = name.partition(":")
+        if colon and f"{library}:NAME" in self.models:  # the library knows its own names
+            return {"model": name}
+
         path = Path(name)
         known = {bare(model): model for model in self.models}
         if path.suffix != ".py":
@@ -2927,6 +2935,8 @@ def decode_image(data: bytes, flags: int, path: str | Path) -> np.ndarray:
     except cv2.error as error:
         if "CV_IO_MAX_IMAGE" in str(error):
             raise UserError(f"{path}: over the limit of {MAX_PIXELS:,} pixels; shrink or remove it") from None
+        if explain(error):  # no memory, which is not the file's fault
+            raise
         image = None
     if image is None:
         raise UserError(f"{path}: truncated, or not an image; replace or remove it")

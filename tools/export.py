@@ -103,7 +103,8 @@ class Classifier(nn.Module):
 
         self.pictures = list(generate_pictures(style["resize"], style["resize"]))
         self.example = {"image": as_input(np.stack([self.predictor.crop(picture) for picture in self.pictures]))}
-        resizing = {"mode": "centre_crop", "short_side": style["resize"], "filter": style["filter"]}
+        mode = "squash" if style.get("squash") else "centre_crop"
+        resizing = {"mode": mode, "short_side": style["resize"], "filter": style["filter"]}
         self.metadata = {"names": self.model.names, "resizing": resizing | {"size": [style["crop"]] * 2}}
 
     def forward(self, image: Tensor) -> Tensor:
