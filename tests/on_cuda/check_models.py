@@ -12,6 +12,7 @@ from driving import Enough, all_models, stop_after_one_step, train_flags, watch
 from fake_cuda import kernels, runtime
 from support import TASKS, assert_same_run, call, load, metrics, read_json
 
+import common
 import train_cls
 import train_pose
 
@@ -35,6 +36,8 @@ def slimmed_network(task, model):
     """Equal for models that `slim` makes the same network."""
     if task == "cls" and model in train_cls.MODELS:
         return str(slimmed(train_cls.MODELS[model]))
+    if task == "flow":
+        return model.replace("sea_raft_m", "sea_raft_s")
     if task == "pose":
         return model.replace("_34", "_18").replace("_101", "_50").replace("_152", "_50")
     return model
@@ -63,6 +66,7 @@ def afresh():
 def slim(monkeypatch):
     for name, options in train_cls.MODELS.items():
         monkeypatch.setitem(train_cls.MODELS, name, slimmed(options))
+    monkeypatch.setitem(common.import_model("flow", "sea_raft_s").DEPTHS, "sea_raft_s", (2, 1, 1))
     for depth in train_pose.RESNETS:
         monkeypatch.setitem(train_pose.RESNETS, depth, [2, 1, 1, 1])
 
