@@ -42,6 +42,7 @@ QUICK = dict(
     feats=["j", "b", "jm"],  # one model on three streams, where PYSKL trains a model for each
     clip_len=16,
     normalize_2d="auto",
+    fill_gaps=True,
     amp="auto",
     batch_size=32,
     lr=0.1,
@@ -97,6 +98,11 @@ def hop_counts(edges: Sequence[tuple[int, int]]) -> np.ndarray:
     for via in range(joints):  # Floyd-Warshall
         hops = np.minimum(hops, hops[:, via, None] + hops[via])
     return hops
+
+
+@functools.cache
+def hops_of(layout: str) -> np.ndarray:
+    return hop_counts(edges_of(layout))
 
 
 def joint_count(layout: str) -> int:
@@ -158,7 +164,9 @@ def normalize_3d(
         clip["rotation"] = (facing @ upright).T.astype(np.float32)  # applied for each sample, so x can stay float16
 
 
-def normalize_2d(clip: Record, img_shape: Any = (1080, 1920), threshold: float = 0.01, mode: str = "fix") -> None:
+def normalize_2d(
+    clip: Record, img_shape: Any = (1080, 1920), threshold: float = 0.01, mode: str = "fix", min_box: float = 10
+) -> None:
     """Map pixels to [-1, 1]: the whole image ("fix"), or the box around the clip's joints ("auto")."""
     x = clip["x"]
     clip["dims"] = 2
@@ -171,9 +179,60 @@ def normalize_2d(clip: Record, img_shape: Any = (1080, 1920), threshold: float =
     elif seen.any():
         points = x[seen][:, :2]
         low, high = points.min(0), points.max(0)
-        if (high - low > 10).all():  # a smaller box is not in pixels, and stays as it is
+        if (high - low > min_box).all():  # PYSKL leaves a box of under 10 pixels as it is
             x[..., :2] = (x[..., :2] - (low + high) / 2) / (high - low) * 2
     x[~seen, :2] = 0
+
+
+def fill_joints(x: np.ndarray, seen: np.ndarray, layout: str) -> None:
+    """Fill in one person's (T, V, dims) where not `seen` (T, V), from the nearest joints that have no gaps.
+
+    A joint's offset from those is interpolated over time, so it moves with the body. One never seen lies on them.
+    """
+    hops = hops_of(layout)
+    whole = seen.all(0)
+    for joint in np.argsort(-seen.sum(0), kind="stable")[whole.sum() :]:  # those with the fewest gaps first
+        nearest = whole & (hops[joint] == hops[joint].min(where=whole, initial=np.inf))
+        anchor = x[:, nearest].sum(1) / max(nearest.sum(), 1)  # (T, dims); zero while all joints have gaps
+        times = np.flatnonzero(seen[:, joint])
+        offsets = (x[:, joint] - anchor)[times]
+
+        x[:, joint] = anchor
+        for axis in range(x.shape[2] if len(times) else 0):
+            x[:, joint, axis] += np.interp(np.arange(len(x)), times, offsets[:, axis])
+        whole[joint] = True
+
+
+def fill_gaps(clip: Record, layout: str) -> None:
+    """Leave no joint unseen: a zero among coordinates is a leap across the picture. Runs once, at loading."""
+    x = clip["x"].astype(np.float32)
+    dims = clip["dims"]
+    seen = x[..., :dims].any(3) & (x[..., dims:] > 0.01).all(3)  # (M, T, V)
+    if not seen.any():
+        clip["x"][:] = 0
+        return
+
+    # Empty slots go, and so do the frames before the first person comes and after the last has left.
+    times = np.flatnonzero(seen.any((0, 2)))
+    kept = seen.any((1, 2)), slice(times[0], times[-1] + 1)
+    x = x[kept]
+    for person, person_seen in zip(x, seen[kept], strict=True):
+        fill_joints(person[..., :dims], person_seen, layout)
+    x[..., dims:] = 1  # the score, for weights that take one
+    clip["x"] = x.astype(clip["x"].dtype)
+
+
+def random_occlusion(clip: Record, layout: str, share: float) -> None:
+    """In a `share` of the samples, hide some joints for a while or throughout, and fill them in as real gaps are."""
+    if np.random.rand() >= share:
+        return
+    for x in clip["x"][..., : clip["dims"]]:
+        frames, joints, _ = x.shape
+        hidden = np.random.permutation(joints)[: np.random.randint(joints // 4 + 1) + 1]
+        start, end = np.sort(np.random.randint(-frames, 2 * frames, 2)).clip(0)
+        seen = np.ones((frames, joints), bool)
+        seen[start:end, hidden] = False
+        fill_joints(x, seen, layout)
 
 
 def random_rotation(clip: Record, theta: float = 0.3) -> None:
@@ -309,6 +368,7 @@ def format_input(clip: Record, num_person: int = 2, mode: str = "zero") -> None:
 STEPS: Record = {
     "PreNormalize3D": normalize_3d,
     "PreNormalize2D": normalize_2d,
+    "RandomOcclusion": random_occlusion,
     "RandomRot": random_rotation,
     "RandomScale": random_scale,
     "RandomGaussianNoise": random_noise,
@@ -354,6 +414,10 @@ def default_pipelines(
     else:
         first = {"type": "PreNormalize2D", "mode": args.normalize_2d if "normalize_2d" in args.typed else "auto"}
 
+    if args.fill_gaps and first["type"] == "PreNormalize2D":
+        first["min_box"] = 0  # so that coordinates may also be in 0..1
+
+    hide = [{"type": "RandomOcclusion", "layout": layout, "share": args.occlusion}] if args.occlusion else []
     augment = []
     if args.scale:
         augment.append({"type": "RandomScale", "scale": args.scale})
@@ -363,7 +427,7 @@ def default_pipelines(
     sample = {"type": "UniformSample", "clip_len": args.clip_len}
     last = {"type": "FormatGCNInput", "num_person": persons}
     return {
-        "train": [first, *augment, streams, sample | {"p_interval": [args.shortest, 1]}, last],
+        "train": [*hide, first, *augment, streams, sample | {"p_interval": [args.shortest, 1]}, last],
         "val": [first, streams, sample, last],
         "test": [first, streams, sample | {"num_clips": args.test_clips}, last],
     }
@@ -438,9 +502,14 @@ def prepare_clip(entry: Record, pipeline: list[Record], spec: Record, source: st
     """The work that is done once for a clip, and not for each sample."""
     joints = joint_count(spec["model"]["layout"])
     channels = spec["model"]["in_channels"] // len(option(pipeline, "feats", ["j"]))
-    clip = clean_clip(entry, (joints, channels), source, dims_of(pipeline) or spec.get("dims", 0))
-    if pipeline[0]["type"] == "PreNormalize3D":
-        normalize_3d(clip, **options_of(pipeline[0]))
+    dims = dims_of(pipeline) or spec.get("dims", 0)
+    clip = clean_clip(entry, (joints, 3 if spec.get("fill_gaps") else channels), source, dims)
+    if spec.get("fill_gaps"):
+        fill_gaps(clip, spec["model"]["layout"])
+        clip["x"] = clip["x"][..., :channels]
+    for step in pipeline:
+        if step["type"] == "PreNormalize3D":
+            normalize_3d(clip, **options_of(step))
     return clip
 
 
@@ -1290,12 +1359,19 @@ def describe_data(args: Args, checkpoint: Record | None, data: Record, entries: 
     model["layout"] = given_layout(args, data) or model.get("layout") or guess_layout(poses, dims, source)
 
     feats = choose_feats(args, checkpoint, model)
-    model = sizes_for(entries, poses.shape[2], len(feats)) | model
+    channels = 3 if any("keypoint_score" in entry for entry in entries) else poses.shape[2]
+    if args.fill_gaps:  # scores only mark the gaps: as input, they would tie the model to one pose estimator
+        channels = dims
+    model = sizes_for(entries, channels, len(feats)) | model
 
     # The image's size can serve to normalise only if every clip has one.
     example = next((entry for entry in entries if "img_shape" not in entry), entries[0])
     pipelines = default_pipelines(args, model["layout"], example, model["num_person"], dims, feats)
-    spec = {"model": model, "pipelines": pipelines, "dims": dims}
+    spec = {"model": model, "pipelines": pipelines, "dims": dims, "fill_gaps": args.fill_gaps}
+
+    # For tools/label_video.py: how long an action takes, and what tools/video_to_clips.py has measured.
+    spec["frames"] = float(np.median([entry["keypoint"].shape[1] for entry in entries if entry["keypoint"].size]))
+    spec["from_videos"] = data.get("from_videos")
 
     file = common.import_model("skeleton", model["arch"], args.model_file) if "arch" in model else None
     if adapt := getattr(file, "adapt", None):  # a model that wants another input
@@ -1306,8 +1382,6 @@ def describe_data(args: Args, checkpoint: Record | None, data: Record, entries: 
 
 def sizes_for(entries: list[Record], channels: int, streams: int) -> Record:
     """The model's arguments that follow from the data."""
-    if any("keypoint_score" in entry for entry in entries):
-        channels = 3
     most = max(len(entry["keypoint"]) for entry in entries)
     return {
         "in_channels": channels * streams,
@@ -1411,6 +1485,7 @@ def with_typed_flags(args: Args, stored: Record) -> Record:
         "feats": list(option(pipeline, "feats", ["j"])),
         "dims": dims_of(pipeline) or spec.get("dims"),
         "normalize_2d": pipeline[0].get("mode", "fix"),
+        "fill_gaps": spec.get("fill_gaps", False),
     }
     if model.get("data_bn_type") == "MVC":  # it has statistics for each slot
         learned["num_person"] = model.get("num_person", 2)
@@ -1772,6 +1847,7 @@ def make_parser() -> common.Parser:
     add("--num_person", "person slots; otherwise as in the data, up to 2", None, common.COUNT)
     add("--backbone", "the model's arguments in JSON, in place of the recipe's", {}, read_backbone)
     add("--normalize_2d", "scale by img_shape (fix) or by each clip's own box (auto)", "fix", ["fix", "auto"])
+    add("--fill_gaps", "interpolate unseen joints and empty frames, and keep scores from the model", False)
     add("--test_clips", "views of each clip in a test or a prediction", 10, common.COUNT)
     add("--average_clips", "average the views' probabilities, or their logits", "prob", ["prob", "score"])
     parser.settings("model", pipelines=None)  # a config's
@@ -1784,6 +1860,7 @@ def make_parser() -> common.Parser:
     add("--label_smoothing", "share of the target that is spread over all classes", 0.0, common.SHARE)
     add("--rotation", "largest random rotation about each axis, in radians", 0.0, common.number(float, 0, 7))
     add("--scale", "largest random change of scale along each axis", 0.0, common.SHARE)
+    add("--occlusion", "share of the samples in which some joints are hidden and filled in", 0.0, common.SHARE)
     add("--shortest", "least share of a clip that a training view covers", 1.0, common.SHARE)
 
     add = parser.group("PYSKL")
@@ -1817,7 +1894,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         return parser.resolve(typed, "pyskl")
 
     decided = "recipe model backbone feats clip_len num_person normalize_2d test_clips rotation scale shortest"
-    if clashes := typed.keys() & [*decided.split(), "batch_per_process"]:
+    if clashes := typed.keys() & [*decided.split(), "batch_per_process", "fill_gaps", "occlusion"]:
         raise UserError(f"--{min(clashes)} does not go with a config, which decides that; edit {typed['config']}")
     training = not typed.keys() & {"test", "predict"}
     return parser.resolve(typed, "pyskl", read_config(typed["config"], training))

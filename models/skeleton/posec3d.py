@@ -214,7 +214,7 @@ def adapt(spec: Record, edges: Pairs) -> Record:
 
     pipelines = {}
     for role, steps in spec["pipelines"].items():
-        *sampling, last = (step for step in steps[1:] if step["type"] != "GenSkeFeat")
+        *sampling, last = (step for step in steps if step["type"] not in ("PreNormalize2D", "GenSkeFeat"))
         crops = [{"type": "PoseCompact", "hw_ratio": 1, "magnify": True}, square(test_side)]
         if role == "train":
             crops += [{"type": "RandomResizedCrop", "area_range": [0.56, 1]}, square(train_side)]
