@@ -1,0 +1,540 @@
+"""Dense flow from one picture and the events that follow it (DCEIFlow), built on the parts of train_flow.py.
+
+python projects/train_events.py                             # demo on generated pairs
+python projects/train_events.py -n small --work_dir my_run  # a usable model from generated pairs, on a CPU
+python projects/train_events.py --work_dir my_run --predict slider_depth
+python projects/train_events.py --stage chairs2 --isbi --data data/FlyingChairs2
+python projects/train_events.py --test --stage mvsec --checkpoint DCEIFlow.pth --skip_num 4
+"""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]
+import common  # first: it sets what torch and OpenCV read as they load
+from common import Args, Record, UserError, log
+
+# isort: split
+import event_data
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import train_flow
+from train_flow import conv
+
+# ---------------------------------------------------------------- recipes
+
+# DCEIFlow does not learn in minutes; see the class ShiftNet. Generated textures are faint, hence the low thresholds.
+QUICK = dict(train_flow.BASE, model="shiftnet", threshold=[0.02, 0.2], crop_size=[64, 64], batch_size=8, lr=4e-3)
+PAPER = dict(
+    train_flow.BASE,
+    isbi=True,
+    epochs=200,
+    eval_every=5,
+    keep_every=5,
+    schedule="onecycle",
+    batch_size=4,
+    lr=4e-4,
+    seed=20,
+)
+
+RECIPES: dict[str, Record] = {
+    "demo": dict(QUICK, total_iter=400, eval_steps=100),
+    "small": dict(QUICK, total_iter=1500, eval_steps=500),
+    "chairs2": PAPER,
+    "chairs2val": PAPER,  # the last three are DCEIFlow's names for what --test scores
+    "chairs2train": PAPER,
+    "mvsec": PAPER,
+}
+
+FEATURE_WEIGHT = 10
+
+# ---------------------------------------------------------------- data
+
+
+def load_data(args: Args, spec: Record) -> tuple[Any, Record]:
+    """The training set, and the validation sets by name."""
+    layout = spec["grid"]
+    root = Path(args.data or "data/FlyingChairs2")
+    generated = not args.data and args.recipe in ("demo", "small")
+
+    if sequences := {} if generated else event_data.find_mvsec(root):
+        if not args.test or "threshold" in args.typed:
+            raise UserError(f"{root} is MVSEC, whose real events are only scored; give --test, and no --threshold")
+        return None, {name: event_data.MVSEC(name, path, layout, args) for name, path in sequences.items()}
+    if args.recipe == "mvsec" or args.typed & {"skip_num", "skip_mode"}:
+        raise UserError(f"{root} is not MVSEC, which --stage mvsec, --skip_num and --skip_mode need; check --data")
+
+    if generated:
+        log(f"data: generated pairs, 100000 to train on and 200 others to validate; {event_data.SIMULATED}")
+        train_pairs = train_flow.GeneratedPairs(range(200, 100_200), args.crop_size)
+        val_pairs = train_flow.GeneratedPairs(range(200), args.crop_size)
+        train_set = event_data.EventPairs(train_pairs, [], layout, args, training=True)
+        return train_set, {"generated": event_data.EventPairs(val_pairs, [], layout, args, training=False)}
+
+    training, scored = event_data.list_pairs(root, args)
+    val_sets = {name: event_data.open_pairs(name, pairs, layout, args, False) for name, pairs in scored.items()}
+    if args.test:
+        return None, val_sets
+    if training == scored:
+        log("data: the score is on training data")
+    pairs = list(itertools.chain(*training.values()))
+    return event_data.open_pairs("+".join(training), pairs, layout, args, True), val_sets
+
+
+# ---------------------------------------------------------------- model
+
+
+class MotionEncoder(nn.Module):
+    """RAFT's, with a third branch for the events."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.convc1 = conv(4 * 81, 256, 1)
+        self.convc2 = conv(256, 192)
+        self.conve1 = conv(256, 128, 1)
+        self.conve2 = conv(128, 64)
+        self.convf1 = conv(2, 128, 7)
+        self.convf2 = conv(128, 64)
+        self.conv = conv(192 + 64 + 64, 126)
+
+    def prepare(self, events: Tensor) -> tuple[Tensor, Tensor]:
+        """The events are the same in every iteration. Gives their share of `conv`, and its weight for the rest."""
+        events = self.conve2(self.conve1(events).relu_()).relu_()
+        of_matches, of_events, of_moves = self.conv.weight.split([192, 64, 64], 1)
+        return F.conv2d(events, of_events, self.conv.bias, padding=1), torch.cat([of_matches, of_moves], 1)
+
+    def forward(self, flow: Tensor, matches: Tensor, share: Tensor, weight: Tensor) -> Tensor:
+        matches = self.convc2(self.convc1(matches).relu_()).relu_()
+        moves = self.convf2(self.convf1(flow).relu_()).relu_()
+        motion = F.conv2d(torch.cat([matches, moves], 1), weight, padding=1).add_(share).relu_()
+        return torch.cat([motion, flow.to(motion.dtype)], 1)
+
+
+class Fusion(nn.Module):
+    """The features of frame 1 and of the events -> a guess at frame 2's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1 = conv(256, 192, 1)
+        self.conv2 = conv(256, 192, 1)
+        self.convo = conv(2 * 192, 256)
+
+    def forward(self, features: Tensor, events: Tensor) -> Tensor:
+        joined = torch.cat([self.conv1(features), self.conv2(events)], 1).relu_()
+        return features + self.convo(joined).relu_()
+
+
+class DCEIFlow(train_flow.RAFT):
+    """RAFT, which matches frame 1 against a guess at frame 2's features. The names are those of its checkpoints."""
+
+    def __init__(self, bins: int = 5, signed: bool = False) -> None:
+        super().__init__()
+        del self.update_block.mask
+        self.update_block.encoder = MotionEncoder()
+        self.fusion = Fusion()
+
+        self.enet = train_flow.Encoder(256, train_flow.instance_norm, small=False)
+        self.enet.conv1 = conv(bins if signed else 2 * bins, 64, 7, stride=2)
+        nn.init.kaiming_normal_(self.enet.conv1.weight, mode="fan_out", nonlinearity="relu")
+
+    def forward(  # type: ignore[override]
+        self, frame: Tensor, grid: Tensor, iters: int = 6, frame2: Tensor | None = None
+    ) -> Record:
+        """Frames (N, 3, H, W), RGB in 0..255, and a grid (N, C, H, W) -> "flows", a list of (N, 2, H, W).
+
+        Training also gives `frame2`, and gets its "features" beside the "guess" at them. If `grid` then holds 2N
+        samples, the second half runs from frame 2 back to frame 1, and all results have 2N samples too.
+        """
+        n, _, height, width = frame.shape
+        frames = frame if frame2 is None else torch.cat([frame, frame2])
+        frames, top, left = train_flow.pad_frames(frames / 127.5 - 1)
+        grid, _, _ = train_flow.pad_frames(2 * grid - 1)
+        directions = 2 if grid.shape[0] > n else 1
+
+        features = self.fnet(frames).float()  # (N or 2N, 256, h, w), on the 1/8 grid
+        first = features[: directions * n]
+        events = self.enet(grid)
+        guess = self.fusion(first, events).float()
+        correlation = train_flow.Correlation(first, guess, self.levels, self.radius, self.needs_tiles(grid))
+
+        # Each direction has its own batch statistics.
+        block = self.update_block
+        context = torch.cat([self.cnet(frames[way * n : (way + 1) * n]) for way in range(directions)])
+        hidden = context[:, : self.hidden].tanh()
+        context_terms = block.gru.prepare(context[:, self.hidden :].relu())
+        event_terms = block.encoder.prepare(events)
+
+        pixels = train_flow.pixel_grid(hidden)
+        flow = torch.zeros_like(first[:, :2])
+        flows = []
+        for _ in range(iters):
+            flow = flow.detach()
+            matches = correlation(pixels + flow.permute(0, 2, 3, 1))
+            hidden = block.gru(hidden, block.encoder(flow, matches, *event_terms), context_terms)
+            flow = flow + block.flow_head.conv2(block.flow_head.conv1(hidden).relu_())
+
+            fine = F.interpolate(8 * flow.contiguous(), frames.shape[2:], mode="bilinear", align_corners=True)
+            flows.append(fine.narrow(2, top, height).narrow(3, left, width))
+
+        if frame2 is None:
+            return {"flows": flows, "guess": guess}
+        second = torch.cat([features[n:], features[:n]])[: directions * n]
+        return {"flows": flows, "guess": guess, "features": second}
+
+
+class ShiftNet(nn.Module):
+    """Not DCEIFlow: a small model that learns in a minute. It takes the same arguments, and has no iterations.
+
+    DCEIFlow's guess starts as frame 1's own features, whose large and constant matches saturate its GRU. Here the
+    matches need no learning: a pixel's events add up to its change in log brightness, so they are correlated with the
+    change that each shift of the frame would cause. That holds at any threshold. Without events the flow is zero.
+    """
+
+    radius = 3  # at half size, so 6 px. The first bin ends after an eighth of the motion, and so sees further
+
+    def __init__(self, bins: int = 5, signed: bool = False, width: int = 32) -> None:
+        super().__init__()
+        self.bins = bins
+        self.signed = signed
+
+        self.layers = nn.Sequential(nn.Conv2d(3 * bins, width, 1, bias=False), nn.ReLU())
+        for dilation in (1, 2, 4, 1):
+            self.layers.extend([nn.Conv2d(width, width, 3, 1, dilation, dilation, bias=False), nn.ReLU()])
+        for weight in self.layers.parameters():
+            nn.init.kaiming_normal_(weight)
+        self.layers.append(nn.Conv2d(width, 2, 3, padding=1, bias=False))
+
+    def match(self, frame: Tensor, grid: Tensor) -> Tensor:
+        """(N, 3 bins, H/4, W/4): for the events up to each bin, the shift that explains them, and how well."""
+
+        def around(x: Tensor) -> Tensor:  # the mean over 12x12 px, at every fourth
+            return F.avg_pool2d(F.avg_pool2d(x, 2), 3, stride=1, padding=1)
+
+        def unit(x: Tensor, floor: float) -> Tensor:
+            return (around(x * x) + floor).rsqrt()
+
+        brightness = F.avg_pool2d((frame.mean(1, keepdim=True) / 255 + event_data.DARK).log(), 2)
+        shifted = F.unfold(F.pad(brightness, [self.radius] * 4, "replicate"), 2 * self.radius + 1)
+        changes = shifted.view(-1, shifted.shape[1], *brightness.shape[2:]) - brightness  # (N, 49, H/2, W/2)
+        changes = changes.contiguous(memory_format=torch.channels_last)  # for the speed of pooling
+        to_unit = unit(changes, 1e-6)
+
+        steps = torch.arange(-self.radius, self.radius + 1, device=frame.device, dtype=torch.float32)
+        shifts = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1).view(-1, 2)
+        counts = grid if self.signed else grid[:, : self.bins] - grid[:, self.bins :]
+
+        found = []
+        for so_far in F.avg_pool2d(counts, 2).cumsum(1).split(1, 1):
+            cosines = around(changes * so_far) * to_unit * unit(so_far, 1e-3)
+            shift = (20 * cosines).permute(0, 2, 3, 1).softmax(3) @ shifts  # a soft argmax
+            found += [shift.permute(0, 3, 1, 2), cosines.amax(1, keepdim=True) ** 3]
+        return torch.cat(found, 1)
+
+    def forward(self, frame: Tensor, grid: Tensor, iters: int = 6, frame2: Tensor | None = None) -> Record:
+        height, width = frame.shape[2:]
+        if frame2 is not None and len(grid) > len(frame):
+            frame = torch.cat([frame, frame2])
+        frame, top, left = train_flow.pad_frames(frame)
+        grid, _, _ = train_flow.pad_frames(grid)
+
+        with torch.autocast(frame.device.type, enabled=False):
+            matches = self.match(frame, grid)
+        flow = F.interpolate(8 * self.layers(matches).float(), frame.shape[2:], mode="bilinear")
+        return {"flows": [flow.narrow(2, top, height).narrow(3, left, width)]}
+
+
+MODELS = {"dceiflow": DCEIFlow, "shiftnet": ShiftNet}
+
+
+def read_architecture(checkpoint: Record, signed: bool | None = None) -> Record:
+    """A checkpoint's spec. DCEIFlow's own tell the grid's channels, but not whether they are `signed`."""
+    source = checkpoint["source"]
+    if checkpoint["ours"]:
+        common.check_origin(checkpoint, "events")
+    if "spec" in checkpoint:
+        return checkpoint["spec"]
+    if "enet.conv1.weight" not in checkpoint["state_dict"]:
+        raise UserError(f"{source} is not a DCEIFlow checkpoint; check --checkpoint, or use train_flow.py for RAFT's")
+
+    channels = checkpoint["state_dict"]["enet.conv1.weight"].shape[1]
+    if channels % 2:
+        signed = True
+    elif signed is None:
+        log(f"{source} takes {channels} channels, read as bins of each polarity; --no_event_polarity overrides that")
+    return {"model": "dceiflow", "grid": {"bins": channels if signed else channels // 2, "signed": bool(signed)}}
+
+
+def translate_run(checkpoint: Record) -> None:
+    """Let --resume take the epoch and the optimiser's state from one of DCEIFlow's own checkpoints."""
+    checkpoint["epoch"] = checkpoint["index"]
+
+    # The state goes by position. After fnet's 32 tensors it has cnet's norm1 and then conv1; we have conv1 first.
+    for group in checkpoint.get("optimizer", {}).get("param_groups", []):
+        order = group["params"]
+        order[32:36] = order[34:36] + order[32:34]
+
+
+def describe(args: Args, checkpoint: Record | None) -> Record:
+    """The model's name and its grid: from the checkpoint, with which typed flags must agree, else from the flags."""
+    if not checkpoint:
+        return {"model": args.model or "dceiflow", "grid": {"bins": args.event_bins, "signed": not args.event_polarity}}
+
+    spec = read_architecture(checkpoint, not args.event_polarity if "event_polarity" in args.typed else None)
+    held = {"model": spec["model"], "event_bins": spec["grid"]["bins"], "event_polarity": not spec["grid"]["signed"]}
+    for name, value in held.items():
+        if name in args.typed and getattr(args, name) != value:
+            raise UserError(f"{checkpoint['source']} has --{name} {value}, not {getattr(args, name)}; leave that out")
+    return spec
+
+
+def build_model(spec: Record, model_file: Any = None) -> Any:
+    if spec["model"] in MODELS:
+        return MODELS[spec["model"]](**spec["grid"])
+    return common.import_model("events", spec["model"], model_file).build(**spec["grid"])
+
+
+def load_model(source: str | Path | Record, model_file: Any = None) -> Any:
+    """A checkpoint of ours or of DCEIFlow's, in eval mode. A model of your own needs its `model_file` again."""
+    checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
+    model = build_model(read_architecture(checkpoint), model_file)
+    common.load_weights(model, checkpoint)
+    return model.eval()
+
+
+# ---------------------------------------------------------------- loss and metrics
+
+
+def both_ways(batch: Record, signed: bool) -> Record:
+    """For --isbi: the batch, whose grid and truth are followed by those from frame 2 back to frame 1."""
+    backward = batch["grid"].flip(3)  # reverses time, and swaps brighter and darker
+    return batch | {
+        "grid": torch.cat([batch["grid"], -backward if signed else backward]),
+        "flow": torch.cat([batch["flow"], batch["backward_flow"]]),
+        "valid": torch.cat([batch["valid"], batch["backward_valid"]]),
+    }
+
+
+def compute_loss(output: Record, batch: Record, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """RAFT's loss, and the distance of the guess from frame 2's features. As published, that also trains `fnet`."""
+    loss, terms = train_flow.compute_loss(output, batch, args)
+    if "features" in output:
+        terms["features"] = FEATURE_WEIGHT * F.l1_loss(output["guess"], output["features"])
+        loss = loss + terms["features"]
+    return loss, terms
+
+
+def flow_metrics(counts: np.ndarray, prefix: str = "") -> Record:
+    """From a row of count_errors a sample. As in DCEIFlow, each is a mean over samples, not over pixels."""
+    names = [prefix + name for name in ("epe", "zero_epe", "fl_all", "px1", "px3", "px5", "ol")]
+    scored = counts[counts[:, 0] > 0]
+    if not len(scored):
+        return dict.fromkeys(names)
+
+    epe, zero_epe, *shares = (scored[:, 1:] / scored[:, :1]).mean(0).tolist()
+    fl_all, px1, px3, px5 = (100 * share for share in shares)
+    return dict(zip(names, [epe, zero_epe, fl_all, px1, px3, px5, 100 - px3], strict=True))
+
+
+def draw_events(grid: np.ndarray, signed: bool) -> np.ndarray:
+    """BGR: red where a pixel grew brighter, and blue where darker."""
+    change = grid.sum(2) if signed else np.subtract(*np.split(grid, 2, axis=2)).sum(2)
+    picture = np.full((*change.shape, 3), 255, np.uint8)
+    picture[change > 0.5] = (0, 0, 220)
+    picture[change < -0.5] = (220, 0, 0)
+    return picture
+
+
+@torch.no_grad()
+def evaluate(run: common.Run, model: nn.Module, val_sets: Record, signed: bool) -> dict[str, Record]:
+    """Each set's metrics: over all valid pixels, and as sparse_ over those with an event. Also writes preview.png."""
+    results = {}
+    tiles: list[Any] = []
+    for name, dataset in val_sets.items():
+        counts = {}
+        rows = {}
+        for batch in run.eval_batches(dataset):
+            with run.autocast():
+                output = model(run.images(batch["frame"]), run.images(batch["grid"]), run.args.iters)
+            flows = output["flows"][-1].permute(0, 2, 3, 1).float().cpu().numpy()
+
+            for i, index in enumerate(batch["index"]):
+                grid, truth, valid = (batch[key][i].cpu().numpy() for key in ("grid", "flow", "valid"))
+                masks = (valid, valid & grid.any(2))
+                counts[index] = [train_flow.count_errors(flows[i], truth, mask) for mask in masks]
+                if index < max(1, 4 // len(val_sets)):
+                    rows[index] = train_flow.preview_row(name, batch["frame"][i], flows[i], truth, valid)
+                    rows[index].insert(1, (draw_events(grid, signed), "events"))
+
+        dense, sparse = np.stack(run.gather(counts), 1)
+        if unscored := np.count_nonzero(dense[:, 0] == 0):
+            log(f"warning: {unscored} of the {len(dense)} samples of {name} have no valid truth, and are not scored")
+        results[name] = {"samples": len(dense)} | flow_metrics(dense) | flow_metrics(sparse, "sparse_")
+        tiles += itertools.chain(*run.gather(rows))
+
+    run.preview(tiles, columns=4)
+    return results
+
+
+# ---------------------------------------------------------------- prediction
+
+
+class Predictor:
+    """predict = Predictor("best.pth"); predict(picture, events) is float32 (H, W, 2): right and down, in pixels.
+
+    The picture is a path or a BGR uint8 array. The events that follow it are (N, 4): x, y, t and polarity.
+    """
+
+    def __init__(self, source: Any, device: Any = "auto", iters: int | None = None, model_file: Any = None) -> None:
+        checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
+        self.spec = read_architecture(checkpoint)
+        self.device = common.choose_device(device)
+        self.model = load_model(checkpoint | {"spec": self.spec}, model_file)
+        self.model.to(self.device, memory_format=torch.channels_last)
+        self.iters = iters or checkpoint.get("settings", {}).get("iters", 6)
+        self.autocast: Callable[[], Any] = contextlib.nullcontext
+
+    def grid(self, events: Any, size: Sequence[int]) -> np.ndarray:
+        """(H, W, C) float32, as this model takes it."""
+        return event_data.voxel_grid(event_data.checked(events, size, "the events"), size, **self.spec["grid"])
+
+    @torch.no_grad()
+    def __call__(self, picture: Any, events: Any) -> np.ndarray:
+        frame = common.as_picture(picture)[..., ::-1].copy()  # RGB
+        grid = self.grid(events, frame.shape[:2])
+        inputs = [common.to_images(torch.from_numpy(array[None]), self.device) for array in (frame, grid)]
+        with common.full_float32(self.device), self.autocast():
+            output = self.model(*inputs, self.iters)
+        return output["flows"][-1][0].permute(1, 2, 0).float().contiguous().cpu().numpy()
+
+
+def predict(run: common.Run, spec: Record) -> None:
+    """--predict: a .flo and a colour picture for each frame of a recording but its last."""
+    args = run.args
+    assert run.checkpoint
+    if args.skip_mode not in ("i", "interrupt"):
+        raise UserError("--skip_mode is for MVSEC; leave it out")
+    predictor = Predictor(run.checkpoint | {"spec": spec}, run.device, args.iters, args.model_file)
+    predictor.autocast = run.autocast
+
+    with run.predictions() as out:
+        spans = (span for folder in args.predict for span in event_data.read_recording(Path(folder), args.skip_num))
+        for index, (frame, start, end, events) in enumerate(spans):
+            if not out.wants(index):
+                continue
+            try:
+                flow = predictor(frame, events)
+            except (UserError, OSError) as error:
+                out.skip(error)
+                continue
+
+            path = out.dir / f"{index:06d}_{common.stem(frame.name)}.flo"
+            picture = path.with_suffix(".png")
+            train_flow.write_flow(path, flow)
+            train_flow.write_picture(picture, flow, train_flow.longest_vector(flow))
+
+            u, v = np.median(flow, (0, 1)).tolist()
+            row = {"input": str(frame), "start": start, "end": end, "events": len(events), "median": [u, v]}
+            out.add(index, [row | {"flow": str(path), "picture": str(picture)}])
+            log(f"{frame}: {len(events)} events, median flow ({u:.1f}, {v:.1f}) px, {picture}", show=index < 10)
+
+
+# ---------------------------------------------------------------- flags
+
+
+def make_parser() -> common.Parser:
+    parser = common.Parser("events", __doc__, RECIPES, MODELS)
+    side = common.number(int, 1, 2048)
+    contrast = common.number(float, 0.01, 10)
+    metrics = ["epe", "fl_all", "sparse_epe", "sparse_fl_all"]
+
+    add = parser.group("data")
+    add("--threshold", "range of log brightness a simulated event", [0.1, 0.6], contrast, nargs=2, metavar="C")
+    add("--skip_num", "MVSEC and --predict: the frames that a flow spans, dt", 1, common.number(int, 1, 100))
+    add("--skip_mode", "MVSEC: with c, samples overlap", "i", ["i", "c", "interrupt", "continue"])
+
+    add = parser.group("model")
+    add("--event_bins", "time steps of the voxel grid", 5, common.number(int, 1, 64))
+    add("--event_polarity", "a grid for each polarity, not one of their difference", True)
+    add("--iters", "DCEIFlow's refinements", 6, common.number(int, 1, 1000))
+
+    add = parser.group("training")
+    add("--isbi", "also train from frame 2 back to frame 1", False)
+    add("--crop_size", "of training pairs", [368, 496], side, nargs=2, metavar=("H", "W"))
+    add("--gamma", "each earlier iteration's loss counts this much less", 0.8, common.AMOUNT, "--loss_gamma")
+    add("--loss", "DCEIFlow has only this one", ["l1"], ["l1", "L1Loss"], nargs=1)
+    add("--loss_weights", "of the flow's loss, beside 10 for the features'", [1], common.AMOUNT, nargs=1)
+    add("--epsilon", "AdamW's", 1e-8, common.AMOUNT)
+    add("--metric", "best.pth follows this", ["epe"], metrics, nargs=1)
+    parser.show("skip_num", "isbi", "crop_size", "threshold")
+
+    add = parser.group("DCEIFlow's")
+    add("--mixed_precision", "--amp fp16", False)
+    add("--task", "test is --test", None, ["train", "test"], dest="mode")
+    add("--distributed", "either way, one process a GPU", None, ["ddp", "dp"])
+    add("--pad", "only 8", None, int)
+    parser.alias(stage="recipe", epoch="epochs", jobs="workers", eval_feq="eval_every", save_feq="keep_every")
+
+    # train_flow.py already answers those for logs and model parts
+    refused = train_flow.make_parser().refused
+    parser.refused |= {flag: advice for flag, advice in refused.items() if flag not in parser.options}
+    parser.refuse(**dict.fromkeys(["small", "warm_start"], "leave it out; it has no effect in DCEIFlow either"))
+    return parser
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    parser = make_parser()
+    typed = train_flow.in_our_flags(parser.typed(argv))
+    if typed.get("recipe") == "mvsec":
+        typed.setdefault("data", "data/MVSEC_HDF5")
+    return parser.resolve(typed, "chairs2")
+
+
+# ---------------------------------------------------------------- main
+
+
+@common.command()
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    with common.Run(args) as run:
+        spec = describe(args, run.checkpoint)
+        signed = spec["grid"]["signed"]
+        if spec["model"] == "shiftnet" and args.typed & {"iters", "gamma"}:
+            raise UserError("shiftnet has no iterations; leave --iters and --gamma out, or give --model dceiflow")
+        if args.predict:
+            return predict(run, spec)
+        if run.continues and run.checkpoint and "index" in run.checkpoint:
+            translate_run(run.checkpoint)
+
+        train_set, val_sets = load_data(args, spec)
+        model = build_model(spec, args.model_file)
+        net = run.prepare(model, spec, name=spec["model"])
+        if args.test:
+            return run.write_test(evaluate(run, model, val_sets, signed))
+
+        optimizer = run.optimizer(torch.optim.AdamW, model.parameters(), eps=args.epsilon)
+        for batches in run.rounds(train_set, optimizer, score_start=True):
+            torch.backends.cuda.matmul.allow_tf32 = False  # it would round the correlation
+            for batch in batches:
+                if args.isbi:
+                    batch = both_ways(batch, signed)
+                frame, grid, frame2 = (run.images(batch[name]) for name in ("frame", "grid", "frame2"))
+                with run.autocast():
+                    output = net(frame, grid, args.iters, frame2)
+                loss, terms = compute_loss(output, batch, args)
+                run.update(loss, **terms)
+
+            results = {}
+            for ending, scored in run.models.items():  # the model, and with --ema its average
+                results |= evaluate(run, scored, {name + ending: data for name, data in val_sets.items()}, signed)
+            run.report(results, args.metric[0], lower=True)
+
+
+if __name__ == "__main__":
+    main()
