@@ -196,6 +196,36 @@ class Flow(nn.Module):
         return float(np.mean(error / np.linalg.norm(expected, axis=3).clip(1)))
 
 
+class EventFlow(nn.Module):
+    """`grid` is the voxel grid of the events that follow `frame`, as the Predictor's `grid` gives it."""
+
+    output = "flow"
+    flags = ("size", "iters")
+
+    def __init__(self, checkpoint: Record, args: Args) -> None:
+        super().__init__()
+        height, width = args.size or (260, 346)  # a DAVIS346's
+        if height * width > MAX_FLOW_PIXELS:
+            raise UserError(f"--size: an exported flow model takes {MAX_FLOW_PIXELS:,} pixels at most; give less")
+        script = common.import_file("projects/train_events.py", "an event-camera model")
+        self.predictor = script.Predictor(checkpoint, "cpu", iters=args.iters, model_file=args.model)
+        self.model = self.predictor.model
+
+        frames = generate_pictures(height, width)
+        motion = np.full((height, width, 2), (2, 1), np.float32)
+        self.pairs = [(frame, script.event_data.simulate(frame, motion, 0.2)) for frame in frames]
+        grids = np.stack([self.predictor.grid(events, (height, width)) for _, events in self.pairs])
+        self.example = {"frame": as_input(frames), "grid": grids.transpose(0, 3, 1, 2).copy()}
+        self.metadata = {"iters": self.predictor.iters, "grid": self.predictor.spec["grid"]}
+        self.metadata["resizing"] = {"mode": "none", "size": [height, width]}
+
+    def forward(self, frame: Tensor, grid: Tensor) -> Tensor:
+        with torch.enable_grad():  # as in Flow
+            return self.model(frame, grid, self.predictor.iters)["flows"][-1]
+
+    difference = Flow.difference
+
+
 class Detector(nn.Module):
     """A row of `detections` is x, y, w, h, score, category id, then x, y and confidence for each joint."""
 
@@ -264,6 +294,7 @@ class Detector(nn.Module):
 
 
 GRAPHS: Record = {"cls": Classifier, "skeleton": Recognizer, "flow": Flow, "pose": Detector}
+GRAPHS["events"] = EventFlow
 TOLERANCE = 0.005
 
 # ---------------------------------------------------------------- tracing and checking
@@ -340,6 +371,8 @@ def find_task(checkpoint: Record) -> str:
     parts = {part for name in checkpoint["state_dict"] for part in name.split(".")}
     telling = {"fnet": "flow", "feature_encoder": "flow", "cls_head": "skeleton", "hm_hp": "pose"}
     task = next((task for part, task in telling.items() if part in parts), "cls")
+    if "enet" in parts:  # DCEIFlow has RAFT's parts too
+        task = "events"
     log(f"by the names of its tensors, {source} is for train_{task}.py; --task overrides that")
     return task
 
