@@ -16,6 +16,7 @@ import math
 import os
 import re
 import struct
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -1125,13 +1126,13 @@ def pad_frames(frames: Tensor) -> tuple[Tensor, int, int]:
 
 def read_architecture(checkpoint: Record) -> Record:
     """The model's keyword arguments. A model from a file of its own has its "name" among them."""
-    if "spec" in checkpoint:
+    if "spec" in checkpoint and checkpoint.get("task") != "events":
         return checkpoint["spec"]["model"]
 
     state = checkpoint["state_dict"]
     source = checkpoint["source"]
-    if "enet.conv1.weight" in state:
-        raise UserError(f"{source} is DCEIFlow, an event-camera model; use a RAFT or RAFT-small checkpoint")
+    if "enet.conv1.weight" in state or "spec" in checkpoint:
+        raise UserError(f"{source} is for event cameras, as DCEIFlow is; use projects/train_events.py")
     if "update_block.flow_head.conv1.weight" in state:  # torchvision's too
         return {"small": len(state["update_block.flow_head.conv1.weight"]) == 128}
 
@@ -1605,7 +1606,7 @@ def make_parser() -> common.Parser:
         **dict.fromkeys(["backbone", "corr", "decoder"], "give a model of your own in --model FILE.py"),
         **dict.fromkeys(
             ["isbi", "event_bins", "no_event_polarity", "skip_num", "skip_mode"],
-            "leave it out; it is for event cameras, and this script reads pairs of frames",
+            "it is for event cameras; use projects/train_events.py",
         ),
     )
     return parser
@@ -1645,6 +1646,9 @@ def is_fine_tuning(parser: common.Parser, typed: Record) -> bool:
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     parser = make_parser()
+    words = sys.argv if argv is None else argv
+    if {("--model", "DCEIFlow"), ("--stage", "mvsec")} & set(itertools.pairwise(words)):
+        raise UserError("--model DCEIFlow and --stage mvsec are for event cameras; use projects/train_events.py")
     typed = in_our_flags(parser.typed(argv))
     args = parser.resolve(typed, "finetune" if is_fine_tuning(parser, typed) else "chairs")
 
