@@ -17,9 +17,8 @@ def test_the_installed_commands_train(source, tiny, tmp_path):
         python("-m", "pip", "wheel", "--no-deps", "./clone")
         (package,) = Path().glob("*.whl")
         names = {name for name in zipfile.ZipFile(package).namelist() if ".dist-info/" not in name}
-        code = [
-            path for pattern in ("*.py", "compat/*.py", "models/*/*.py", "tools/*.py") for path in ROOT.glob(pattern)
-        ]
+        patterns = "*.py compat/*.py models/*/*.py projects/*.py projects/*.json tools/*.py".split()
+        code = [path for pattern in patterns for path in ROOT.glob(pattern)]
         assert names == {f"plainvision/{path.relative_to(ROOT).as_posix()}" for path in code}
     else:
         for words in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m all"):
@@ -38,10 +37,11 @@ def test_the_installed_commands_train(source, tiny, tmp_path):
 
 
 def use_the_folders(tiny, env):
-    """models/, compat/ and tools/, from the installed package."""
+    """models/, compat/, projects/ and tools/, from the installed package."""
     Path("net.yaml").write_text("MODEL: {TYPE: regnet, NUM_CLASSES: 3}\nREGNET: {DEPTH: 2}\nNUM_GPUS: 1\n")
     launch("site/bin/train-cls", "--cfg", "net.yaml", *tiny["cls"], "--total_iter", 1, "--work_dir", "cfg", env=env)
     launch("site/bin/train-skeleton", *tiny["skeleton"], "--model", "dgstgcn", "--total_iter", 1, env=env)
+    python("-m", "plainvision.projects.train_events", "--crop_size", 16, 16, "--total_iter", 1, env=env)
 
     tools = "export cls/best.pth cls.onnx", "report skeleton", "compare cls pose", "plot flow"
     for words in tools:
