@@ -126,6 +126,12 @@ def write_tiny_sets(root):
     return {task: [str(word) for word in (*shared, "--test_batch_size", 2, *own[task])] for task in TASKS}
 
 
+def model_flags(model):
+    """--model, with what it needs on the tiny data. At its own width, a checkpoint of the hourglass takes 2.3 GB."""
+    needs = {"hourglass": ["--input_res", 128, "--network", '{"width": 16, "head_conv": 16}']}
+    return ["--model", model, *needs.get(model, [])]
+
+
 # ---- running
 
 

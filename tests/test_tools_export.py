@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from support import ROOT, TASKS, call, load, real_data, skeleton_data
+from support import ROOT, TASKS, call, load, model_flags, real_data, skeleton_data
 from test_skeleton_data import configured
 from torch import nn
 
@@ -229,7 +229,7 @@ def families():
 @pytest.mark.slow
 @pytest.mark.parametrize("task, name", families())
 def test_every_model_exports(task, name, tiny):
-    save_weights(task, tiny, "--model", name)
+    save_weights(task, tiny, *model_flags(name))
     assert CHECKS[task]()["task"] == task
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from driving import Enough, all_models, stop_after_one_step, watch
-from support import TASKS, assert_same_run, call, metrics, python, script
+from support import TASKS, assert_same_run, call, metrics, model_flags, python, script
 
 import common
 
@@ -64,7 +64,7 @@ def first_gradient(task, flags):
 
 @pytest.mark.parametrize(("task", "model"), MODELS)
 def test_the_gradient_equals_the_cpus(task, model, tiny):
-    flags = [*flags_of(task, tiny), "--model", model, "--amp", "off", "--fp32", "--batch_size", 12, "--accum", 2]
+    flags = [*flags_of(task, tiny), *model_flags(model), "--amp", "off", "--fp32", "--batch_size", 12, "--accum", 2]
     if task == "cls":
         flags += ["--im_size", 64]  # batch norm on maps of one pixel would magnify the rounding
     here = first_gradient(task, [*flags, "--device", "cpu", "--work_dir", "cpu"])

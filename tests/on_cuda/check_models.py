@@ -69,6 +69,7 @@ def slim(monkeypatch):
     monkeypatch.setitem(common.import_model("flow", "sea_raft_s").DEPTHS, "sea_raft_s", (2, 1, 1))
     for depth in train_pose.RESNETS:
         monkeypatch.setitem(train_pose.RESNETS, depth, [2, 1, 1, 1])
+    monkeypatch.setattr(common.import_model("pose", "hourglass"), "WIDTHS", (1, 1, 1.5))  # two levels of five
 
 
 def inputs_of(task, tiny):
@@ -107,7 +108,12 @@ def assert_mps_could_do_the_same():
 # ---------------------------------------------------------------- all models
 
 
-@pytest.mark.parametrize(("task", "model", "amp"), cases(distinct_models()))
+# These are costly, and of plain layers. The dry run below has them in fp16, and the npu in bf16.
+FLOAT32_ONLY = [("pose", "dlav0_34"), ("pose", "hourglass")]
+OTHERS = [pair for pair in distinct_models() if pair not in FLOAT32_ONLY]
+
+
+@pytest.mark.parametrize(("task", "model", "amp"), cases(OTHERS) + cases(FLOAT32_ONLY, ["off"]))
 def test_train_validate_resume_and_predict(task, model, amp, tiny, slim):
     flags = [*train_flags(task, model, tiny), "--amp", amp]
     call(task, *flags, "--work_dir", "whole")
@@ -141,7 +147,7 @@ ALLOWED_WAITS = {("skeleton", "fp16"): 1, ("cls", "fp16"): 1}
     ("task", "model", "amp"), cases(all_models(), ["fp16"]) + cases([row[:2] for row in QUICK], ["off", "bf16"])
 )
 def test_between_two_log_lines_the_host_does_not_wait_for_the_gpu(task, model, amp, tiny, monkeypatch):
-    """A dry run, of each model at its own depth and width."""
+    """A dry run, of each model at its own depth and width unless `model_flags` narrows it."""
 
     def note(run):
         if not micro_steps:

@@ -5,7 +5,7 @@ import importlib
 import signal
 
 import pytest
-from support import TASKS, call
+from support import TASKS, call, model_flags
 
 import common
 
@@ -21,7 +21,7 @@ def all_models():
 
 def train_flags(task, model, tiny):
     """Two steps of one model on the tiny data, in `run`."""
-    flags = [*tiny[task], "--model", model, "--batch_size", 2, "--total_iter", 2, "--warmup", 0, "--lr", 1e-4]
+    flags = [*tiny[task], *model_flags(model), "--batch_size", 2, "--total_iter", 2, "--warmup", 0, "--lr", 1e-4]
     return [*flags, "--test_batch_size", 64, "--device", "cuda", "--workers", 0, "--work_dir", "run"]
 
 
