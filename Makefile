@@ -4,7 +4,7 @@ SCRIPT ?= train_flow.py
 # The stand-in devices of the tests need this release. For another: make demo TORCH=torch
 TORCH ?= torch==2.13.0
 BIN = .venv/bin
-PYTEST = $(BIN)/pytest --numprocesses 2 -q -rs
+PYTEST = $(BIN)/pytest --numprocesses 2 --dist worksteal -q -rs
 
 .PHONY: demo test test-slow test-slurm test-gpu lint
 

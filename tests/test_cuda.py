@@ -18,30 +18,27 @@ pytestmark = pytest.mark.skipif(
 slow = pytest.mark.slow
 
 
-def check(name, marks):
-    options = ["-q", "--tb=short", "--show-capture=no", "--basetemp=checks", "-p", "no:cacheprovider", "-m", marks]
+def check(name, *choice):
+    options = ["-q", "--tb=short", "--show-capture=no", "--basetemp=checks", "-p", "no:cacheprovider", *choice]
     output = python("-m", "pytest", ROOT / "tests/on_cuda" / name, *options, env=STAND_IN | REUSE_MEMORY, timeout=1200)
     assert "skipped" not in output.splitlines()[-1]
     return output
 
 
-def test_one_model_of_each_script():
-    check("check_models.py", "not slow")
-
-
 @slow
-def test_every_model_in_every_precision():
-    check("check_models.py", "slow")
+@pytest.mark.parametrize("part", ["skeleton", "pose", "not skeleton and not pose"])
+def test_every_model_in_every_precision(part):
+    check("check_models.py", "-k", part)
 
 
 @slow
 def test_kernels_and_memory_at_full_size():
-    check("check_budgets.py", "")
+    check("check_budgets.py")
 
 
 @slow
 def test_the_checks_for_a_real_gpu_run_on_the_stand_in():
-    assert len(re.findall(r"\d+ samples/s, [\d.]+ GiB", check("check_gpu.py", "not slow"))) == 4
+    assert len(re.findall(r"\d+ samples/s, [\d.]+ GiB", check("check_gpu.py", "-m", "not slow"))) == 4
 
 
 @slow

@@ -14,7 +14,7 @@ needs_stand_in = pytest.mark.skipif(
     reason="the stand-in npu needs torch 2.13 and no GPU",
 )
 DEVICES = [
-    pytest.param("npu", marks=needs_stand_in),
+    pytest.param("npu", marks=[needs_stand_in, pytest.mark.slow]),
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")),
     pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device")),
 ]
@@ -40,6 +40,7 @@ def test_train_validate_resume_and_test_on_the_cpu(task, device, tiny):
         assert read_json(Path("npu.json"))["waits"][1] == ["copy_"]
 
 
+@pytest.mark.slow
 @needs_stand_in
 def test_two_ranks_over_hccl_equal_two_on_the_cpu(tiny, finished):
     output = on("npu", "skeleton", *tiny["skeleton"], "--gpus", "0,1", "--amp", "off", "--total_iter", 3)
@@ -58,6 +59,7 @@ def test_two_ranks_on_one_npu_are_refused_before_hccl_would_fail(tiny):
     assert output.count("error: ranks share an NPU") == 1 and "--accum" in output and "Traceback" not in output
 
 
+@pytest.mark.slow
 @needs_stand_in
 def test_fp16_takes_the_npus_own_scaler_and_fused_adam_also_from_a_cpu_run(tiny):
     flags = [*tiny["pose"], "--amp", "fp16", "--total_iter", 2]

@@ -119,7 +119,7 @@ def test_documented_commands_parse(name, flags, monkeypatch):
     Path("datasets/Sintel/test").mkdir(parents=True)
     Path("datasets/KITTI/testing/image_2").mkdir(parents=True)
     with pytest.raises(Parsed):
-        importlib.import_module(name.replace("/", ".")).main(shlex.split(flags.replace("$rank", "0")))
+        importlib.import_module(name.replace("/", ".")).main(shlex.split(re.sub(r"\$\w+", "0", flags)))
 
 
 @pytest.fixture

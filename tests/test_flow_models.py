@@ -173,7 +173,7 @@ def test_1440p_frames_fit_in_4_gib():
 @pytest.mark.slow
 @test_cuda.pytestmark
 def test_precision_on_the_stand_in_gpu():
-    assert "3 passed" in test_cuda.check("check_flow.py", "")
+    assert "3 passed" in test_cuda.check("check_flow.py")
 
 
 def test_metrics_follow_their_definitions():

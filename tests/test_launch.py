@@ -24,6 +24,8 @@ from support import (
     write_flow_pairs,
 )
 
+pytestmark = pytest.mark.slow  # each process spends seconds on importing torch
+
 
 @pytest.mark.parametrize("task", TASKS)
 def test_torchrun_trains_a_script_copied_into_an_empty_folder(task, tiny):
@@ -71,7 +73,6 @@ def test_one_command_a_rank_gives_exactly_two_processes(task, tiny):
     assert output.count("2 processes over gloo") == 1 and load("run/latest.pth")["step"] == 10
 
 
-@pytest.mark.slow
 def test_eight_ranks_on_the_cpu_with_fewer_samples_than_ranks():
     flags = ["-n", "demo", "--data", write_flow_pairs(Path("pairs"), range(3)), "--total_iter", 2, "--work_dir", "run"]
     output = launch(*TORCHRUN, "--nproc_per_node", 8, *script("flow"), "--gpus", "0,1", "--device", "cpu", *flags)
@@ -86,9 +87,7 @@ def test_a_mistake_is_told_once_by_several_processes():
     assert output.count("error:") == 1 and "absent" in output and "Traceback" not in output
 
 
-@pytest.mark.parametrize(
-    "task", [pytest.param(task, marks=[] if task == "cls" else pytest.mark.slow) for task in TASKS]
-)
+@pytest.mark.parametrize("task", TASKS)
 def test_workers_under_spawn_change_nothing(task, tiny, finished):
     flags = ["--eval_steps", 10]  # each loader starts its workers anew, which is slow under spawn
     python(
@@ -121,7 +120,6 @@ def test_a_terminal_gets_a_bar(tiny):
     assert b"%|" in shown and b"samples/s" in shown and b"left" in shown and b"step 2/4" not in shown
 
 
-@pytest.mark.slow
 def test_a_compiled_run_loads_without_compile(tiny):
     python(*script("cls"), *tiny["cls"], "--compile", "--total_iter", 2, "--work_dir", "run", timeout=600)
     call("cls", *tiny["cls"], "--total_iter", 3, "--work_dir", "run")

@@ -1,6 +1,7 @@
 """What users of the first release rely on: their half-finished runs, their copied scripts, their flags and imports."""
 
 import argparse
+import functools
 import importlib
 import inspect
 import json
@@ -8,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import cv2
@@ -29,6 +31,28 @@ def unpack(task):
     if task == "pose" and not cv2.__version__.startswith("5"):
         pytest.skip("the stored run needs the warpAffine of OpenCV 5")
     shutil.unpack_archive(make.HERE / f"{task}.zip", ".")
+    if task == "flow":
+        Path("final.npz").write_bytes(flow_weights_on_this_cpu())
+
+
+def check_out_release(folder):
+    try:
+        return make.check_out(folder)
+    except (OSError, subprocess.CalledProcessError):
+        if (ROOT / ".git").exists():
+            pytest.fail(f"commit {make.RELEASE} is not in this clone: git fetch --unshallow")
+        pytest.skip("needs a git clone")
+
+
+@functools.cache
+def flow_weights_on_this_cpu():
+    """What the release reaches here. OpenCV's augmented pixels depend on the CPU, and that moves RAFT's encoder."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        shutil.unpack_archive(make.HERE / "flow.zip", folder)
+        python(check_out_release(folder / "release") / "train_flow.py", *make.flags_of("flow"), cwd=folder)
+        np.savez(folder / "final.npz", **make.sample_weights(folder / "run/latest.pth"))
+        return (folder / "final.npz").read_bytes()
 
 
 def miss_after(finish):
@@ -119,12 +143,7 @@ def test_the_comparison_notices_a_rate_5_percent_off_or_a_lost_optimiser_state(t
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    try:
-        return make.check_out(tmp_path_factory.mktemp("release"))
-    except (OSError, subprocess.CalledProcessError):
-        if (ROOT / ".git").exists():
-            pytest.fail(f"commit {make.RELEASE} is not in this clone: git fetch --unshallow")
-        pytest.skip("needs a git clone")
+    return check_out_release(tmp_path_factory.mktemp("release"))
 
 
 OTHER_RUNS = {  # too large to store
@@ -180,6 +199,7 @@ def assert_trained_tested_and_predicted(release, commands, predictions):
     assert len(read_json(Path("predicted/predictions.json"))) == predictions
 
 
+@pytest.mark.slow
 def test_the_releases_skeleton_script_and_its_tools_run_on_todays_common(release):
     unpack("skeleton")
     Path("raw").mkdir()
@@ -195,6 +215,7 @@ def test_the_releases_skeleton_script_and_its_tools_run_on_todays_common(release
     assert (clip["label"], clip["keypoint"].shape) == (3, (1, 3, 25, 3))
 
 
+@pytest.mark.slow
 def test_the_releases_flow_script_and_its_tools_run_on_todays_common(release):
     unpack("flow")
     shutil.copytree("pairs/val", "Sintel/test/clean/scene", ignore=shutil.ignore_patterns("*.flo", "1[34]*"))
@@ -217,6 +238,7 @@ def test_the_releases_cls_script_runs_on_todays_common(release):
     assert_trained_tested_and_predicted(release, train_test_predict("cls", "photos/val"), 3)
 
 
+@pytest.mark.slow
 def test_the_releases_pose_script_and_its_tool_run_on_todays_common(release):
     unpack("pose")
     commands = train_test_predict("pose", "people/val --vis_thresh 0 --K 2")

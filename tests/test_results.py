@@ -59,6 +59,7 @@ def test_a_signal_keeps_the_results_and_the_same_command_does_only_the_rest(pict
     assert not list(Path("run").glob("*.rank*"))
 
 
+@pytest.mark.slow
 def test_two_ranks_share_the_inputs_and_name_a_bad_one_once(pictures):
     Path("in/3.png").write_bytes(b"")
     output = python(ROOT / "tests/toy.py", *pictures, "--nprocs", 2, ok=False)

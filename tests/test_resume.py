@@ -149,6 +149,7 @@ print("the caller goes on")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="several processes have run on Linux only")
 def test_ranks_run_the_script_and_not_the_program_that_calls_it():
     Path("sweep.py").write_text(CALLER)

@@ -267,6 +267,7 @@ print(max(torch.utils.data.DataLoader(Reader(), None, num_workers=2, multiproces
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/smaps_rollup").exists(), reason="reads memory as Linux reports it")
 def test_a_worker_that_reads_200_mb_of_clips_copies_none():
     assert int(python("-c", SHARING, env={"PYTHONPATH": str(ROOT)}).split()[-1]) < 40_000

@@ -34,6 +34,7 @@ def dead_mount():
     return ["--data", "mount"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "signum"), [(0, signal.SIGINT), (1, signal.SIGTERM)])
 def test_a_stalled_read_is_named_and_a_second_signal_ends_the_run(workers, signum, dead_mount):
     with started(*TOY, *dead_mount, "--workers", workers, "--work_dir", "run") as process:

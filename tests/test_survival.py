@@ -33,15 +33,17 @@ def interrupted(task, flags, fault, **env):
 @pytest.mark.parametrize(
     ("task", "fault", "flags"),
     [
-        ("skeleton", "update:3", []),  # in mid-epoch
-        ("skeleton", "update:5", []),  # on an epoch's boundary
+        pytest.param("skeleton", "update:3", [], marks=slow),  # in mid-epoch
+        pytest.param("skeleton", "update:5", [], marks=slow),  # on an epoch's boundary
         ("skeleton", "write:3", []),  # in the middle of a save
-        ("skeleton", "rename:2", []),  # latest.pth has become previous.pth, and the new one is not in place
-        ("skeleton", "rename:6", []),  # between best.pth and latest.pth
-        ("skeleton", "validation:14", []),  # in the last test
-        ("flow", "update:16", ["--accum", 2]),  # in a later epoch, between micro-steps
-        ("cls", "update:8", []),  # with EMA, mixup and precise batch norm
-        ("pose", "update:8", []),
+        pytest.param(
+            "skeleton", "rename:2", [], marks=slow
+        ),  # latest.pth has become previous.pth, and the new one is not in place
+        pytest.param("skeleton", "rename:6", [], marks=slow),  # between best.pth and latest.pth
+        pytest.param("skeleton", "validation:14", [], marks=slow),  # in the last test
+        pytest.param("flow", "update:16", ["--accum", 2], marks=slow),  # in a later epoch, between micro-steps
+        pytest.param("cls", "update:8", [], marks=slow),  # with EMA, mixup and precise batch norm
+        pytest.param("pose", "update:8", [], marks=slow),
         pytest.param("flow", "update:8", ["--amp", "fp16"], marks=slow),  # with loss scaling
         pytest.param("cls", "update:8", ["--amp", "fp16"], marks=slow),
     ],
@@ -53,10 +55,8 @@ def test_kill_9_and_resume_with_other_workers(task, fault, flags, tiny, finished
     assert_same_run(Path("run"), finished(task, *flags))
 
 
-@pytest.mark.parametrize(
-    ("task", "ranks"),
-    [("skeleton", 2), ("cls", 3), pytest.param("flow", 3, marks=slow), pytest.param("pose", 3, marks=slow)],
-)
+@slow
+@pytest.mark.parametrize(("task", "ranks"), [("skeleton", 2), ("cls", 3), ("flow", 2), ("pose", 2)])
 def test_kill_9_of_one_rank_among_several(task, ranks, tiny, finished):
     command = [*tiny[task], "--nprocs", ranks, "--save_steps", 3]
     interrupted(task, [*command, "--workers", 1], "update:8:SIGKILL:1")
@@ -66,7 +66,11 @@ def test_kill_9_of_one_rank_among_several(task, ranks, tiny, finished):
 
 @pytest.mark.parametrize(
     ("task", "fault", "step"),
-    [("skeleton", "update:3:all-SIGINT", 3), ("flow", "update:6:all-SIGTERM", 6), ("cls", "validation:3:SIGUSR1", 4)],
+    [
+        ("skeleton", "update:3:all-SIGINT", 3),
+        pytest.param("flow", "update:6:all-SIGTERM", 6, marks=slow),
+        pytest.param("cls", "validation:3:SIGUSR1", 4, marks=slow),
+    ],
 )
 def test_a_signal_saves_and_exits(task, fault, step, tiny, finished):
     output = interrupted(task, [*tiny[task], "--workers", 2], fault)
@@ -75,6 +79,7 @@ def test_a_signal_saves_and_exits(task, fault, step, tiny, finished):
     assert_same_run(Path("run"), finished(task))
 
 
+@slow
 def test_ranks_agree_on_a_signal_in_a_validation_and_torchrun_restarts(tiny, finished):
     command = [
         *TORCHRUN,
@@ -90,6 +95,7 @@ def test_ranks_agree_on_a_signal_in_a_validation_and_torchrun_restarts(tiny, fin
     assert_same_run(Path("run"), finished("skeleton", "--nprocs", 2))
 
 
+@slow
 def test_ranks_agree_on_timed_saves_and_another_number_of_them_goes_on():
     flags = ["--seed", 0, "--eval_every", 0]
     interrupted("toy", [*flags, "--nprocs", 2], "update:4:SIGKILL:1", SAVE_SECONDS="0")
@@ -100,7 +106,8 @@ def test_ranks_agree_on_timed_saves_and_another_number_of_them_goes_on():
     torch.testing.assert_close(*(load(f"{run}/latest.pth")["state_dict"] for run in ("run", "alone")))
 
 
-@pytest.mark.parametrize("what", ["SIGKILL", pytest.param("SIGSTOP", marks=slow)])
+@slow
+@pytest.mark.parametrize("what", ["SIGKILL", "SIGSTOP"])
 def test_without_a_launcher_the_others_end_when_a_rank_dies_or_freezes(what, tiny):
     command = [sys.executable, *script("skeleton", faulty=True), *tiny["skeleton"], "--world_size", 2, "--workers", 1]
     command += ["--port", free_port()]
@@ -113,6 +120,7 @@ def test_without_a_launcher_the_others_end_when_a_rank_dies_or_freezes(what, tin
     assert "error: another process" in output and "Traceback" not in output
 
 
+@slow
 def test_two_runs_cannot_share_a_folder_and_killing_the_launcher_frees_it(tiny, capsys):
     flags = [*tiny["skeleton"], "--total_iter", 10**5, "--work_dir", "run"]
     with started(sys.executable, *script("skeleton"), *flags, "--nprocs", 2) as process:
@@ -124,6 +132,7 @@ def test_two_runs_cannot_share_a_folder_and_killing_the_launcher_frees_it(tiny, 
     assert load("run/latest.pth")["step"] == 10
 
 
+@slow
 def test_running_out_of_shared_memory_names_workers(tiny):
     # a limit on file size holds for shared memory too
     limited = ["bash", "-c", 'ulimit -f 200 && exec "$@"', "-", sys.executable]

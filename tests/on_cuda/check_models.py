@@ -17,12 +17,7 @@ import train_cls
 import train_pose
 
 PRECISIONS = {"off": "float32", "bf16": "bfloat16", "fp16": "float16"}
-QUICK = [
-    ("skeleton", "stgcn++", "off"),
-    ("flow", "raft_small", "off"),
-    ("cls", "regnety_200mf", "fp16"),
-    ("pose", "resdcn_18", "bf16"),
-]
+ONE_A_SCRIPT = [("skeleton", "stgcn++"), ("flow", "raft_small"), ("cls", "regnety_200mf"), ("pose", "resdcn_18")]
 
 
 def slimmed(options):
@@ -51,8 +46,7 @@ def distinct_models():
 
 
 def cases(models, precisions=PRECISIONS):
-    rows = [(task, model, amp) for task, model in models for amp in precisions]
-    return [pytest.param(*row, marks=[] if row in QUICK else pytest.mark.slow) for row in rows]
+    return [(task, model, amp) for task, model in models for amp in precisions]
 
 
 @pytest.fixture(autouse=True)
@@ -108,12 +102,7 @@ def assert_mps_could_do_the_same():
 # ---------------------------------------------------------------- all models
 
 
-# These are costly, and of plain layers. The dry run below has them in fp16, and the npu in bf16.
-FLOAT32_ONLY = [("pose", "dlav0_34"), ("pose", "hourglass")]
-OTHERS = [pair for pair in distinct_models() if pair not in FLOAT32_ONLY]
-
-
-@pytest.mark.parametrize(("task", "model", "amp"), cases(OTHERS) + cases(FLOAT32_ONLY, ["off"]))
+@pytest.mark.parametrize(("task", "model", "amp"), cases(distinct_models()))
 def test_train_validate_resume_and_predict(task, model, amp, tiny, slim):
     flags = [*train_flags(task, model, tiny), "--amp", amp]
     call(task, *flags, "--work_dir", "whole")
@@ -143,9 +132,7 @@ def test_train_validate_resume_and_predict(task, model, amp, tiny, slim):
 ALLOWED_WAITS = {("skeleton", "fp16"): 1, ("cls", "fp16"): 1}
 
 
-@pytest.mark.parametrize(
-    ("task", "model", "amp"), cases(all_models(), ["fp16"]) + cases([row[:2] for row in QUICK], ["off", "bf16"])
-)
+@pytest.mark.parametrize(("task", "model", "amp"), cases(all_models(), ["fp16"]) + cases(ONE_A_SCRIPT, ["off", "bf16"]))
 def test_between_two_log_lines_the_host_does_not_wait_for_the_gpu(task, model, amp, tiny, monkeypatch):
     """A dry run, of each model at its own depth and width unless `model_flags` narrows it."""
 
