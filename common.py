@@ -324,19 +324,26 @@ class Run:
             self._chosen |= {"accum": args.accum, "gpu_batch": args.gpu_batch}
 
     def prepare(
-        self, model: nn.Module, spec: Record | None = None, fresh: str = "", large: bool = False, name: str = ""
+        self,
+        model: nn.Module,
+        spec: Record | None = None,
+        fresh: str = "",
+        large: bool = False,
+        name: str = "",
+        depthwise: bool = False,
     ) -> nn.Module:
         """Load the weights and move `model` to the device; return it wrapped for training (DDP, compile).
 
         `spec` goes into each checkpoint: what the script needs to rebuild the model. When training starts from
         other weights, tensors whose names match `fresh` (the head) may be reinitialised. `large` says that inputs
         have 256 px a side or more, where the flags do not tell. `name` is for the log, where --model is not it.
+        `depthwise` says that the model's 3x3 kernels mostly are, so that channels_last suits a CPU at any size.
         """
         if self.checkpoint:
             is_new_run = self.training and not self.continues
             self._has_all_weights = load_weights(model, self.checkpoint, fresh if is_new_run else None)
 
-        self._chosen.setdefault("channels_last", suits_channels_last(self.args, self.device, large))
+        self._chosen.setdefault("channels_last", suits_channels_last(self.args, self.device, large, depthwise))
         self._model = model.to(self.device)
         for tensor in (*model.parameters(), *model.buffers()):  # model.to(channels_last) fails on a 3D convolution
             if self._chosen["channels_last"] and tensor.dim() == 4:
@@ -1976,12 +1983,12 @@ def fastest_precision(device: torch.device) -> str:
     return "off"
 
 
-def suits_channels_last(args: Args, device: torch.device, large: bool) -> bool:
+def suits_channels_last(args: Args, device: torch.device, large: bool, depthwise: bool = False) -> bool:
     if device.type == "cuda":
         return fastest_precision(device) == "bf16"  # Ampere and later
     if device.type != "cpu":
         return False
-    if args.test or args.predict or torch.backends.cpu.get_cpu_capability() != "AVX2":
+    if depthwise or args.test or args.predict or torch.backends.cpu.get_cpu_capability() != "AVX2":
         return True
     # Without AVX-512, the weight gradients of 3x3 kernels on large maps are 3 times as slow in channels_last.
     sides = vars(args).get("crop_size") or vars(args).get("input_res") or 0
@@ -3174,6 +3181,8 @@ def encode_checkpoint(checkpoint: Record) -> bytes:
 def decode_checkpoint(data: bytes, source: str) -> Any:
     if data[8:10] == b'{"':
         return require("safetensors.torch", source, "safetensors").load(data)
+    if data.startswith(b"\x08"):  # ONNX
+        return import_file("compat/centerface.py", source).read_onnx(require("onnx", source), data)
 
     if data.startswith(b"PK"):
         archive = zipfile.ZipFile(io.BytesIO(data))

@@ -737,6 +737,13 @@ def read_training_sets(args: Args) -> tuple[list[Record], list[Record], Record]:
     return train, val, skeleton
 
 
+def has_learnt(args: Args, checkpoint: Record | None) -> bool:
+    """Whether the checkpoint's run had the data that the flags name."""
+    settings = (checkpoint or {}).get("settings", {})
+    names = ("data", "train_json", "val_json")
+    return all(common.resolved(settings.get(name)) == common.resolved(getattr(args, name)) for name in names)
+
+
 def read_test_set(args: Args, checkpoint: Record | None) -> tuple[list[Record], Record]:
     train_path, val_path = find_json(args)
     path = val_path or train_path
@@ -744,10 +751,7 @@ def read_test_set(args: Args, checkpoint: Record | None) -> tuple[list[Record], 
     records, skeleton = read_set(path)
 
     # A run that held out a fifth of this file is scored on that fifth, not on what it has learnt.
-    settings = (checkpoint or {}).get("settings", {})
-    names = ("data", "train_json", "val_json")
-    same_data = all(common.resolved(settings.get(name)) == common.resolved(getattr(args, name)) for name in names)
-    if same_data and path == train_path and not args.val_json:
+    if has_learnt(args, checkpoint) and path == train_path and not args.val_json:
         _, records = hold_out(records, path)
     return records, skeleton
 
@@ -1216,7 +1220,7 @@ def recognise(state: Record, source: str) -> Record:
             return {"arch": name} | keywords
 
     if head_weights(state, "landmarks"):
-        raise UserError(f"{source} holds CenterFace; check --checkpoint, or give its definition as --model FILE.py")
+        raise UserError(f"{source} holds CenterFace; use projects/train_faces.py")
     known = ", ".join(["ResNet", "dla_34", *common.model_files("pose")])
     fix = "copy its model's file, such as hourglass.py or dlav0_34.py, into models/pose/, or give it as --model FILE.py"
     raise UserError(f"{source} holds no {known}; check --checkpoint, {fix}")
@@ -1717,11 +1721,11 @@ def average_mirrored(maps: dict[str, Tensor], mirrored: dict[str, Tensor], order
 def to_picture(rows: np.ndarray, matrix: np.ndarray, categories: list[int]) -> np.ndarray:
     """Decoded rows in the picture's pixels and with the file's category ids, for a `matrix` that does not turn."""
     rows = rows[rows[:, SCORE] > 0].astype(float)
-    scale = float(matrix[0, 0])
+    scales = matrix.diagonal()
     for axis in (0, 1):
         columns = [axis, *range(JOINTS + axis, rows.shape[1], 3)]  # the box's corner, and the joints
-        rows[:, columns] = ((STRIDE * rows[:, columns] - matrix[axis, 2]) / scale).round(2)
-    rows[:, 2:4] = (rows[:, 2:4] * STRIDE / scale).round(2)
+        rows[:, columns] = ((STRIDE * rows[:, columns] - matrix[axis, 2]) / scales[axis]).round(2)
+    rows[:, 2:4] = (rows[:, 2:4] * STRIDE / scales).round(2)
     rows[:, JOINTS + 2 :: 3] = rows[:, JOINTS + 2 :: 3].round(3)
     rows[:, CATEGORY] = np.array(categories)[rows[:, CATEGORY].astype(int)]
     return rows
@@ -1782,11 +1786,10 @@ def draw(image: np.ndarray, people: np.ndarray, spec: Record) -> np.ndarray:
     return image
 
 
-def settings_of(checkpoint: Record, model_file: Any, changes: Record) -> Args:
-    """The flags that --predict would have with this checkpoint."""
+def settings_of(checkpoint: Record, model_file: Any, changes: Record, args: Args) -> Args:
+    """The flags that --predict would have with this checkpoint, laid over the paper's in `args`."""
     if checkpoint["ours"]:
-        common.check_origin(checkpoint, "pose")
-    args = parse_args(["--recipe", "coco"])
+        common.check_origin(checkpoint, args.task)
     if unknown := changes.keys() - vars(args).keys():
         raise TypeError(f"Predictor has no setting {listed(unknown)}")
 
@@ -1805,7 +1808,7 @@ class Predictor:
         self, source: Any, device: Any = "auto", model_file: Any = None, args: Args | None = None, **settings: Any
     ) -> None:
         checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
-        self.args = args or settings_of(checkpoint, model_file, settings)
+        self.args = args or settings_of(checkpoint, model_file, settings, parse_args(["--recipe", "coco"]))
         self.spec = describe(self.args, checkpoint, None)
         self.device = common.choose_device(device)
         self.precision: Callable[[], Any] = functools.partial(common.full_float32, self.device)
@@ -1835,6 +1838,9 @@ class Predictor:
                 answers.append([as_result(row) for row in rows if row[SCORE] >= self.args.vis_thresh])
         return answers
 
+    def draw(self, image: np.ndarray, found: list[Record]) -> np.ndarray:
+        return draw(image, np.array([detection["keypoints"] for detection in found]), self.spec)
+
 
 def in_original(found: Record, frame: common.Frame) -> Record:
     """A detection in the pixels that its frame had before --max_side."""
@@ -1849,8 +1855,8 @@ def in_original(found: Record, frame: common.Frame) -> Record:
     return found | {"bbox": box.round(2).flatten().tolist(), "keypoints": joints.round(3).flatten().tolist()}
 
 
-def predict(run: common.Run) -> None:
-    predictor = Predictor(run.checkpoint, run.device, args=run.args)
+def predict(run: common.Run, kind: Any = Predictor) -> None:
+    predictor = kind(run.checkpoint, run.device, args=run.args)
     predictor.precision = run.autocast  # for a typed --amp
     log(f"model: {predictor.spec['model']['arch']}, on {run.device}")
 
@@ -1866,8 +1872,7 @@ def predict(run: common.Run) -> None:
         for frames in out.batches(filter(within_limits, out.frames()), run.args.test_batch_size):
             for frame, found in zip(frames, predictor.batch([frame.image for frame in frames]), strict=True):
                 path = out.dir / f"{frame.index:06d}_{common.stem(frame.name)}.jpg"
-                people = np.array([detection["keypoints"] for detection in found])
-                common.write_image(path, draw(frame.image, people, predictor.spec))
+                common.write_image(path, predictor.draw(frame.image, found))
 
                 height, width = frame.size
                 found = [in_original(detection, frame) for detection in found]
@@ -1896,7 +1901,7 @@ LEFT_OUT = {
     "edit compute_loss": "reg_loss=l1 mse_loss dense_hp",
     "all six heads are trained; weigh them with --hm_hp_weight, --off_weight and --wh_weight": "not_hm_hp "
     "not_reg_offset not_reg_hp_offset not_reg_bbox",
-    "use --hp_weight": "lm_weight",
+    "use --hp_weight, or for CenterFace projects/train_faces.py": "lm_weight",
     "use --profile": "profiling start_step=90 stop_step=100",
     "score your own detections with --test --results": "eval_oracle_hm eval_oracle_wh eval_oracle_offset "
     "eval_oracle_kps eval_oracle_hmhp eval_oracle_hp_offset eval_oracle_dep",
@@ -1906,12 +1911,18 @@ LEFT_OUT = {
 }
 
 
-def leave_out(parser: common.Parser) -> None:
+def add_centernet_flags(parser: common.Parser, left_out: dict[str, str]) -> None:
+    add = parser.group("CenterNet and its Ascend port")
+    add("--save_all", "keep a checkpoint at each validation", False)
+    add("--distributed_launch", "implied by --world_size", False)
+    parser.alias(arch="model", exp_id="name", num_workers="workers", num_epochs="epochs", val_intervals="eval_every")
+    parser.alias(load_model="checkpoint", pretrained_weight_path="checkpoint", device_list="gpus")
+
     def only(default: str, advice: str, text: str) -> None:
         if text != default:
             raise argparse.ArgumentTypeError(f"only '{default}' is supported; {advice}")
 
-    for advice, flags in LEFT_OUT.items():
+    for advice, flags in left_out.items():
         for flag in flags.split():
             name, has_default, default = flag.partition("=")
             if has_default:
@@ -1970,11 +1981,7 @@ def make_parser() -> common.Parser:
     add("centernet_task", "the only task here", None, ["multi_pose"], nargs="?", metavar="multi_pose")
     add("--dataset", "the recipe coco", None, ["coco_hp", "coco"])
     add("--pretrained", "start the trunk from timm's ImageNet weights", False)
-    add("--save_all", "keep a checkpoint at each validation", False)
-    add("--distributed_launch", "implied by --world_size", False)
-    parser.alias(arch="model", exp_id="name", num_workers="workers", num_epochs="epochs", val_intervals="eval_every")
-    parser.alias(load_model="checkpoint", pretrained_weight_path="checkpoint", device_list="gpus")
-    leave_out(parser)
+    add_centernet_flags(parser, LEFT_OUT)
 
     parser.show("train_json", "val_json", "input_res", "sigmas", "pretrained", "vis_thresh")
     return parser
@@ -1998,6 +2005,10 @@ def results_folder(args: Args) -> str:
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     parser = make_parser()
+    command = " ".join(parser.argv if argv is None else argv)
+    if faces := re.search(r"--(arch|model|dataset)[ =](mobilev2_\d+|facehp)(?!\S)", command):
+        raise UserError(f"{faces[0]} is CenterFace's; give this command to projects/train_faces.py")
+
     typed = parser.typed(argv)
     typed = {name: value for name, value in typed.items() if value not in (None, "")}  # CenterNet's "not given"
     if typed.keys() & {"dataset", "centernet_task"}:

@@ -42,6 +42,7 @@ def use_the_folders(tiny, env):
     launch("site/bin/train-cls", "--cfg", "net.yaml", *tiny["cls"], "--total_iter", 1, "--work_dir", "cfg", env=env)
     launch("site/bin/train-skeleton", *tiny["skeleton"], "--model", "dgstgcn", "--total_iter", 1, env=env)
     python("-m", "plainvision.projects.train_events", "--crop_size", 16, 16, "--total_iter", 1, env=env)
+    python("-m", "plainvision.projects.train_faces", "--input_res", 32, "--total_iter", 1, env=env)
 
     tools = "export cls/best.pth cls.onnx", "report skeleton", "compare cls pose", "plot flow"
     for words in tools:

@@ -232,9 +232,10 @@ class Detector(nn.Module):
     output = "detections"
     flags = ("size",)
 
-    def __init__(self, checkpoint: Record, args: Args) -> None:
+    def __init__(self, checkpoint: Record, args: Args, script: Any = train_pose) -> None:
         super().__init__()
-        self.predictor = train_pose.Predictor(checkpoint, "cpu", model_file=args.model, vis_thresh=0.0)
+        self.script = script
+        self.predictor = script.Predictor(checkpoint, "cpu", model_file=args.model, vis_thresh=0.0)
         self.model = self.predictor.model
         settings, spec = self.predictor.args, self.predictor.spec
 
@@ -269,8 +270,11 @@ class Detector(nn.Module):
         if self.predictor.args.flip_test:
             order = train_pose.mirror_of(self.predictor.spec)
             maps = train_pose.average_mirrored(maps, self.maps_of(image.flip(3)), order)
+        return self.in_pixels(train_pose.decode(maps, self.predictor.args.K))
 
-        rows = train_pose.decode(maps, self.predictor.args.K) * self.to_pixels
+    def in_pixels(self, rows: Tensor) -> Tensor:
+        """Decoded rows in the input's pixels, and with the file's category ids."""
+        rows = rows * self.to_pixels
         column = train_pose.CATEGORY
         ids = self.categories[rows[..., column : column + 1].long()]
         return torch.cat([rows[..., :column], ids, rows[..., column + 1 :]], 2)
@@ -293,8 +297,20 @@ class Detector(nn.Module):
         return float(np.max(errors))
 
 
+class FaceDetector(Detector):
+    def __init__(self, checkpoint: Record, args: Args) -> None:
+        if checkpoint.get("released"):
+            raise UserError(f"{args.weights} is ONNX already; export a model that was trained from it")
+        super().__init__(checkpoint, args, common.import_file("projects/train_faces.py", "a face model"))
+
+    def forward(self, image: Tensor) -> Tensor:
+        image = (image.flip(1) - self.mean) / self.std  # BGR
+        maps = self.script.find_maps(self.model, image, self.predictor.args.flip_test)
+        return self.in_pixels(self.script.decode(maps, self.predictor.args.K))
+
+
 GRAPHS: Record = {"cls": Classifier, "skeleton": Recognizer, "flow": Flow, "pose": Detector}
-GRAPHS["events"] = EventFlow
+GRAPHS |= {"events": EventFlow, "faces": FaceDetector}
 TOLERANCE = 0.005
 
 # ---------------------------------------------------------------- tracing and checking
@@ -369,7 +385,7 @@ def find_task(checkpoint: Record) -> str:
         return checkpoint["task"]
 
     parts = {part for name in checkpoint["state_dict"] for part in name.split(".")}
-    telling = {"fnet": "flow", "feature_encoder": "flow", "cls_head": "skeleton", "hm_hp": "pose"}
+    telling = {"fnet": "flow", "feature_encoder": "flow", "cls_head": "skeleton", "hm_hp": "pose", "landmarks": "faces"}
     task = next((task for part, task in telling.items() if part in parts), "cls")
     if "enet" in parts:  # DCEIFlow has RAFT's parts too
         task = "events"
