@@ -94,6 +94,8 @@ def centre_crop(image: np.ndarray, style: Record) -> np.ndarray:
     image = image[top : image.shape[0] - top, left : image.shape[1] - left]
 
     height, width = (side * style["resize"] // short for side in image.shape[:2])
+    if style.get("squash"):  # some of timm's models give up the proportions
+        height = width = style["resize"]
     image = resize(image, height, width, style["filter"])
 
     whole = math.ceil if style["filter"] == "opencv" else round  # as pycls does, or as torchvision does
@@ -102,13 +104,13 @@ def centre_crop(image: np.ndarray, style: Record) -> np.ndarray:
     return image[top : top + size, left : left + size]
 
 
-def random_crop(image: np.ndarray, style: Record) -> np.ndarray:
-    """pycls's augmentation: 8 to 100% of the area, cut out before anything else is done to it."""
+def random_crop(image: np.ndarray, style: Record, min_area: float = 0.08) -> np.ndarray:
+    """pycls's augmentation: a share of the area from `min_area` up, cut out before anything else is done to it."""
     height, width = image.shape[:2]
     size = style["crop"]
 
     for _ in range(10):
-        area = np.random.uniform(0.08, 1) * height * width
+        area = np.random.uniform(min_area, 1) * height * width
         aspect = np.random.uniform(3 / 4, 4 / 3)
         h = round(math.sqrt(area / aspect))
         w = round(math.sqrt(area * aspect))
@@ -148,6 +150,7 @@ class Images(torch.utils.data.Dataset):
         self.train = train
         self.strict = strict
         self.flip = flip
+        self.min_area = 0.08
         self.checksum: Any = items.checksum
         self.skipped: set[str] = set()
         self.shrunk: dict[str, np.ndarray] = {}
@@ -179,8 +182,8 @@ class Images(torch.utils.data.Dataset):
             image = self.small_picture(source)
             return random_shift(image, self.style) if self.train else image
 
-        crop = random_crop if self.train else centre_crop
-        return crop(read_photo(source), self.style)
+        image = read_photo(source)
+        return random_crop(image, self.style, self.min_area) if self.train else centre_crop(image, self.style)
 
     def small_picture(self, source: str | np.ndarray) -> np.ndarray:
         """Decoding a photo takes longer than a small model's step, so up to 128 MiB of crops are kept."""
@@ -646,6 +649,8 @@ def load_data(args: Args, checkpoint: Record | None, continued: Record | None = 
     checksum = checksum_of(train)
     origin = {"data": Path(args.data or "").resolve().name, "checksum": checksum}
     spec = continued or describe(args, checkpoint, names, val) | origin
+    if "min_area" in args.typed and spec["style"]["shift"]:
+        raise UserError("--min_area needs random crops, and this model's pictures are shifted; leave it out")
 
     train_set = Images(train, spec["style"], train=True, flip=args.flip)
     train_set.checksum = checksum
@@ -914,9 +919,28 @@ class AnyNet(nn.Sequential):
 
 def build_model(options: Record, model_file: str | None = None) -> nn.Module:
     """From "num_classes" and a row of MODELS, or a model file's "name". A fork's class needs a row and a branch."""
+    if is_timm(options.get("name")):
+        return build_timm(options)
     if "name" in options:
         return common.import_model("cls", options["name"], model_file).build(num_classes=options["num_classes"])
     return AnyNet(**options)
+
+
+def is_timm(name: str | None) -> bool:
+    return str(name).startswith("timm:")
+
+
+def timm_file(purpose: str) -> Any:
+    common.require("timm", purpose)
+    return common.import_file("models/cls/timm_model.py", purpose)
+
+
+def build_timm(options: Record) -> nn.Module:
+    file = timm_file(options["name"])
+    try:
+        return file.build(**options)
+    except (ValueError, TypeError, AssertionError, RuntimeError) as error:  # how timm refuses a name or an argument
+        raise UserError(f"{options['name']} cannot be built ({error!s:.200}); check the name and --im_size") from None
 
 
 def model_name(options: Record) -> str:
@@ -945,7 +969,8 @@ def head_parameters(model: nn.Module, purpose: str) -> list[nn.Parameter]:
 # ---- other projects' checkpoints
 
 TORCHVISION_V2 = "11ad3fa6|cd907fc2|f82ba261|1a0047aa|110c445d|9ba9bcbe|d733dc28"  # these files resize to 232
-PLAIN_RESNET = r"([a-z]+_)?resne(t\d+(_2|_v1b)?|xt\d+_\d+x\d+d)"  # timm's names for what AnyNet computes
+# timm's names for what AnyNet computes. Its anti-aliased ResNets have the same tensors, but compute something else.
+TIMM_ANYNET = r"([a-z]+_)?resne(t\d+(_2|_v1b)?|xt\d+_\d+x\d+d)|regnet[xy]_\d+(_tv)?"
 
 STEM_AND_BLOCK = dict(
     STEM_TYPE="simple_stem_in", STEM_W=32, BLOCK_TYPE="res_bottleneck_block", HEAD_W=0, SE_ON=False, SE_R=0.25
@@ -1054,14 +1079,24 @@ def is_torchvision(checkpoint: Record) -> bool:
     return {"conv1.weight", "layer4.0.conv1.weight"} <= checkpoint["state_dict"].keys()
 
 
+def timm_regnet(checkpoint: Record) -> Any:
+    """The file that reads timm's RegNets; None for other weights."""
+    if "s1.b1.conv2.conv.weight" not in checkpoint["state_dict"]:
+        return None
+    return common.import_file("compat/timm_regnet.py", checkpoint["source"])
+
+
 def timm_config(checkpoint: Record) -> Record:
-    """The config.json that comes with a ResNet on the hub, or lies beside a download of it. Empty for other files."""
+    """The config.json that comes with timm's weights on the hub, or lies beside a download. Empty for other files."""
     source = checkpoint["source"]
     path = Path(source).with_name("config.json")
-    if not is_torchvision(checkpoint):
-        return {}
     if source.startswith("hf:"):
-        path = common.download(source, ["config.json"])
+        try:
+            path = common.download(source, ["config.json"])
+        except UserError:
+            if is_torchvision(checkpoint) or timm_regnet(checkpoint):
+                raise
+            return {}  # a model of the user's own needs none
     elif Path(source).name not in ("model.safetensors", "pytorch_model.bin") or not path.exists():
         return {}
 
@@ -1079,11 +1114,13 @@ def pycls_name(name: str) -> str:
     return name.replace("downsample.0", "proj").replace("downsample.1", "bn")
 
 
-def resnet_style(source: str, config: Record) -> Record:
-    """The preprocessing of a torchvision or timm ResNet, from its config.json or else from its file's name."""
+def style_of_weights(source: str, config: Record) -> Record:
+    """The preprocessing of torchvision's or timm's weights, from its config.json or else from its file's name."""
     if "crop_pct" in config:
         crop = config["input_size"][1]
         sizes = dict(crop=crop, resize=int(crop / config["crop_pct"]), filter=config["interpolation"])
+        if config.get("crop_mode") == "squash":
+            sizes["squash"] = True
         return STYLES["timm"] | sizes | dict(mean=config["mean"], std=config["std"])
 
     name = "timm" if re.search(r"^hf:|\.safetensors$|_a[123][-_]", source) else "torchvision"
@@ -1091,23 +1128,18 @@ def resnet_style(source: str, config: Record) -> Record:
     return STYLES[name] | (dict(resize=232) if re.search(TORCHVISION_V2, source) else {})
 
 
-def from_torchvision(checkpoint: Record) -> tuple[Record, Record]:
+def from_torchvision(checkpoint: Record, config: Record) -> tuple[Record, Record]:
     """The architecture and style of a torchvision or timm ResNet."""
     state, source = checkpoint["state_dict"], checkpoint["source"]
-    config = timm_config(checkpoint)
-
-    # timm's anti-aliased ResNets have the same tensors as plain ones, but compute something else.
-    in_name = re.findall(r"resnet(?:aa|blur)\d+", Path(source).name)
-    for architecture in [config["architecture"]] if "architecture" in config else in_name:
-        if not re.fullmatch(PLAIN_RESNET, architecture):
-            raise UserError(f"{source} is a {architecture}, not a plain ResNet; give its code as --model FILE.py")
+    if "architecture" not in config and (found := re.search(r"resnet(aa|blur)\d+", Path(source).name)):
+        raise UserError(f"{source} is a {found[0]}, not a plain ResNet; add --model timm:{found[0]}")
 
     model = resnet(18)
     if "layer1.0.conv3.weight" in state:
         inner, group_w = state["layer1.0.conv2.weight"].shape[:2]
         model = resnet(50, inner // group_w, group_w)
     stages = re.findall(r"^layer(\d)\.\d+\.conv1\.weight$", "\n".join(state), re.MULTILINE)  # one for each block
-    return model | dict(depths=[stages.count(stage) for stage in "1234"]), resnet_style(source, config)
+    return model | dict(depths=[stages.count(stage) for stage in "1234"]), style_of_weights(source, config)
 
 
 def read_architecture(checkpoint: Record, resume: bool = False) -> tuple[Record | None, Record | None]:
@@ -1115,15 +1147,25 @@ def read_architecture(checkpoint: Record, resume: bool = False) -> tuple[Record 
     source = checkpoint["source"]
     if "spec" in checkpoint:
         return checkpoint["spec"]["model"], checkpoint["spec"]["style"]
+
+    config = timm_config(checkpoint)
+    if "architecture" in config and not re.fullmatch(TIMM_ANYNET, config["architecture"]):
+        return timm_file(source).options_of(config), None  # the model states its style
     if is_torchvision(checkpoint):
-        return from_torchvision(checkpoint)
+        return from_torchvision(checkpoint, config)
+    if file := timm_regnet(checkpoint):
+        return file.architecture(checkpoint["state_dict"]), style_of_weights(source, config or file.PORTS)
+
     if "stem.conv.weight" not in checkpoint["state_dict"]:
-        fix = "give its code as --model FILE.py"
+        fix = "add --model timm:NAME, or give its code as --model FILE.py"
         raise UserError(f"{source} is neither pycls's nor a plain torchvision or timm ResNet; {fix}")
     if not isinstance(checkpoint.get("cfg"), str):
         return None, None
 
-    cfg = DEFAULTS | parse_yaml(checkpoint["cfg"], source)
+    cfg = parse_yaml(checkpoint["cfg"], source)
+    if cfg.get("MODEL.TYPE") == "effnet":  # the zoo's files are older than this key
+        cfg.setdefault("MODEL.ACTIVATION_FUN", "silu")
+    cfg = DEFAULTS | cfg
     return model_of_config(cfg, source), style_of_config(cfg)
 
 
@@ -1133,6 +1175,8 @@ def in_our_form(checkpoint: Record, model: nn.Module, resume: bool = False) -> R
         return {}
     if is_torchvision(checkpoint):
         return {"state_dict": {pycls_name(name): value for name, value in checkpoint["state_dict"].items()}}
+    if file := timm_regnet(checkpoint):
+        return {"state_dict": file.rename(checkpoint["state_dict"])}
 
     if resume and "epoch" in checkpoint:  # pycls counts from 0
         return {"epoch": checkpoint["epoch"] + 1, "optimizer": checkpoint.get("optimizer_state")}
@@ -1155,25 +1199,31 @@ def own_names(checkpoint: Record) -> list[str] | None:
     """The class names that we stored, or that a hub model's config.json has."""
     if "spec" in checkpoint:
         return checkpoint["spec"]["names"]
-    labels = timm_config(checkpoint).get("label_names")
+    config = timm_config(checkpoint)
+    labels = config.get("label_names")
     if isinstance(labels, dict):  # by label, perhaps with gaps
-        return [labels.get(str(label), str(label)) for label in range(count_outputs(checkpoint) or 0)]
+        count = config.get("num_classes") or count_outputs(checkpoint) or 0
+        return [labels.get(str(label), str(label)) for label in range(count)]
     return labels
 
 
 def class_names(checkpoint: Record, count: int) -> list[str]:
-    """The checkpoint's own; ImageNet's from timm, for timm's models; otherwise the numbers."""
+    """The checkpoint's own; for published weights, those of timm's ImageNet of that size; otherwise the numbers."""
     if names := own_names(checkpoint):
         return names
 
     # timm's lists are read as files, because importing it takes seconds and needs a matching torchvision.
     timm = importlib.util.find_spec("timm")
-    if timm and timm.origin and count == 1000 and timm_config(checkpoint):
+    is_published = not os.path.exists(checkpoint["source"]) or timm_config(checkpoint)
+    if timm and timm.origin and count >= 1000 and is_published:
         folder = Path(timm.origin).parent / "data/_info"
         lemmas = dict(line.split("\t") for line in common.read_lines(folder / "imagenet_synset_to_lemma.txt"))
-        return [lemmas[synset] for synset in common.read_lines(folder / "imagenet_synsets.txt")]
+        for synsets in map(common.read_lines, folder.glob("imagenet*_synsets.txt")):
+            if len(synsets) == count:
+                log(f"by their number, the {count} classes are ImageNet's; --classes FILE names others")
+                return [lemmas.get(synset, synset) for synset in synsets]
 
-    log("the classes have numbers only: give --classes FILE, or for timm's ImageNet models pip install timm")
+    log("the classes have numbers only: give --classes FILE, or for published ImageNet models pip install timm")
     return list(map(str, range(count)))
 
 
@@ -1183,15 +1233,15 @@ def class_names(checkpoint: Record, count: int) -> list[str]:
 def stated_by(checkpoint: Record | None, args: Args) -> tuple[Record | None, Record | None]:
     """The checkpoint's architecture and style. A model file knows its own better than a guess from tensor names."""
     is_file = "model" in args.typed and (args.model_file or args.model not in MODELS)
-    if not checkpoint or (is_file and "spec" not in checkpoint):
-        return None, None
-    return read_architecture(checkpoint)
+    if checkpoint and (not is_file or "spec" in checkpoint or (is_timm(args.model) and timm_config(checkpoint))):
+        return read_architecture(checkpoint)
+    return None, None
 
 
 def named_model(args: Args, stated: Record | None) -> Record:
     """`build_model`'s options for --model."""
     if args.model_file or args.model not in MODELS:
-        return {"name": args.model}
+        return stated if stated and stated.get("name") == args.model else {"name": args.model}
 
     # The small recipe may have given this very model another stem.
     row = MODELS[args.model]
@@ -1227,7 +1277,7 @@ def overlay(style: Record, changes: Record, source: str) -> Record:
         result = at_size(style, (style | changes)["crop"]) | changes
         sizes = 0 < operator.index(result["crop"]) <= operator.index(result["resize"]) <= common.MAX_SIDE
         colours = np.shape([result["mean"], result["std"]]) == (2, 3) and min(result["std"]) > 0
-        if sizes and colours and result.keys() == style.keys() and result["filter"] in FILTERS:
+        if sizes and colours and result.keys() <= {*style, "squash"} and result["filter"] in FILTERS:
             return json.loads(json.dumps(result))
     except (TypeError, ValueError, AttributeError):
         pass
@@ -1314,6 +1364,8 @@ def describe(args: Args, checkpoint: Record | None, names: list[str] | None, ite
         options = options | dict(stem_type="res_stem_in")
 
     style = asked_style(args, stated_style or default_style(args, sample, large_pictures))
+    if is_timm(options.get("name")):  # a transformer is built for one size
+        options = options | dict(size=style["crop"])
     names = settle_names(args, checkpoint if args.test or args.predict else None, names, head_name(sample))
 
     order = "BGR" if style["bgr"] else "RGB"
@@ -1334,7 +1386,7 @@ def load_model(source: str | Record, model_file: str | None = None) -> nn.Module
     count = count_outputs(checkpoint) or options.get("num_classes", 1000)
     model: Any = build_model(options | {"num_classes": count}, model_file)
     common.load_weights(model, checkpoint | in_our_form(checkpoint, model))
-    model.style = style
+    model.style = style or model.style
     model.names = class_names(checkpoint, count)
     return model.eval()
 
@@ -1351,7 +1403,7 @@ def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
         for parameter in head_parameters(model, "leave --freeze out"):
             parameter.requires_grad = True
 
-    fresh = rf"(head|{re.escape(head_name(model))})\."  # what may be reinitialised for other classes
+    fresh = rf"((aux_)?head\w*|{re.escape(head_name(model))})\."  # what may be reinitialised for other classes
     return model, run.prepare(model, spec, fresh, name=model_name(spec["model"]))
 
 
@@ -1436,6 +1488,14 @@ def parameter_groups(args: Args, model: nn.Module) -> list[Record]:
     return groups
 
 
+def set_mode(model: nn.Module, args: Args) -> None:
+    """A layer in eval mode keeps its batch-norm statistics, and normalises by them."""
+    model.train(not args.freeze)
+    if args.freeze_bn:
+        for norm in batch_norms(model):
+            norm.eval()
+
+
 def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
     args = run.args
     groups = parameter_groups(args, model)
@@ -1445,6 +1505,17 @@ def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
 
     kind = torch.optim.AdamW if args.optimizer == "adamw" else torch.optim.Adam
     return run.optimizer(kind, groups, betas=tuple(args.betas))
+
+
+def adapt_to_few_pictures(run: common.Run, train_set: Images, classes: int) -> None:
+    """With few pictures, fine-tuning needs more updates and milder crops, and cannot learn batch norm's statistics."""
+    args = run.args
+    if args.recipe == "finetune" and args.checkpoint and not run.continues and len(train_set) < 50 * classes:
+        batch_size = min(32, max(8, len(train_set) // 8))
+        run.adopt(dict(batch_size=batch_size, min_area=0.5, freeze_bn=not args.precise_bn))
+        statistics = "--freeze_bn" if args.freeze_bn else "--no_freeze_bn"
+        log(f"under 50 pictures a class, so --batch_size {args.batch_size} --min_area {args.min_area} {statistics}")
+    train_set.min_area = args.min_area
 
 
 def ema_rate(run: common.Run, step: int) -> float:
@@ -1526,9 +1597,10 @@ def evaluate(run: common.Run, model: nn.Module, dataset: Images, spec: Record) -
 
 def validate(run: common.Run, train_set: Images, val_set: Images, spec: Record) -> None:
     """Score the model, and its EMA if there is one. Step 0 scores the weights as they came."""
+    args = run.args
     results = {}
     for ending, model in run.models.items():
-        if run.args.precise_bn and run.step and not run.args.freeze and batch_norms(model):
+        if args.precise_bn and run.step and not (args.freeze or args.freeze_bn) and batch_norms(model):
             precise_bn(run, model, train_set)
         results["val" + ending] = evaluate(run, model, val_set, spec)
     run.report(results, "top1")
@@ -1651,6 +1723,7 @@ def add_flags(parser: common.Parser) -> None:
 
     add = parser.group("training")
     add("--freeze", "train the last layer only", False)
+    add("--freeze_bn", "keep batch norm's statistics; finetune does with under 50 pictures a class", False)
     add("--head_lr", "the last layer's learning rate, as a multiple of --lr", 1.0, common.AMOUNT)
     add("--optimizer", "the optimiser", "sgd", ["sgd", "adam", "adamw"])
     add("--momentum", "of sgd", 0.9, common.SHARE)
@@ -1672,6 +1745,7 @@ def add_flags(parser: common.Parser) -> None:
     add("--warmup_factor", "where that warm-up starts", 0.1, common.SHARE)
 
     add("--flip", "share of the pictures that is mirrored; 0 for digits or text", 0.5, common.SHARE)
+    add("--min_area", "least share of a picture in a random crop", 0.08, common.SHARE)
     add("--lighting", "deviation of the colour noise", 0.0, common.AMOUNT)
     add("--label_smoothing", "share of the target spread over all classes", 0.0, common.SHARE)
     add("--mixup", "its alpha; 0 is off", 0.0, common.AMOUNT)
@@ -1710,7 +1784,7 @@ def in_our_flags(typed: Record) -> Record:
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    parser = common.Parser("cls", __doc__, RECIPES, MODELS)
+    parser = common.Parser("cls", __doc__, RECIPES, [*MODELS, "timm:NAME"])
     add_flags(parser)
     typed = in_our_flags(parser.typed(argv))
     training = not typed.keys() & {"test", "predict"}
@@ -1740,6 +1814,7 @@ def check_settings(args: Args) -> None:
         ({"momentum", "dampening", "nesterov"}, sgd, "--optimizer sgd"),
         ({"betas"}, not sgd, "--optimizer adam or adamw"),
         ({"momentum", "betas"}, args.schedule != "onecycle", "another --schedule, as onecycle cycles the momentum"),
+        ({"precise_bn"}, not (args.precise_bn and args.freeze_bn), "no --freeze_bn"),
         ({"network"}, "model" not in args.typed, "no --model"),
         ({"ema_alpha", "ema_period"}, not (args.ema and args.ema_alpha), "no --ema"),
     ]
@@ -1771,12 +1846,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.test:
             return run.write_test({"val": evaluate(run, model, val_set, spec)})
 
+        adapt_to_few_pictures(run, train_set, len(spec["names"]))
         start_pycls_ema(run)
         optimizer = build_optimizer(run, model)
         policy = (lambda step: schedule(run, step)) if args.lr_policy else None
 
         for batches in run.rounds(train_set, optimizer, policy, score_start=True):  # from one validation to the next
-            model.train(not args.freeze)  # a frozen trunk keeps its batch-norm statistics
+            set_mode(model, args)
             for batch in batches:
                 train_set.count_skipped(batch)
                 images = to_input(run, batch["image"], spec["style"], args.lighting)

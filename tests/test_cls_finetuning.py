@@ -70,5 +70,65 @@ def test_a_resumed_pycls_run_keeps_its_average(flags):
     )
 
 
-def test_two_paces_for_the_average_are_refused(capsys):
-    assert "--ema_alpha needs no --ema" in refused(capsys, "cls", "--ema", 0.9, "--ema_alpha", 0.1)
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("--ema 0.9", "--ema_alpha needs no --ema"),
+        ("--freeze_bn", "--precise_bn needs no --freeze_bn"),
+        ("--min_area 0.5", "--min_area needs random crops"),
+    ],
+)
+def test_a_flag_that_another_setting_would_undo_is_refused(typed, advice, tiny, capsys):
+    assert advice in refused(capsys, "cls", *tiny["cls"], *typed.split())
+
+
+# ---- few pictures
+
+
+def statistics_moved(start):
+    return not torch.equal(load("run/latest.pth")["state_dict"]["stem.bn.running_mean"], start["stem.bn.running_mean"])
+
+
+@pytest.mark.parametrize(
+    ("count", "typed", "steps", "moved"),
+    [
+        (60, [], 48 // 8, False),
+        (60, ["--no_freeze_bn", "--batch_size", 20], 48 // 20, True),
+        (186, [], 150 // 32, True),
+    ],
+)
+def test_few_pictures_get_more_updates_and_keep_batch_norms_statistics(count, typed, steps, moved, flags):
+    start = write_weights(classes=7)
+    write_class_folders(Path("photos"), range(count))
+    call("cls", *flags, *typed, "--epochs", 1, "--work_dir", "run")
+    saved = load("run/latest.pth")
+    assert (saved["step"], statistics_moved(start)) == (steps, moved)
+    assert not torch.equal(saved["state_dict"]["stem.bn.weight"], start["stem.bn.weight"])
+
+
+def test_few_pictures_get_mild_crops_also_after_a_resume(flags, monkeypatch):
+    areas = []
+
+    def resize(image, *args, real=tc.resize):
+        areas.append(image[..., 0].size / 32**2)
+        return real(image, *args)
+
+    monkeypatch.setattr(tc, "resize", resize)
+    write_weights()
+    flags += ["--schedule", "step", "--work_dir", "run"]
+    for epochs in (2, 4):
+        call("cls", *flags, "--epochs", epochs)
+    call("cls", *flags, "--epochs", 4, "--work_dir", "whole")
+    assert_same_run(Path("run"), Path("whole"))
+    assert 0.47 < min(areas) < 0.6  # half, less the rounding of the sides
+
+
+def test_a_run_from_before_these_settings_goes_on_without_them(flags):
+    start = write_weights(classes=7)
+    flags += ["--schedule", "step", "--work_dir", "run"]
+    call("cls", *flags, "--epochs", 1)
+    saved = load("run/latest.pth")
+    del saved["settings"]["freeze_bn"], saved["settings"]["min_area"]
+    torch.save(saved, "run/latest.pth")
+    call("cls", *flags, "--epochs", 2)
+    assert statistics_moved(start) and load("run/latest.pth")["settings"]["min_area"] == 0.08

@@ -239,17 +239,20 @@ def test_imagenet_names_come_from_an_installed_timm(monkeypatch):
     common.write_file(Path("site/timm/data/_info/imagenet_synset_to_lemma.txt"), lemmas.encode())
     Path("site/timm/data/_info/imagenet_synsets.txt").write_text("".join(f"n{2 * k}\n" for k in range(1000)))
     monkeypatch.syspath_prepend("site")
+    monkeypatch.delitem(sys.modules, "timm", raising=False)
     assert tc.load_model(checkpoint).names[7] == "thing 14"
     monkeypatch.setitem(sys.modules, "timm", None)
     assert tc.load_model(checkpoint).names[7] == "7"
 
 
 @pytest.mark.parametrize("architecture", ["resnetaa50", "resnetblur50"])
-def test_a_resnet_with_the_same_tensors_but_other_layers_is_refused(architecture):
+def test_a_resnet_with_the_same_tensors_but_other_layers_needs_timm(architecture, monkeypatch):
     source = write_timm_resnet("hub", architecture=architecture)
-    for path in (source, shutil.copy(source, f"{architecture}.a1h_in1k.safetensors")):
-        with pytest.raises(common.UserError, match=f"is a {architecture}, not a plain ResNet"):
-            tc.load_model(path)
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(common.UserError, match="pip install timm"):
+        tc.load_model(source)
+    with pytest.raises(common.UserError, match=f"not a plain ResNet; add --model timm:{architecture}"):
+        tc.load_model(shutil.copy(source, f"{architecture}.a1h_in1k.safetensors"))
 
 
 def test_describing_changes_neither_the_flags_nor_the_checkpoint(photos):
