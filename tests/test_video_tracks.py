@@ -1,0 +1,103 @@
+"""Tracks and segments, from generated joints and a stand-in for the model."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tools import segments, tracking
+
+BODY = np.array([[0, 0, 1], [10, 40, 1], [0, 100, 1]], np.float32)  # head, hand, foot
+
+
+def seen_at(x):
+    return {"bbox": [x, 0, 10, 100], "keypoints": (BODY + (x, 0, 0)).ravel()}
+
+
+def paths(places):
+    """The head's x in each track, for each frame's list of places."""
+    frames = [{"detections": list(map(seen_at, xs))} for xs in places]
+    return [track.joints[:, 0, 0].tolist() for track in tracking.link(frames, 3, rate=10)]
+
+
+@settings(max_examples=20)
+@given(st.integers(3, 30), st.integers(0, 29), st.booleans())
+def test_two_who_pass_each_other_do_not_swap(speed, offset, one_is_hidden):
+    right = [500 + speed * time for time in range(12)]
+    left = [500 + speed * (11 - time) + offset % speed + 0.5 for time in range(12)]
+    if one_is_hidden:
+        left[5:7] = [0, 0]
+    assert paths([sorted(filter(None, pair)) for pair in zip(right, left, strict=True)]) == [right, left]
+
+
+def test_a_false_detection_neither_counts_nor_takes_over():
+    places = [[100]] * 5 + [[100, 112]] + [[100]] * 2 + [[108]] * 5
+    assert paths(places) == [[100] * 8 + [108] * 5]
+
+
+def test_two_results_on_one_person_are_one():
+    assert [person["bbox"][0] for person in tracking.distinct(list(map(seen_at, [100, 104, 130])))] == [100, 130]
+
+
+def test_resampling_interpolates_but_never_towards_an_unseen_joint():
+    joints = np.array([[[10, 10, 1]], [[20, 30, 1]], [[0, 0, 0]]], np.float32)
+    found = tracking.Track(1.0, 10, joints).at(np.array([0.95, 1.0, 1.025, 1.14, 1.16, 1.5]))
+    assert found[:, 0, :2].tolist() == [[0, 0], [10, 10], [12.5, 15], [20, 30], [0, 0], [0, 0]]
+
+
+# ---------------------------------------------------------------- segments
+
+
+def shaking(axis, frames):
+    """The hand goes to and fro along x or y. With no axis, it keeps still."""
+    joints = np.tile(BODY + (200, 50, 0), (frames, 1, 1)).astype(np.float32)
+    if axis is not None:
+        joints[:, 1, axis] += 20 * np.sin(np.arange(frames) * 1.3)
+    return joints
+
+
+def by_axis(clip):
+    spread = clip["keypoint"][0, clip["keypoint_score"][0, :, 1] > 0, 1].var(0) + 1e-6
+    return [{"name": name, "score": share} for name, share in zip("xy", spread / spread.sum(), strict=True)]
+
+
+def found(joints, predictor=by_axis, others=(), **options):
+    labeller = segments.Labeller(predictor, rate=10, window=20, threshold=0.7, **options)
+    rows = labeller.segments(tracking.Track(0, 10, joints), list(others), (480, 640))
+    return [(row["name"], pytest.approx(row["start"], abs=0.7), pytest.approx(row["end"], abs=0.7)) for row in rows]
+
+
+def test_windows_merge_into_one_segment_an_action_with_no_rest_between():
+    joints = np.concatenate([shaking(0, 70), shaking(1, 50)])
+    assert found(joints) == [("x", 0, 7), ("y", 7, 12)]
+
+
+def test_an_unsure_model_an_absent_person_and_a_glimpse_give_no_segment():
+    assert found(shaking(0, 40), lambda clip: [{"name": "x", "score": 0.6}]) == []
+    assert found(shaking(0, 5)) == []
+    joints = shaking(0, 100)
+    joints[40:60] = 0
+    assert found(joints) == [("x", 0, 4), ("x", 6, 10)]
+
+
+def test_a_still_person_gets_only_a_class_that_is_still():
+    least = segments.least_movements({"x": [shaking(0, 20)[None]], "stand": [shaking(None, 20)[None]]})
+    assert found(shaking(None, 40), lambda clip: [{"name": "x", "score": 1}], movement=least) == []
+    assert found(shaking(None, 40), lambda clip: [{"name": "stand", "score": 1}], movement=least) == [("stand", 0, 4)]
+
+
+def test_a_pose_of_rest_is_found_only_if_every_class_leaves_it():
+    still = shaking(None, 5)
+    once = np.concatenate([still, shaking(0, 10), still])[None]
+    assert segments.find_rest({"x": [once]})["radius"] == pytest.approx(0.2 * 2 / 3 / 2, abs=0.005)
+    assert segments.find_rest({"x": [once], "stand": [still[None]]}) is None
+    assert segments.find_rest({"x": [shaking(0, 30)[None, start : start + 20] for start in range(10)]}) is None
+
+
+def test_a_model_of_pairs_gets_the_nearest_other_person_if_one_is_near():
+    def partner(clip):
+        return [{"name": str(clip["keypoint"][1:, 0, 0, 0].tolist()), "score": 1}]
+
+    others = [tracking.Track(0, 10, shaking(None, 20) + (x, 0, 0)) for x in (900, 150, -80)]
+    assert found(shaking(0, 20), partner, others, persons=2) == [("[120.0]", 0, 2)]
+    assert found(shaking(0, 20), partner, others[:1], persons=2) == [("[]", 0, 2)]
