@@ -1,0 +1,565 @@
+"""Faces with five points, with CenterFace, on WIDER FACE's lists. It is built on the parts of train_pose.py.
+
+python projects/train_faces.py                              # demo on generated faces
+python projects/train_faces.py -n small --data my_faces --checkpoint centerface_bnmerged.onnx
+torchrun --nproc_per_node 8 projects/train_faces.py --data wider_face --pretrained
+python projects/train_faces.py --test --data wider_face --checkpoint centerface_bnmerged.onnx
+python projects/train_faces.py --checkpoint best.pth --predict photo.jpg
+"""
+
+import functools
+import itertools
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]
+import common  # first: it sets what torch and OpenCV read as they load
+from common import Args, Record, UserError, log
+
+# isort: split
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+import wider
+from torch import Tensor, nn
+
+import train_pose
+from train_pose import JOINTS, SCORE
+
+centerface = common.import_file("compat/centerface.py", "train_faces.py")
+
+# ---------------------------------------------------------------- recipes
+
+QUICK = dict(schedule="onecycle_linear", clip=35.0, amp="auto", test_batch_size=8, head_conv=32, lr=1e-2)
+QUICK |= dict(reg_loss="l1", wh_weight=1.0)  # with the port's gentle loss, sizes are not learnt in minutes
+PORT = dict(epochs=160, batch_size=128, gpu_batch=16, lr=2.5e-3, schedule="step", lr_step=[85, 120], eval_every=5)
+RECIPES: dict[str, Record] = {
+    "demo": dict(QUICK, model="mobilev2_5", input_res=96, batch_size=8, total_iter=600, eval_steps=200),
+    "small": dict(QUICK, model="mobilev2_10", input_res=416, batch_size=2, total_iter=400, eval_steps=200),
+    "wider": dict(PORT, model="mobilev2_10", seed=317, test_batch_size=8),
+}
+
+# ---------------------------------------------------------------- data
+
+
+def generate_faces(numbers: range, size: int = 96) -> list[Record]:
+    """The demo's data: drawn faces of 12 to 64 px, among ovals that have no features."""
+    layout = np.array([[-0.2, -0.15], [0.2, -0.15], [0, 0.05], [-0.17, 0.25], [0.17, 0.25]])  # as shares of the box
+
+    records = []
+    for number in numbers:
+        rng = np.random.default_rng(number)
+        image = cv2.resize(rng.integers(0, 120, (5, 5, 3), np.uint8), (size, size))
+        faces = []
+        for place, tallest in zip(rng.permutation([0.25, 0.75]), (64, 32), strict=True):
+            sides = rng.uniform(12, tallest) * np.array([rng.uniform(0.65, 0.75), 1])
+            centre = np.array([place * size, rng.uniform(sides[1] / 2, size - sides[1] / 2)])
+            cv2.ellipse(image, (centre, sides, 0), rng.integers(130, 256, 3).tolist(), -1, cv2.LINE_AA)
+            if faces and rng.random() < 0.5:
+                continue
+
+            points = (centre + (layout + rng.uniform(-0.08, 0.08, 2)) * sides).round().astype(int).tolist()
+            for point in points[:3]:
+                cv2.circle(image, point, round(sides[0] / 14), (0, 0, 0), -1, cv2.LINE_AA)
+            cv2.line(image, points[3], points[4], (0, 0, 90), 1 + int(sides[0] / 20), cv2.LINE_AA)
+            keypoints = np.c_[points, [1] * 5].flatten().tolist()
+            faces.append({"bbox": [*centre - sides / 2, *sides], "keypoints": keypoints, "category_id": 1})
+        records.append({"id": number, "pixels": image} | train_pose.read_objects(faces, 5))
+    return wider.with_levels_by_height(records)
+
+
+def make_targets(record: Record, matrix: np.ndarray, size: Sequence[int], slots: int) -> Record:
+    """CenterNet's targets under its names, but with sizes as logarithms, and no heat maps of the points."""
+    targets = train_pose.make_targets(record, matrix, size, [1], slots)
+    del targets["hm_hp"]
+    targets["wh"] = np.log(np.where(targets["reg_mask"][:, None], targets["wh"] / 4, 1))
+
+    tiny = np.flatnonzero(record["boxes"][:, 2:].prod(1) <= 16)  # too small to have its points learnt
+    targets["hp_mask"][tiny] = False
+    return targets
+
+
+def test_input(image: np.ndarray, spec: Record, args: Args) -> tuple[np.ndarray, np.ndarray]:
+    """A whole picture as the model takes it, and the 2x3 map that leads there."""
+    matrix, size = train_pose.test_window(args, image, zoom=None)
+    if args.keep_res and spec["model"].get("released_heads"):
+        return centerface.stretch(image)
+    return cv2.warpAffine(image, matrix, size[::-1]), matrix
+
+
+class Faces(train_pose.Poses):
+    """Samples of image (H, W, 3) uint8; in training with the targets, else with the "matrix" that led there."""
+
+    def __getitem__(self, index: int) -> Record:
+        record = self.records[index]
+        image = train_pose.read_picture(record)
+        if not self.train:
+            pixels, matrix = test_input(image, self.spec, self.args)
+            return {"image": pixels, "matrix": matrix.astype(np.float32)}
+
+        size = train_pose.input_size(self.args)
+        matrix, mirrored = train_pose.train_window(self.args, record, image, zoom=None)
+        if mirrored:
+            record["joints"] = record["joints"][:, self.mirror]
+        sample = {"image": cv2.warpAffine(image, matrix, size[::-1]), "colours": train_pose.draw_colours()}
+        return sample | make_targets(record, matrix, size, self.slots)
+
+
+def load_data(args: Args, checkpoint: Record | None) -> tuple[Faces, Faces, Record]:
+    """The training and validation sets, and the `spec` of a model for them."""
+    if args.recipe == "demo" and not any((args.data, args.train_json, args.val_json)):
+        log("the data is generated faces; --data names your own")
+        train = generate_faces(range(0) if args.test else range(200, 2200))
+        val = generate_faces(range(200))
+    else:
+        train, val = wider.read_sets(args, checkpoint)
+    train = [record for record in train if len(record["boxes"])]
+    log(f"data: {len(train)} pictures to train on, {len(val)} to score")
+    if train and not train_pose.stacked(train, "joints")[..., 2].any():
+        log("warning: no face has points, so only boxes are learnt, and the points found will mean nothing")
+
+    spec = describe(args, checkpoint, training=not args.test)
+    return Faces(train, spec, args, train=True), Faces(val, spec, args, train=False), spec
+
+
+# ---------------------------------------------------------------- model
+
+MODELS = {  # the widths of the stem and of MobileNetV2's seven stages
+    "mobilev2_10": [32, 16, 24, 32, 64, 96, 160, 320],
+    "mobilev2_5": [16, 8, 16, 16, 32, 48, 80, 160],
+}
+STAGES = [(1, 1, 1), (6, 2, 2), (6, 3, 2), (6, 4, 2), (6, 3, 1), (6, 3, 2), (6, 1, 1)]  # expansion, blocks, stride
+HEADS = {
+    "hm": 1,  # logits of the faces' centres
+    "wh": 2,  # at a centre: ln(side in pixels / 16),
+    "hm_offset": 2,  # its place within its cell,
+    "landmarks": 10,  # and the way from that cell to each point
+}
+NECK_AND_HEADS = r"(dla_up|hm|wh|hm_offset|landmarks)\."  # what a trunk alone lacks
+
+
+def conv(c_in: int, c_out: int, kernel: int = 1, stride: int = 1, groups: int = 1) -> nn.Module:
+    layer = nn.Conv2d(c_in, c_out, kernel, stride, kernel // 2, groups=groups, bias=False)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+    return layer
+
+
+def unit(layer: Any, relu: Callable[..., nn.Module] = nn.ReLU, **options: Any) -> nn.Module:
+    # ReLU6 in place would first copy its input for the backward pass
+    return nn.Sequential(layer, nn.BatchNorm2d(layer.out_channels, **options), relu(inplace=relu is nn.ReLU))
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self, c_in: int, c_out: int, stride: int, expansion: int, relu: Callable[..., nn.Module]) -> None:
+        super().__init__()
+        self.adds_input = stride == 1 and c_in == c_out
+        wide = c_in * expansion
+        self.conv = nn.Sequential()
+        if expansion > 1:
+            self.conv.append(unit(conv(c_in, wide), relu))
+        self.conv.extend([unit(conv(wide, wide, 3, stride, wide), relu), conv(wide, c_out), nn.BatchNorm2d(c_out)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.conv(x)
+        return y.add_(x) if self.adds_input else y
+
+
+def make_trunk(widths: list[int], relu: Callable[..., nn.Module]) -> nn.ModuleDict:
+    """MobileNetV2 in four parts, which end at strides 4, 8, 16 and 32."""
+    parts = nn.ModuleDict()
+    layers = [unit(conv(3, widths[0], 3, 2), relu)]
+    for stage, (expansion, blocks, stride) in enumerate(STAGES):
+        c_in, c_out = widths[stage : stage + 2]
+        layers.append(InvertedResidual(c_in, c_out, stride, expansion, relu))
+        layers += [InvertedResidual(c_out, c_out, 1, expansion, relu) for _ in range(blocks - 1)]
+        if stage in (1, 2, 4, 6):
+            parts[f"feature_{stage}"] = nn.Sequential(*layers)
+            layers = []
+    return parts
+
+
+class Double(train_pose.Upsample):
+    """A transposed 2x2 convolution that starts by repeating each cell."""
+
+    def __init__(self, width: int, groups: int) -> None:
+        nn.ConvTranspose2d.__init__(self, width, width, 2, 2, groups=groups, bias=False)
+        nn.init.ones_(self.weight)
+
+
+class Neck(nn.ModuleDict):
+    """Maps at strides 4 to 32 -> one at stride 4: the coarser is doubled and added to the next, three times."""
+
+    def __init__(self, channels: list[int], width: int, groups: int) -> None:
+        super().__init__()
+        self["conv"] = unit(conv(channels[3], width), eps=1e-3)
+        self["conv_last"] = unit(conv(width, width, 3), momentum=0.01)
+        for level in range(3):
+            up = unit(Double(width, groups), eps=1e-3)
+            self[f"up_{level}"] = nn.ModuleDict({"up": up, "conv": unit(conv(channels[2 - level], width), eps=1e-3)})
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        x = self["conv"](maps[3])
+        for level in range(3):
+            merge: Any = self[f"up_{level}"]
+            x = merge["up"](x) + merge["conv"](maps[2 - level])
+        return self["conv_last"](x)
+
+
+class CenterFace(nn.Module):
+    """(N, 3, H, W) normalised BGR, sides multiples of 32 -> the maps of HEADS, each (N, C, H/4, W/4).
+
+    The makers' `released_trunk` has plain ReLUs and reads raw RGB. It is frozen, as its batch norms may be folded away.
+    Their `released_heads` follow ungrouped doublings, and mean what compat/centerface.py decodes.
+    """
+
+    def __init__(
+        self, arch: str = "mobilev2_10", head_conv: int = 64, released_trunk: bool = False, released_heads: bool = False
+    ) -> None:
+        super().__init__()
+        widths = MODELS[arch]
+        self.released_trunk = released_trunk
+        self.base = make_trunk(widths, nn.ReLU if released_trunk else nn.ReLU6).requires_grad_(not released_trunk)
+        self.dla_up = Neck([widths[i] for i in (2, 3, 5, 7)], head_conv, 1 if released_heads else head_conv)
+
+        heads: Record = {name: nn.Conv2d(head_conv, channels, 1) for name, channels in HEADS.items()}
+        nn.init.constant_(heads["hm"].bias, -4.6)  # the heat map starts at 0.01
+        for name, head in heads.items():
+            self.add_module(name, nn.Sequential(head) if name == "hm" else head)  # the port's hm.1 is a sigmoid
+
+    def train(self, mode: bool = True) -> "CenterFace":
+        super().train(mode)
+        self.base.train(mode and not self.released_trunk)
+        return self
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        x = images
+        if self.released_trunk:
+            x = torch.stack([255 * (x[:, c] * train_pose.STD[c] + train_pose.MEAN[c]) for c in (2, 1, 0)], 1)
+
+        maps = []
+        for part in self.base.values():
+            x = part(x)
+            maps.append(x)
+        features = self.dla_up(maps)
+        return {name: getattr(self, name)(features) for name in HEADS}
+
+
+def build_model(options: Record, model_file: Any = None) -> nn.Module:
+    """The model for spec["model"]: one of MODELS, or what `model_file` builds."""
+    if options["arch"] in MODELS:
+        return CenterFace(**options)
+    return common.import_model("faces", options["arch"], model_file).build(HEADS, options["head_conv"])
+
+
+def read_architecture(checkpoint: Record, training: bool) -> Record:
+    """The model's arguments, as far as a checkpoint tells."""
+    if checkpoint["ours"]:
+        common.check_origin(checkpoint, "faces")
+        return dict(checkpoint["spec"]["model"])
+
+    state = checkpoint["state_dict"]
+    stem = state.get("base.feature_1.0.0.weight", state.get("features.0.0.weight", ()))
+    arch = {widths[0]: name for name, widths in MODELS.items()}.get(len(stem))
+    if not arch:
+        raise UserError(f"{checkpoint['source']} holds neither CenterFace nor a MobileNetV2; check --checkpoint")
+
+    options: Record = {"arch": arch}
+    if checkpoint.get("released"):
+        options |= {"released_trunk": True, "released_heads": not training}
+    if "dla_up.conv.0.weight" in state and not (training and checkpoint.get("released")):
+        options["head_conv"] = len(state["dla_up.conv.0.weight"])
+    return options
+
+
+def describe(args: Args, checkpoint: Record | None, training: bool) -> Record:
+    """`spec`: the model's arguments, and what train_pose.py's parts want to know of the points and the input."""
+    asked = {"arch": args.model, "head_conv": args.head_conv}
+    found = read_architecture(checkpoint, training) if checkpoint else {}
+    for name, flag in (("arch", "model"), ("head_conv", "head_conv")):
+        if flag in args.typed and found.get(name, asked[name]) != asked[name]:
+            raise UserError(f"--{flag} {asked[name]} does not fit the checkpoint's {found[name]}; leave it out")
+    return wider.SKELETON | {"model": asked | found, "zoom": None, "multiple": 32}
+
+
+def starting_weights(checkpoint: Record) -> Record:
+    """What a new run takes of a checkpoint. The release's heads have other targets, so it gives only its trunk."""
+    state = checkpoint["state_dict"]
+    if "features.0.0.weight" in state:
+        state = centerface.from_torchvision(state)
+    if checkpoint.get("released"):
+        log("of the released model, the trunk is taken and frozen; a new neck and new heads are trained")
+        state = {name: value for name, value in state.items() if name.startswith("base.")}
+    return checkpoint | {"state_dict": state}
+
+
+def load_model(source: str, model_file: Any = None) -> nn.Module:
+    """A checkpoint of ours or of the port's, or the released .onnx, in eval mode."""
+    return Predictor(source, "cpu", model_file).model
+
+
+# ---------------------------------------------------------------- loss and metrics
+
+
+def compute_loss(maps: dict[str, Tensor], batch: Record, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The weighted sum, and its unweighted terms."""
+
+    def regression(head: str, target: str, mask: str, smooth: bool) -> Tensor:
+        found = train_pose.at_cells(maps[head], batch["ind"]).float().reshape(batch[target].shape)  # (..., 2): x, y
+        errors = F.smooth_l1_loss(found, batch[target], reduction="none", beta=1.0 if smooth else 0.0)
+        count = batch[mask].sum() * (1 if smooth else 2)  # as in the port, only plain L1 counts x and y apart
+        return (errors * batch[mask][..., None]).sum() / (count + 1e-4)
+
+    smooth = args.reg_loss == "sl1"
+    terms = {  # each with its weight
+        "hm_loss": (args.hm_weight, train_pose.focal_loss(maps["hm"], batch["hm"], batch["ignore"])),
+        "wh_loss": (args.wh_weight, regression("wh", "wh", "reg_mask", smooth)),
+        "off_loss": (args.off_weight, regression("hm_offset", "reg", "reg_mask", smooth)),
+        "lm_loss": (args.lm_weight, regression("landmarks", "hps", "hp_mask", smooth=False)),
+    }
+    total = torch.stack([weight * term for weight, term in terms.values()]).sum()
+    return total, {name: term for name, (_, term) in terms.items()}
+
+
+def write_preview(run: common.Run, records: Any, detections: train_pose.Detections) -> None:
+    tiles = []
+    for record, rows in zip(records, itertools.islice(detections, 4), strict=False):
+        image = train_pose.read_picture(record)
+        labelled = np.where(record["joints"][..., 2:] > 0, record["joints"], 0)
+        found = rows[rows[:, SCORE] >= run.args.vis_thresh]
+        tiles.append((draw(image, record["boxes"], labelled), "truth"))
+        tiles.append((draw(image, found[:, :4], found[:, JOINTS:]), "predicted"))
+    run.preview(tiles, width=384)
+
+
+@torch.no_grad()
+def evaluate(run: common.Run, model: nn.Module, dataset: Faces, spec: Record, ending: str = "") -> Record:
+    """WIDER's figures. Also writes preview.png, and in a test or at a run's end results{ending}.json."""
+    run.dir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=run.dir) as scratch:
+        detections = train_pose.Detections(run, len(dataset), scratch)
+        for batch in run.eval_batches(dataset):
+            images = train_pose.to_input(run, batch["image"])
+            with run.autocast():
+                found = detect(model, images, batch["matrix"].cpu().numpy(), spec, run.args)
+            for index, rows in zip(batch["index"], found, strict=True):
+                detections.add(index, rows)
+
+        write_preview(run, dataset.records, detections)
+        if run.args.test or run.step == run.total_steps:
+            train_pose.write_results(run, dataset.records, detections, f"results{ending}.json")
+        figures = wider.average_precision(dataset.records, map(wider.as_submitted, detections), run.args.iou)
+    return {"samples": len(dataset), "iou": run.args.iou} | figures
+
+
+# ---------------------------------------------------------------- prediction
+
+
+def find_maps(model: nn.Module, images: Tensor, flip_test: bool) -> dict[str, Tensor]:
+    """The maps, `hm` as probabilities. `flip_test` averages that and the sizes with the mirror image's."""
+    maps = {name: value.float() for name, value in model(images).items()}
+    maps["hm"] = maps["hm"].sigmoid()
+    if flip_test:
+        mirrored = find_maps(model, images.flip(3), False)
+        maps |= {name: (maps[name] + mirrored[name].flip(3)) / 2 for name in ("hm", "wh")}
+    return maps
+
+
+def decode(maps: dict[str, Tensor], k: int) -> Tensor:
+    """Maps, `hm` as probabilities -> (N, k, 21) of train_pose.py's detection rows, in cells and best first."""
+    scores, classes, cells, xy = train_pose.best_peaks(maps["hm"], k, 1)  # xy: (N, 1, K, 2)
+    centres = xy[:, 0] + train_pose.at_cells(maps["hm_offset"], cells)  # (N, K, 2)
+    sides = 4 * train_pose.at_cells(maps["wh"], cells).clamp(max=10).exp()  # untrained weights could overflow
+    columns = [centres - sides / 2, sides, scores.mT, classes.mT.float()]
+
+    # A point is measured from the cell, as it was learnt. Its confidence is its face's score.
+    for way in train_pose.at_cells(maps["landmarks"], cells).split(2, 2):
+        columns += [xy[:, 0] + way, scores.mT]
+    return torch.cat(columns, 2)
+
+
+def detect(model: nn.Module, images: Tensor, matrices: Any, spec: Record, args: Args) -> list[np.ndarray]:
+    """Each input's detection rows."""
+    maps = find_maps(model, images, args.flip_test)
+    if spec["model"].get("released_heads"):
+        arrays = [{name: value[i].cpu().numpy() for name, value in maps.items()} for i in range(len(images))]
+        decoded: Any = [centerface.decode(one, args.K) for one in arrays]
+    else:
+        decoded = decode(maps, args.K).cpu().numpy()
+    return [train_pose.to_picture(rows, matrix, [1]) for rows, matrix in zip(decoded, matrices, strict=True)]
+
+
+def draw(image: np.ndarray, boxes: Any, points: np.ndarray) -> np.ndarray:
+    """Boxes and points on a copy of the picture, enlarged if it is tiny."""
+    scale = max(1, 384 // max(image.shape))
+    image = cv2.resize(image, None, fx=scale, fy=scale)
+    colours = [(255, 160, 0), (0, 0, 255), (0, 255, 255), (255, 255, 0), (255, 0, 255)]
+
+    for box, joints in zip(boxes, points.reshape(-1, 5, 3), strict=True):
+        x, y, w, h = np.multiply(box, scale).clip(-1e5, 1e5).round().astype(int).tolist()
+        cv2.rectangle(image, (x, y), (x + w, y + h), (0, 255, 0), 1 + max(image.shape) // 1000)
+        for point, colour in zip(joints[:, :2], colours, strict=True):
+            if point.any():  # an unlabelled one is at (0, 0)
+                centre = ((point + 0.5) * scale).clip(-1e5, 1e5).astype(int).tolist()
+                cv2.circle(image, centre, 1 + min(w, h, 400) // 40, colour, -1)
+    return image
+
+
+def released_settings(checkpoint: Record | None, given: set[str]) -> Record:
+    """The release is run as its makers run it, but for the settings that are `given`."""
+    if not (checkpoint or {}).get("released"):
+        return {}
+    settings = centerface.TESTING | {"keep_res": not given & {"input_res", "input_h", "input_w"}}
+    return {name: value for name, value in settings.items() if name not in given}
+
+
+class Predictor:
+    """Predictor("best.pth")("photo.jpg") -> [{"category_id", "bbox", "score", "keypoints"}, ...], best first.
+
+    `settings` overrule the checkpoint's, under the flags' names: vis_thresh=0.5, keep_res=True ...
+    """
+
+    def __init__(
+        self, source: Any, device: Any = "auto", model_file: Any = None, args: Args | None = None, **settings: Any
+    ) -> None:
+        checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
+        settings |= released_settings(checkpoint, set(settings))
+        self.args = args or train_pose.settings_of(checkpoint, model_file, settings, parse_args(["-n", "wider"]))
+        self.spec = describe(self.args, checkpoint, training=False)
+        self.device = common.choose_device(device)
+        self.precision: Callable[[], Any] = functools.partial(common.full_float32, self.device)
+        self.model = build_model(self.spec["model"], self.args.model_file)
+        common.load_weights(self.model, checkpoint)
+        self.model.to(self.device).eval()
+
+    def __call__(self, picture: Any) -> list[Record]:
+        """`picture` is a path, or a BGR uint8 array."""
+        return self.batch([picture])[0]
+
+    @torch.no_grad()
+    def batch(self, pictures: Sequence[Any]) -> list[list[Record]]:
+        """Each picture's answer. Neighbours whose inputs have the same size go through the model together."""
+        inputs = [test_input(common.as_picture(picture), self.spec, self.args) for picture in pictures]
+        found = []
+        for _, group in itertools.groupby(inputs, lambda pair: pair[0].shape):
+            pixels, matrices = zip(*group, strict=True)
+            images = train_pose.normalise(common.to_images(torch.from_numpy(np.stack(pixels)), self.device))
+            with self.precision():
+                found += detect(self.model, images, matrices, self.spec, self.args)
+        return [[train_pose.as_result(row) for row in rows if row[SCORE] >= self.args.vis_thresh] for rows in found]
+
+    def draw(self, image: np.ndarray, found: list[Record]) -> np.ndarray:
+        return draw(image, [face["bbox"] for face in found], np.array([face["keypoints"] for face in found]))
+
+
+# ---------------------------------------------------------------- flags
+
+IMAGENET = "https://download.pytorch.org/models/mobilenet_v2-b0353104.pth"  # torchvision's, as in the port
+
+
+def make_parser() -> common.Parser:
+    parser = common.Parser("faces", __doc__, RECIPES, MODELS)
+
+    add = parser.group("data")
+    add("--train_json", "the training list: a json, a label.txt or WIDER's own; otherwise found in --data")
+    add("--val_json", "the validation list")
+    add("--ground_truth", "the folder with wider_easy_val.mat and its like; otherwise found in --data")
+
+    add = parser.group("model")
+    add("--head_conv", "width of the neck", 64, common.number(int, -1, 4096))
+    add("--input_res", "side of the input, a multiple of 32", 800, train_pose.input_side)
+    add("--input_h", "its height, if that differs", None, train_pose.input_side)
+    add("--input_w", "its width, if that differs", None, train_pose.input_side)
+    add("--keep_res", "evaluate pictures at their own size", False)
+
+    add = parser.group("training")
+    add("--hm_weight", "weight of the centres' heat map in the loss", 1.0, common.AMOUNT)
+    add("--wh_weight", "of the box's size", 0.1, common.AMOUNT)
+    add("--off_weight", "of the centre's place within its cell", 1.0, common.AMOUNT)
+    add("--lm_weight", "of the five points", 0.1, common.AMOUNT)
+    add("--reg_loss", "for size and place: smooth or plain L1", "sl1", ["sl1", "l1"])
+    add("--rotate", "deviation of the random rotation, in degrees", 0.0, common.AMOUNT)
+    add("--aug_rot", "share of the samples that it applies to", 1.0, common.SHARE)
+    add("--flip", "share that is mirrored", 0.5, common.SHARE)
+
+    add = parser.group("testing")
+    add("--iou", "overlap at which a face is found; the port's figures use 0.4", 0.5, common.number(float, 0.01, 1))
+    add("--K", "faces a picture, at most", 200, common.number(int, 1, train_pose.MAX_OBJECTS))
+    add("--flip_test", "average with the mirror image", False)
+    add("--vis_thresh", "lowest score that is drawn, and kept by --predict", 0.4, common.SHARE)
+    parser.add_video_flags()
+
+    add = parser.group("CenterNet and its Ascend port")
+    add("--dataset", "the recipe wider", None, ["facehp"])
+    add("--pretrained", "start the trunk from torchvision's ImageNet weights", False)
+    train_pose.add_centernet_flags(parser, centerface.LEFT_OUT)
+
+    parser.show("train_json", "val_json", "input_res", "pretrained", "iou", "vis_thresh")
+    return parser
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    parser = make_parser()
+    typed = {name: value for name, value in parser.typed(argv).items() if value not in (None, "")}
+    if typed.get("head_conv") == -1:  # like those, the port's way to say "not given"
+        del typed["head_conv"]
+    if typed.get("head_conv") == 0:
+        parser.error("--head_conv 0: the neck needs a width of 1 or more")
+
+    words = {word.split("=")[0] for word in common.normalise_words(parser.argv)}
+    if words.intersection(centerface.PORTS_OWN):
+        typed.setdefault("recipe", "wider")
+    if {"--device_list", "--batch_size"} <= words and len(typed["gpus"]) > 1:
+        log("warning: --batch_size is the total over all devices here, where the port's is for each")
+    args = parser.resolve(typed, "wider")
+    train_pose.check_input_size(args, 32)
+
+    if args.pretrained and not any((args.checkpoint, args.resume, args.test, args.predict)):
+        if args.model != "mobilev2_10":
+            raise UserError(f"--pretrained knows no weights for --model {args.model}; give them as --checkpoint")
+        args.checkpoint = IMAGENET
+    if args.save_all:
+        args.keep_every = args.keep_every or args.eval_every
+    return args
+
+
+# ---------------------------------------------------------------- main
+
+
+@common.command()
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    with common.Run(args) as run:
+        if not run.training:
+            run.adopt(released_settings(run.checkpoint, args.explicit))
+        if args.predict:
+            return train_pose.predict(run, Predictor)
+
+        train_set, val_set, spec = load_data(args, run.checkpoint)
+        model = build_model(spec["model"], args.model_file)
+        if run.checkpoint and run.training:
+            run.checkpoint = starting_weights(run.checkpoint)
+        if not run.checkpoint and args.recipe != "demo":
+            log("warning: the trunk starts from random weights, and this recipe expects --checkpoint or --pretrained")
+        net = run.prepare(model, spec, fresh=NECK_AND_HEADS, name=spec["model"]["arch"], depthwise=True)
+        if args.test:
+            return run.write_test({"val": evaluate(run, model, val_set, spec)})
+
+        optimizer = run.optimizer(torch.optim.Adam, model.parameters())
+        for batches in run.rounds(train_set, optimizer, score_start=True):
+            for batch in map(train_set.trimmed, batches):
+                images = train_pose.to_input(run, batch["image"], batch["colours"])
+                with run.autocast():
+                    maps = net(images)
+                loss, terms = compute_loss(maps, batch, args)
+                run.update(loss, **terms)
+
+            results = {"val" + end: evaluate(run, scored, val_set, spec, end) for end, scored in run.models.items()}
+            run.report(results, "hard")
+
+
+if __name__ == "__main__":
+    main()
