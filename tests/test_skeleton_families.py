@@ -5,12 +5,12 @@ import ast
 import numpy as np
 import pytest
 import torch
-from support import GOLDEN, ROOT, call, load, python, with_golden_weights
+from support import GOLDEN, ROOT, assert_same_gradients, call, load, python, with_golden_weights
 
 import common
 import train_skeleton as ts
 from compat import pyskl
-from models.skeleton import posec3d
+from models.skeleton import aagcn, posec3d
 
 FILES = common.model_files("skeleton")
 PARAMETERS = dict(aagcn=3_781_668, msg3d=3_194_595, slowonly=2_024_860, c3d=3_404_892, x3d=254_508)
@@ -49,6 +49,15 @@ def test_msg3d_builds_pyskls_graphs_from_any_mode(layout):
         for name, key in keys.items():
             np.testing.assert_allclose(state[f"backbone.{key}.A"], golden[f"{layout}/{name}"], atol=1e-7)
             assert 0 < state[f"backbone.{key}.PA"].abs().max() <= 1e-6
+
+
+@pytest.mark.parametrize(("frames", "stride"), [(1, 1), (7, 2), (12, 1), (13, 1)])
+def test_the_convolution_by_fourier_equals_the_plain_one(frames, stride):
+    layers = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 1), torch.nn.Conv2d(3, 4, (9, 1), (stride, 1), (4, 0)))
+    x = torch.randn(2, 2, frames, 5)
+    fast, plain = aagcn.fourier_conv(layers[0](x).transpose(2, 3), layers[1]).transpose(2, 3), layers(x)
+    torch.testing.assert_close(fast, plain)
+    assert_same_gradients(layers, fast.pow(3).mean(), plain.pow(3).mean())
 
 
 def test_aagcn_starts_as_in_pyskl():

@@ -63,7 +63,9 @@ def test_a_name_leads_to_its_address(name, path):
 
 
 def test_the_page_lists_each_family_of_weights():
-    assert set(re.findall(r"^\| `(\S+)` \| (?:all|.* only) \|", PAGE, re.M)) == skeleton_weights.GCNS.keys()
+    section = PAGE.partition("## Weights and data sets")[2].partition("\n## ")[0]
+    listed = set(re.findall(r"^\| `([a-z]\S+)` \|", section, re.M))
+    assert listed == skeleton_weights.GCNS.keys() | skeleton_weights.CNNS.keys()
 
 
 def test_named_weights_are_fetched_and_get_the_stream_of_their_name(monkeypatch, tmp_path):

@@ -5,6 +5,7 @@ with the channels last in memory, so that a sum over joints is one matmul and ne
 """
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +15,27 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-def by_joint(x: Tensor) -> Tensor:
-    """(N M, C, V, T) -> (N M, V, T C)"""
-    return x.permute(0, 2, 3, 1).flatten(2)
+def side_by_side(convs: Sequence[Any], x: Tensor) -> Tensor:
+    """1x1 convolutions of one input, run as one, which is far faster than narrow ones -> (N M, V, T, their channels)."""
+    weight = torch.cat([conv.weight for conv in convs])
+    bias = torch.cat([conv.bias for conv in convs])
+    return F.conv2d(x, weight, bias).permute(0, 2, 3, 1)
+
+
+def fourier_conv(x: Tensor, conv: Any) -> Tensor:
+    """A convolution over time as a product for each frequency: a quarter of the multiplications for 9 frames."""
+    n, _, v, t = x.shape
+    c_out, c_in, taps, _ = conv.weight.shape
+    reach = taps // 2
+    period = 4 * math.ceil(max(t + reach, taps) / 4)  # what wraps round then falls on frames that are cut off
+
+    signal = torch.fft.rfft(x.permute(0, 2, 3, 1).flatten(0, 1), period, 1)  # (N M V, frequencies, C)
+    waves = torch.fft.rfft(torch.eye(taps).flip(0), period, 0)  # (frequencies, taps)
+    kernel = waves @ conv.weight.permute(2, 1, 0, 3).flatten(1).to(waves.dtype)
+
+    product = signal.transpose(0, 1).contiguous() @ kernel.view(-1, c_in, c_out)
+    y = torch.fft.irfft(product.transpose(0, 1), period, 1)[:, reach : reach + t : conv.stride[0]]
+    return (y.contiguous() + conv.bias).view(n, v, -1, c_out).permute(0, 3, 1, 2)
 
 
 class TemporalConv(nn.Module):
@@ -26,7 +45,15 @@ class TemporalConv(nn.Module):
         self.bn = nn.BatchNorm2d(c_out)
 
     def forward(self, x: Tensor) -> Tensor:
-        conv: Any = self.conv  # its weight has PYSKL's axes, with time first
+        conv: Any = self.conv
+
+        # The transforms pay where multiplications are the cost, and need float32's digits.
+        float32_on_cpu = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        large = conv.kernel_size[0] > 1 and conv.in_channels >= 64
+        if self.training and float32_on_cpu and large and not torch.compiler.is_compiling():
+            return self.bn(fourier_conv(x, conv))
+
+        # The weight has PYSKL's axes, with time first.
         return self.bn(F.conv2d(x, conv.weight.transpose(2, 3), conv.bias, conv.stride[::-1], conv.padding[::-1]))
 
 
@@ -64,14 +91,17 @@ class AdaptiveGraphConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         n, c, v, t = x.shape
-        subsets = []
-        for A, conv_a, conv_b, conv_d in zip(self.A, self.conv_a, self.conv_b, self.conv_d, strict=True):
-            # graph[:, u, w] weighs what joint w receives from joint u.
-            source, target = by_joint(conv_a(x)), by_joint(conv_b(x))
-            similarity = (source / source.shape[2]) @ target.transpose(1, 2)  # divided first: a sum overflows float16
-            graph = A + self.alpha * similarity.tanh()
+        count = len(self.conv_d)
+        embedded = side_by_side([*self.conv_a, *self.conv_b], x).chunk(2 * count, 3)
 
-            mixed = graph.transpose(1, 2) @ by_joint(x)
+        subsets = []
+        for k, conv_d in enumerate(self.conv_d):
+            # graph[:, u, w] weighs what joint w receives from joint u.
+            source, target = embedded[k].flatten(2), embedded[count + k].flatten(2)  # (N M, V, T C / 4)
+            similarity = (source / source.shape[2]) @ target.transpose(1, 2)  # divided first: a sum overflows float16
+            graph = self.A[k] + self.alpha * similarity.tanh()
+
+            mixed = graph.transpose(1, 2) @ x.permute(0, 2, 3, 1).flatten(2)
             subsets.append(conv_d(mixed.view(n, v, t, c).permute(0, 3, 1, 2)))
 
         y = self.bn(sum(subsets[1:], subsets[0]))

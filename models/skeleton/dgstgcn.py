@@ -1,6 +1,7 @@
 """DG-STGCN (Duan, Wang, Chen and Lin, 2022): graph convolutions whose graphs are learned, and differ for each clip.
 
-The state-dict names and the initialisation are PYSKL's. Each unit takes and gives (N M persons, C, T frames, V joints).
+The state-dict names and the initialisation are PYSKL's. Each unit takes and gives (N M persons, C, T frames, V joints),
+with the channels last in memory.
 """
 
 import itertools
@@ -15,6 +16,19 @@ from torch import Tensor, nn
 
 def pointwise(c_in: int, c_out: int) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(c_in, c_out, 1), nn.BatchNorm2d(c_out))
+
+
+def side_by_side(convs: Sequence[Any], x: Tensor) -> Tensor:
+    """1x1 convolutions of one input, run as one, which is far faster than narrow ones -> (N M, T, V, their channels)."""
+    weight = torch.cat([conv.weight for conv in convs])
+    bias = torch.cat([conv.bias for conv in convs])
+    return F.conv2d(x, weight, bias).permute(0, 2, 3, 1)
+
+
+def transposed(x: Tensor) -> Tensor:
+    """(N M, a, b) -> (N M, b, a), copied."""
+    x = x.flatten(1).view(x.shape)  # no work here, but its backward pass puts the gradient into the layout of x
+    return x.transpose(1, 2).contiguous()
 
 
 class TemporalConv(nn.Module):
@@ -47,18 +61,22 @@ class DynamicGraphConv(nn.Module):
         self.bn = nn.BatchNorm2d(c_out)
 
     def forward(self, x: Tensor) -> Tensor:
-        n, _, _, v = x.shape
+        n, _, t, v = x.shape
         mean = x.mean(2, keepdim=True)  # over time
-        source = self.conv1(mean).reshape(n, len(self.A), -1, v)  # (N M, K, C / K, V)
-        target = self.conv2(mean).reshape(n, len(self.A), -1, v)
+        source = self.conv1(mean).contiguous().view(n, len(self.A), -1, v)  # (N M, K, C / K, V)
+        target = self.conv2(mean).contiguous().view(n, len(self.A), -1, v)
 
         # graph[..., u, w] weighs what joint w receives from joint u.
-        by_channel = (source[..., :, None] - target[..., None, :]).tanh()  # (N M, K, C / K, V, V)
+        by_channel = (source[..., :, None] - target[..., None, :]).tanh_()  # (N M, K, C / K, V, V)
         by_group = (source.transpose(2, 3) @ target).softmax(2)  # (N M, K, V, V)
-        graph = self.alpha[0] * by_channel + (self.A + self.beta[0] * by_group)[:, :, None]
+        graph = torch.addcmul((self.A + self.beta[0] * by_group)[:, :, None], by_channel, self.alpha[0])
 
-        y = self.pre(x) @ graph.flatten(1, 2)
-        return F.relu(self.bn(self.post(y)) + self.down(x))
+        # Each channel has its own graph, so for this one product the channels come first in memory.
+        y = transposed(self.pre(x).permute(0, 2, 3, 1).flatten(1, 2)).view(n, -1, t, v)
+        y = transposed((y @ graph.flatten(1, 2)).flatten(2)).view(n, t, v, -1)
+        y = self.bn(self.post(y.permute(0, 3, 1, 2)))
+        y += self.down(x)
+        return y.relu_()
 
 
 class DynamicTemporalConv(nn.Module):
@@ -83,10 +101,20 @@ class DynamicTemporalConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         v = x.shape[3]
-        x = torch.cat([x, x.mean(3, keepdim=True)], 3)  # the whole body, as one more joint
-        y = torch.cat([branch(x) for branch in self.branches], 1)
-        y = y[..., :v] + y[..., v:] * self.add_coeff[:v].to(y.dtype)
-        return self.bn(self.transform(y))
+        branches: Any = self.branches
+        *branches, last = branches
+        convs = [branch[0] for branch in branches] + [last]
+        y = side_by_side(convs, x)
+        y = torch.cat([y, y.mean(2, keepdim=True)], 2)  # the whole body, as one more joint; a 1x1 commutes with that
+        *parts, direct = y.split([conv.out_channels for conv in convs], 3)
+
+        outputs = []
+        for (_, bn, relu, tail), part in zip(branches, parts, strict=True):
+            outputs.append(tail(relu(bn(part.contiguous().permute(0, 3, 1, 2)))).permute(0, 2, 3, 1))
+        joints, body = torch.cat([*outputs, direct[:, :: last.stride[0]]], 3).split([v, 1], 2)
+
+        y = torch.addcmul(joints, body, self.add_coeff[:v, None].to(body.dtype))
+        return self.bn(self.transform(y.permute(0, 3, 1, 2)))
 
 
 class Block(nn.Module):
@@ -100,8 +128,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = F.dropout(self.tcn(self.gcn(x)), self.dropout, self.training)
         if self.residual is not None:
-            y = y + self.residual(x)
-        return y.relu()
+            y += self.residual(x)
+        return y.relu_()
 
 
 class DGSTGCN(nn.Module):
@@ -167,9 +195,9 @@ class DGSTGCN(nn.Module):
         data_bn = self.backbone.data_bn
         x = clips.permute(0, 1, 3, 4, 2).contiguous()
         x = data_bn(x.view(-1, data_bn.num_features, t))
-        x = x.view(n * m, v, c, t).permute(0, 2, 3, 1).contiguous()  # (N M, C, T, V): persons join the batch
+        x = x.view(n * m, v, c, t).permute(0, 3, 1, 2).contiguous()  # (N M, T, V, C): persons join the batch
 
-        x = self.backbone.gcn(x).mean((2, 3))  # over frames and joints
+        x = self.backbone.gcn(x.permute(0, 3, 1, 2)).mean((2, 3))  # over frames and joints
         x = x.view(n, m, -1).mean(1)  # over persons
         return self.cls_head.fc_cls(F.dropout(x, self.dropout, self.training))
 

@@ -4,6 +4,7 @@ The state-dict names and the initialisation are PYSKL's. Each unit takes and giv
 with the channels last in memory.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,6 +34,13 @@ def scale_graphs(adjacent: Tensor, scales: int, window: int = 1) -> Tensor:
 
 def pointwise(c_in: int, c_out: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(c_in, c_out, 1, (stride, 1)), nn.BatchNorm2d(c_out))
+
+
+def side_by_side(convs: Sequence[Any], x: Tensor) -> Tensor:
+    """1x1 convolutions of one input, run as one, which is far faster than narrow ones -> (N M, T, V, their channels)."""
+    weight = torch.cat([conv.weight for conv in convs])
+    bias = torch.cat([conv.bias for conv in convs])
+    return F.conv2d(x, weight, bias).permute(0, 2, 3, 1)
 
 
 class GraphConv(nn.Module):
@@ -102,7 +110,18 @@ class MultiScaleConv(nn.Module):
         self.relu = relu
 
     def forward(self, x: Tensor) -> Tensor:
-        y = torch.cat([branch(x) for branch in self.branches], 1)
+        branches: Any = self.branches
+        *branches, last = branches
+        parts = side_by_side([branch[0] for branch in branches], x).chunk(len(branches), 3)
+
+        outputs = []
+        for (_, *layers), part in zip(branches, parts, strict=True):
+            part = part.contiguous().permute(0, 3, 1, 2)
+            for layer in layers:
+                part = layer(part)
+            outputs.append(part)
+
+        y = torch.cat([*outputs, last(x)], 1)
         y += self.residual(x)
         return y.relu_() if self.relu else y
 

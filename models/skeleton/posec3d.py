@@ -356,8 +356,8 @@ class Unit(nn.Module):
             return depthwise_conv(x, conv.weight, conv.stride[1])
 
         # Winograd pays where multiplications are the cost, and needs float32's digits.
-        float32_on_cpu = x.is_cpu and not torch.is_autocast_enabled("cpu")
-        dense = conv.stride == (1, 1, 1) and conv.in_channels >= 32
+        float32_on_cpu = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        dense = conv.stride == (1, 1, 1) and conv.in_channels >= 16
         if self.training and float32_on_cpu and dense and x.shape[2] % 4 == 0:
             return winograd_conv(x, conv.weight)
         return conv(x)
