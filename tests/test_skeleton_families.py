@@ -21,8 +21,9 @@ def built(name, **options):
 
 
 def small(name):
-    recipes = getattr(common.import_model("skeleton", name), "RECIPES", ts.RECIPES)
-    return built(name, **recipes["small"]["backbone"])
+    if recipes := getattr(common.import_model("skeleton", name), "RECIPES", None):
+        return built(name, **recipes["small"]["backbone"])
+    return built(name, base_channels=12, num_stages=2, inflate_stages=[2], down_stages=[2])
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in PARAMETERS])
@@ -110,7 +111,9 @@ def test_any_size_is_recognised_from_its_weights(name, options):
 def test_no_graph_break(name):
     model = small(name)
     model.dropout = 0
-    clips = torch.rand(2, 2, 8, 17, 6) * 20 if name in posec3d.NAMES else torch.rand(2, 2, 8, 25, 3)
+    clips = torch.rand(2, 2, 8, 25, 3)
+    if name in posec3d.NAMES:
+        clips = torch.rand(2, 2, 8, 17, 6) * torch.tensor([20, 20, 20, 20, 1, 0])
     torch._dynamo.reset()
     torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(clips), model(clips))
 

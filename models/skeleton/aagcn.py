@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 
 def side_by_side(convs: Sequence[Any], x: Tensor) -> Tensor:
-    """1x1 convolutions of one input, run as one, which is far faster than narrow ones -> (N M, V, T, their channels)."""
+    """Narrow 1x1 convolutions of one input, run as one for speed -> (N M, V, T, all their channels)."""
     weight = torch.cat([conv.weight for conv in convs])
     bias = torch.cat([conv.bias for conv in convs])
     return F.conv2d(x, weight, bias).permute(0, 2, 3, 1)

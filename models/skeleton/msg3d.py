@@ -37,7 +37,7 @@ def pointwise(c_in: int, c_out: int, stride: int = 1) -> nn.Sequential:
 
 
 def side_by_side(convs: Sequence[Any], x: Tensor) -> Tensor:
-    """1x1 convolutions of one input, run as one, which is far faster than narrow ones -> (N M, T, V, their channels)."""
+    """Narrow 1x1 convolutions of one input, run as one for speed -> (N M, T, V, all their channels)."""
     weight = torch.cat([conv.weight for conv in convs])
     bias = torch.cat([conv.bias for conv in convs])
     return F.conv2d(x, weight, bias).permute(0, 2, 3, 1)
