@@ -220,7 +220,9 @@ def test_a_1000_class_model_on_a_few_folders_needs_the_class_list(photos, capsys
     assert read_json(Path("run/test.json"))["val"]["samples"] == 6
 
 
-@pytest.mark.parametrize(("function", "workers"), [("flip", 0), ("flip", 1), ("imdecode", 0)])
+@pytest.mark.parametrize(
+    ("function", "workers"), [("flip", 0), pytest.param("flip", 1, marks=pytest.mark.slow), ("imdecode", 0)]
+)
 def test_a_loader_that_runs_out_of_memory_ends_in_one_line(function, workers, tiny, monkeypatch, capsys):
     def too_large(*_):  # for any address space
         return cv2.copyMakeBorder(np.zeros((1, 1), np.uint8), 0, 2**30, 0, 2**30, cv2.BORDER_CONSTANT)
