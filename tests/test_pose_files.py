@@ -8,6 +8,7 @@ import pytest
 import torch
 from golden.fill import fill
 from support import GOLDEN, assert_same_gradients, call, load, refused, with_golden_weights
+from test_devices import needs_stand_in, on
 from test_pose_models import ARGS, HEADS, LOSS, golden_samples
 
 import common
@@ -131,3 +132,11 @@ def test_dlav0_takes_imagenets_trunk(tiny, monkeypatch):
 def test_what_hourglass_cannot_do_is_refused(flags, tiny, capsys):
     line = refused(capsys, "pose", *tiny["pose"], "--model", "hourglass", "--input_res", 128, *flags.split())
     assert "hourglass" in line and flags.split()[0] in line
+
+
+@needs_stand_in
+@pytest.mark.slow
+def test_dlav0_in_bf16_avoids_what_the_npu_lacks(tiny):
+    flags = ["--amp", "bf16", "--total_iter", 1, "--batch_size", 2, "--workers", 0]
+    assert "device: npu" in on("npu", "pose", *tiny["pose"], "--model", "dlav0_34", *flags)
+    assert load("run/latest.pth")["chosen"]["precision"] == "bf16"
