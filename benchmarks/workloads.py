@@ -70,7 +70,7 @@ def write_data(name: str, folder: Path) -> None:
         for part, count in {"train": 200, "val": 2}.items():
             for i in range(count):
                 common.write_image(folder / f"photos/{part}/n0000000{i % 2}/{i}.jpg", photo(rng, 375, 500))
-    if name in ("pose_loader", "res_18_step", "dla_34_step"):
+    if name in ("pose_loader", "res_18_step", "dla_34_step", "dlav0_34_step", "hourglass_step"):
         common.write_json(folder / "people/train.json", people(rng, 32))
         for i in range(1, 33):
             common.write_image(folder / f"people/train/{i}.jpg", photo(rng, 480, 640))
@@ -146,14 +146,15 @@ def classifier(name: str, size: int, device: str, folder: Path) -> Work:
     return stepper(train_cls.build_optimizer(run, model), lambda: F.cross_entropy(model(images()), labels))
 
 
-def poses(device: str, folder: Path) -> tuple[common.Run, Any]:
+def poses(device: str, folder: Path, side: int = 512) -> tuple[common.Run, Any]:
     path = folder / "people/train.json"
-    run = start(train_pose, device, folder, "--train_json", path, "--val_json", path)
+    run = start(train_pose, device, folder, "--train_json", path, "--val_json", path, "--input_res", side)
     return run, train_pose.load_data(run.args, None)[0]
 
 
-def centernet(arch: str, size: int, device: str, folder: Path, plain: bool = False) -> Work:
-    (run, dataset), model = poses(device, folder), train_pose.CenterNet(arch)
+def centernet(arch: str, size: int, device: str, folder: Path, plain: bool = False, side: int = 512) -> Work:
+    run, dataset = poses(device, folder, side)
+    model = train_pose.build_model({"arch": arch, "joints": 17, "classes": 1})
     run.prepare(model)
     batch = torch.utils.data.default_collate([dataset[i] for i in range(size)])
     batch = {name: value.to(run.device) for name, value in batch.items()}
@@ -266,6 +267,8 @@ ALL: dict[str, common.Record] = {
     "imagenet_loader": {"ours": partial(script_loader, "train_cls", "photos")},
     "res_18_step": {"ours": partial(centernet, "res_18", 2)},
     "dla_34_step": {"ours": partial(centernet, "dla_34", 1), "deform_conv2d": peer_deform_conv},
+    "dlav0_34_step": {"ours": partial(centernet, "dlav0_34", 1, side=256)},
+    "hourglass_step": {"ours": partial(centernet, "hourglass", 2, side=128)},
     "pose_loader": {"ours": pose_loader},
     "ap": scorers(with_reading=False),
     "ap_with_reading": scorers(with_reading=True),

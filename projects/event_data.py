@@ -239,9 +239,10 @@ def list_chairs2(root: Path, part: str) -> list[train_flow.Pair]:
 
 
 def open_pairs(name: str, pairs: list[train_flow.Pair], layout: Record, args: Args, training: bool) -> EventPairs:
-    """With the event files, where the set has a folder of them. None of them may then be missing."""
+    """With the event files, where FlyingChairs2 has a folder of them. None of them may then be missing."""
     files = [event_file(pair) for pair in pairs]
-    if not any(path.is_dir() for path in files[0].parent.parent.glob("events_*")):
+    root = files[0].parent.parent
+    if not name.startswith("chairs2") or not any((root / f"events_{part}").is_dir() for part in ("train", "val")):
         files = []
     elif absent := [path for path in files if not path.exists()]:
         raise UserError(f"{name} lacks {len(absent)} event files, such as {absent[0]}; add them, or remove their pairs")

@@ -23,6 +23,7 @@ import event_data
 import numpy as np
 import torch
 import torch.nn.functional as F
+import winograd
 from torch import Tensor, nn
 
 import train_flow
@@ -525,7 +526,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 if args.isbi:
                     batch = both_ways(batch, signed)
                 frame, grid, frame2 = (run.images(batch[name]) for name in ("frame", "grid", "frame2"))
-                with run.autocast():
+                with run.autocast(), winograd.where_faster(run):
                     output = net(frame, grid, args.iters, frame2)
                 loss, terms = compute_loss(output, batch, args)
                 run.update(loss, **terms)

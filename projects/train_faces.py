@@ -34,12 +34,13 @@ centerface = common.import_file("compat/centerface.py", "train_faces.py")
 
 # ---------------------------------------------------------------- recipes
 
-QUICK = dict(schedule="onecycle_linear", clip=35.0, amp="auto", test_batch_size=8, head_conv=32, lr=1e-2)
-QUICK |= dict(reg_loss="l1", wh_weight=1.0)  # with the port's gentle loss, sizes are not learnt in minutes
+QUICK = dict(schedule="onecycle_linear", clip=35.0, amp="auto", test_batch_size=8, head_conv=24, lr=5e-3)
+QUICK |= dict(reg_loss="l1", wh_weight=1.0)  # the port's gentle loss learns sizes too slowly for minutes
+CROPS = dict(input_res=160, object_size=18, min_face=8.0, keep_res=True)
 PORT = dict(epochs=160, batch_size=128, gpu_batch=16, lr=2.5e-3, schedule="step", lr_step=[85, 120], eval_every=5)
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, model="mobilev2_5", input_res=96, batch_size=8, total_iter=600, eval_steps=200),
-    "small": dict(QUICK, model="mobilev2_10", input_res=416, batch_size=2, total_iter=400, eval_steps=200),
+    "small": dict(QUICK | CROPS, model="mobilev2_10", batch_size=2, total_iter=2500, eval_steps=1250),
     "wider": dict(PORT, model="mobilev2_10", seed=317, test_batch_size=8),
 }
 
@@ -85,8 +86,8 @@ def make_targets(record: Record, matrix: np.ndarray, size: Sequence[int], slots:
 
 def test_input(image: np.ndarray, spec: Record, args: Args) -> tuple[np.ndarray, np.ndarray]:
     """A whole picture as the model takes it, and the 2x3 map that leads there."""
-    matrix, size = train_pose.test_window(args, image, zoom=None)
-    if args.keep_res and spec["model"].get("released_heads"):
+    matrix, size = train_pose.test_window(args, image, spec["zoom"])
+    if args.keep_res and spec["makers_heads"]:
         return centerface.stretch(image)
     return cv2.warpAffine(image, matrix, size[::-1]), matrix
 
@@ -102,15 +103,23 @@ class Faces(train_pose.Poses):
             return {"image": pixels, "matrix": matrix.astype(np.float32)}
 
         size = train_pose.input_size(self.args)
-        matrix, mirrored = train_pose.train_window(self.args, record, image, zoom=None)
+        matrix, mirrored = train_pose.train_window(self.args, record, image, self.spec["zoom"])
         if mirrored:
             record["joints"] = record["joints"][:, self.mirror]
         sample = {"image": cv2.warpAffine(image, matrix, size[::-1]), "colours": train_pose.draw_colours()}
         return sample | make_targets(record, matrix, size, self.slots)
 
 
-def load_data(args: Args, checkpoint: Record | None) -> tuple[Faces, Faces, Record]:
-    """The training and validation sets, and the `spec` of a model for them."""
+def ignore_small_faces(records: list[Record], height: float) -> None:
+    """Make them neither faces nor background. A short run that learns them gives its best scores to false boxes."""
+    for record in records:
+        record["ignored"] = record["ignored"] | (record["boxes"][:, 3] < height)
+    if not train_pose.usable(records).any():
+        raise UserError(f"no face is {height:g} px high; lower --min_face")
+
+
+def load_data(args: Args, checkpoint: Record | None, stored: Record | None = None) -> tuple[Faces, Faces, Record]:
+    """The training and validation sets, and the `spec` of a model for them. A run that continues has `stored` it."""
     if args.recipe == "demo" and not any((args.data, args.train_json, args.val_json)):
         log("the data is generated faces; --data names your own")
         train = generate_faces(range(0) if args.test else range(200, 2200))
@@ -123,6 +132,9 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Faces, Faces, Reco
         log("warning: no face has points, so only boxes are learnt, and the points found will mean nothing")
 
     spec = describe(args, checkpoint, training=not args.test)
+    if train:
+        ignore_small_faces(train, args.min_face)
+        spec = stored or spec | {"zoom": train_pose.choose_zoom(args, train)}
     return Faces(train, spec, args, train=True), Faces(val, spec, args, train=False), spec
 
 
@@ -143,9 +155,7 @@ NECK_AND_HEADS = r"(dla_up|hm|wh|hm_offset|landmarks)\."  # what a trunk alone l
 
 
 def conv(c_in: int, c_out: int, kernel: int = 1, stride: int = 1, groups: int = 1) -> nn.Module:
-    layer = nn.Conv2d(c_in, c_out, kernel, stride, kernel // 2, groups=groups, bias=False)
-    nn.init.kaiming_normal_(layer.weight, mode="fan_out")
-    return layer
+    return nn.Conv2d(c_in, c_out, kernel, stride, kernel // 2, groups=groups, bias=False)
 
 
 def unit(layer: Any, relu: Callable[..., nn.Module] = nn.ReLU, **options: Any) -> nn.Module:
@@ -183,11 +193,14 @@ def make_trunk(widths: list[int], relu: Callable[..., nn.Module]) -> nn.ModuleDi
 
 
 class Double(train_pose.Upsample):
-    """A transposed 2x2 convolution that starts by repeating each cell."""
+    """A transposed 2x2 convolution. The depthwise one starts by repeating each cell."""
 
     def __init__(self, width: int, groups: int) -> None:
         nn.ConvTranspose2d.__init__(self, width, width, 2, 2, groups=groups, bias=False)
-        nn.init.ones_(self.weight)
+        if groups == width:
+            nn.init.ones_(self.weight)
+        else:
+            nn.init.normal_(self.weight, std=width**-0.5)
 
 
 class Neck(nn.ModuleDict):
@@ -212,32 +225,31 @@ class Neck(nn.ModuleDict):
 class CenterFace(nn.Module):
     """(N, 3, H, W) normalised BGR, sides multiples of 32 -> the maps of HEADS, each (N, C, H/4, W/4).
 
-    The makers' `released_trunk` has plain ReLUs and reads raw RGB. It is frozen, as its batch norms may be folded away.
-    Their `released_heads` follow ungrouped doublings, and mean what compat/centerface.py decodes.
+    The makers' `released` trunk has plain ReLUs and reads raw RGB, and the doublings after it are not depthwise.
+    It is frozen, since its batch norms are folded away.
     """
 
-    def __init__(
-        self, arch: str = "mobilev2_10", head_conv: int = 64, released_trunk: bool = False, released_heads: bool = False
-    ) -> None:
+    def __init__(self, arch: str = "mobilev2_10", head_conv: int = 64, released: bool = False) -> None:
         super().__init__()
         widths = MODELS[arch]
-        self.released_trunk = released_trunk
-        self.base = make_trunk(widths, nn.ReLU if released_trunk else nn.ReLU6).requires_grad_(not released_trunk)
-        self.dla_up = Neck([widths[i] for i in (2, 3, 5, 7)], head_conv, 1 if released_heads else head_conv)
+        self.released = released
+        self.base = make_trunk(widths, nn.ReLU if released else nn.ReLU6).requires_grad_(not released)
+        self.dla_up = Neck([widths[i] for i in (2, 3, 5, 7)], head_conv, groups=1 if released else head_conv)
 
-        heads: Record = {name: nn.Conv2d(head_conv, channels, 1) for name, channels in HEADS.items()}
-        nn.init.constant_(heads["hm"].bias, -4.6)  # the heat map starts at 0.01
-        for name, head in heads.items():
+        starts = {"hm": -4.6, "hm_offset": 0.5}  # a score of 0.01, and the middle of the cell
+        for name, channels in HEADS.items():
+            head: Any = nn.Conv2d(head_conv, channels, 1)
+            nn.init.normal_(head.weight, std=0.001)
+            nn.init.constant_(head.bias, starts.get(name, 0))
             self.add_module(name, nn.Sequential(head) if name == "hm" else head)  # the port's hm.1 is a sigmoid
 
     def train(self, mode: bool = True) -> "CenterFace":
-        super().train(mode)
-        self.base.train(mode and not self.released_trunk)
-        return self
+        """On the released trunk the neck's batch norms rest too: in small batches, their noise spoils the sizes."""
+        return super().train(mode and not self.released)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         x = images
-        if self.released_trunk:
+        if self.released:
             x = torch.stack([255 * (x[:, c] * train_pose.STD[c] + train_pose.MEAN[c]) for c in (2, 1, 0)], 1)
 
         maps = []
@@ -269,20 +281,27 @@ def read_architecture(checkpoint: Record, training: bool) -> Record:
 
     options: Record = {"arch": arch}
     if checkpoint.get("released"):
-        options |= {"released_trunk": True, "released_heads": not training}
+        options["released"] = True
     if "dla_up.conv.0.weight" in state and not (training and checkpoint.get("released")):
         options["head_conv"] = len(state["dla_up.conv.0.weight"])
     return options
 
 
 def describe(args: Args, checkpoint: Record | None, training: bool) -> Record:
-    """`spec`: the model's arguments, and what train_pose.py's parts want to know of the points and the input."""
+    """`spec`: the model's arguments, the points, and the zoom at which the model sees pictures (None: whole)."""
     asked = {"arch": args.model, "head_conv": args.head_conv}
     found = read_architecture(checkpoint, training) if checkpoint else {}
     for name, flag in (("arch", "model"), ("head_conv", "head_conv")):
         if flag in args.typed and found.get(name, asked[name]) != asked[name]:
             raise UserError(f"--{flag} {asked[name]} does not fit the checkpoint's {found[name]}; leave it out")
-    return wider.SKELETON | {"model": asked | found, "zoom": None, "multiple": 32}
+
+    zoom = None
+    if checkpoint and not training:
+        if "object_size" in args.typed and args.object_size != checkpoint.get("settings", {}).get("object_size"):
+            raise UserError("--object_size sets the scale of a new run, and trained weights keep theirs; leave it out")
+        zoom = checkpoint["spec"]["zoom"] if checkpoint["ours"] else None
+    makers_heads = bool(checkpoint and checkpoint.get("released")) and not training  # compat/centerface.py decodes them
+    return wider.SKELETON | {"model": asked | found, "zoom": zoom, "multiple": 32, "makers_heads": makers_heads}
 
 
 def starting_weights(checkpoint: Record) -> Record:
@@ -384,7 +403,7 @@ def decode(maps: dict[str, Tensor], k: int) -> Tensor:
 def detect(model: nn.Module, images: Tensor, matrices: Any, spec: Record, args: Args) -> list[np.ndarray]:
     """Each input's detection rows."""
     maps = find_maps(model, images, args.flip_test)
-    if spec["model"].get("released_heads"):
+    if spec["makers_heads"]:
         arrays = [{name: value[i].cpu().numpy() for name, value in maps.items()} for i in range(len(images))]
         decoded: Any = [centerface.decode(one, args.K) for one in arrays]
     else:
@@ -474,6 +493,7 @@ def make_parser() -> common.Parser:
     add("--input_h", "its height, if that differs", None, train_pose.input_side)
     add("--input_w", "its width, if that differs", None, train_pose.input_side)
     add("--keep_res", "evaluate pictures at their own size", False)
+    add("--object_size", "train on crops in which the median face spans N pixels; 0 is off", None, common.NATURAL)
 
     add = parser.group("training")
     add("--hm_weight", "weight of the centres' heat map in the loss", 1.0, common.AMOUNT)
@@ -481,6 +501,7 @@ def make_parser() -> common.Parser:
     add("--off_weight", "of the centre's place within its cell", 1.0, common.AMOUNT)
     add("--lm_weight", "of the five points", 0.1, common.AMOUNT)
     add("--reg_loss", "for size and place: smooth or plain L1", "sl1", ["sl1", "l1"])
+    add("--min_face", "ignore faces that are lower than this, in the picture's pixels", 0.0, common.AMOUNT)
     add("--rotate", "deviation of the random rotation, in degrees", 0.0, common.AMOUNT)
     add("--aug_rot", "share of the samples that it applies to", 1.0, common.SHARE)
     add("--flip", "share that is mirrored", 0.5, common.SHARE)
@@ -514,6 +535,8 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         typed.setdefault("recipe", "wider")
     if {"--device_list", "--batch_size"} <= words and len(typed["gpus"]) > 1:
         log("warning: --batch_size is the total over all devices here, where the port's is for each")
+    if typed.get("object_size"):  # crops at one scale need a test at that scale
+        typed.setdefault("keep_res", True)
     args = parser.resolve(typed, "wider")
     train_pose.check_input_size(args, 32)
 
@@ -538,7 +561,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.predict:
             return train_pose.predict(run, Predictor)
 
-        train_set, val_set, spec = load_data(args, run.checkpoint)
+        train_set, val_set, spec = load_data(args, run.checkpoint, run.spec)
         model = build_model(spec["model"], args.model_file)
         if run.checkpoint and run.training:
             run.checkpoint = starting_weights(run.checkpoint)

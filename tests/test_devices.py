@@ -82,7 +82,8 @@ def test_the_ports_float32_flags(tiny):
 @needs_stand_in
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("task", "model"), [("pose", "dla_34"), ("flow", "raft"), ("skeleton", "ctrgcn"), ("cls", "efficientnet_b0")]
+    ("task", "model"),
+    [("pose", "dla_34"), ("flow", "raft"), ("flow", "sea_raft_s"), ("skeleton", "ctrgcn"), ("cls", "efficientnet_b0")],
 )
 def test_the_other_models_in_bf16_avoid_what_the_npu_lacks(task, model, tiny):
     on("npu", task, *tiny[task], "--model", model, "--amp", "bf16", "--total_iter", 1, "--eval_steps", 1)

@@ -160,6 +160,7 @@ def test_simulated_events_add_up_to_the_change_in_brightness(seed):
 def test_any_flow_set_gets_events_also_between_sparse_truth(capsys):
     write_flow_pairs(Path("pairs"), [3], SIZE)
     train_flow.write_flow(Path("pairs/3_flow.flo"), np.full((*SIZE, 2), (3, 0)))
+    Path("events_val").mkdir()  # beside the set, and nothing to do with it
     flags = ["--data", "pairs", "--test", "--threshold", 0.02, 0.02]
     dense = loaded(*flags)[1]["own"][0]
     assert "do not compare with published" in capsys.readouterr().out

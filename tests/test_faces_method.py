@@ -23,6 +23,7 @@ import train_pose
 from compat import centerface
 
 ARGS = train_faces.parse_args(["-n", "wider", "--input_res", "128"])
+WHOLE = {"zoom": None, "makers_heads": False}
 POINTS = [column for column in range(6, 21) if column % 3 != 2]  # of a detection row, less the confidences
 
 
@@ -52,7 +53,7 @@ def golden_batch():
     expected = golden("loss")
     samples = []
     for number, record in enumerate(wider.as_records(json.loads(str(expected["coco_json"])), "golden")):
-        pixels, matrix = train_faces.test_input(expected[f"image_{number}"], {"zoom": None}, ARGS)
+        pixels, matrix = train_faces.test_input(expected[f"image_{number}"], WHOLE, ARGS)
         samples.append(train_faces.make_targets(record, matrix, (128, 128), 32) | {"image": pixels})
     return torch.utils.data.default_collate(samples), expected
 
@@ -146,7 +147,7 @@ def test_decoding_is_the_ports_without_its_shift_of_the_points():
     np.testing.assert_allclose(as_theirs(rows), expected["dets"][..., :15], atol=1e-4)
 
     picture = np.zeros((*expected["fix_res_image_hw"], 3), np.uint8)
-    _, matrix = train_faces.test_input(picture, {"zoom": None}, Namespace(**vars(ARGS) | {"input_h": 96}))
+    _, matrix = train_faces.test_input(picture, WHOLE, Namespace(**vars(ARGS) | {"input_h": 96}))
     found = as_theirs(train_pose.to_picture(rows[0], matrix, [1]))
     np.testing.assert_allclose(found, expected["fix_res_dets"], atol=0.02)
 
@@ -218,7 +219,7 @@ def released_keys():
 
 def write_release(path):
     """A file with the release's tensors, names and order of nodes, but generated values."""
-    state = fill(train_faces.CenterFace(head_conv=24, released_trunk=True, released_heads=True).state_dict())
+    state = fill(train_faces.CenterFace(head_conv=24, released=True).state_dict())
     keys = released_keys()
     nodes = []
     for theirs, ours in keys.items():

@@ -190,7 +190,7 @@ def test_the_ports_command_on_an_npu(amp):
 @test_cuda.pytestmark
 @pytest.mark.slow
 def test_on_the_stand_in_gpu():
-    test_cuda.check("check_faces.py", "")
+    test_cuda.check("check_faces.py")
 
 
 # ---------------------------------------------------------------- export

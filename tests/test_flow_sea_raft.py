@@ -208,8 +208,9 @@ def test_the_stages_hold_the_originals_values(flags, expected):
 
 
 @pytest.mark.slow
-def test_a_stopped_run_ends_on_the_same_weights(weights, monkeypatch):
-    flags = ["--data", write_flow_pairs(Path("pairs"), range(2)), "--checkpoint", weights, "--stage", "kitti"]
+def test_a_stopped_run_ends_on_the_same_weights(monkeypatch):
+    monkeypatch.setitem(sea.DEPTHS, "sea_raft_s", (1, 1, 1))  # smaller files
+    flags = ["--data", write_flow_pairs(Path("pairs"), range(2)), "--model", "sea_raft_s", "--stage", "chairs"]
     flags += ["--crop_size", 32, 32, "--batch_size", 2, "--total_iter", 2, "--iters", 1, "--eval_iters", 1]
     call("flow", *flags, "--work_dir", "whole")
     assert all(row["loss"] == row["mixture"] for row in metrics(Path("whole")) if row["split"] == "train")

@@ -229,7 +229,8 @@ def families():
 @pytest.mark.slow
 @pytest.mark.parametrize("task, name", families())
 def test_every_model_exports(task, name, tiny):
-    save_weights(task, tiny, *model_flags(name))
+    # At 128 px the hourglass's bottom is one pixel, and batch norm from so few values would magnify the rounding.
+    save_weights(task, tiny, *model_flags(name), *["--input_res", 256] if name == "hourglass" else [])
     assert CHECKS[task]()["task"] == task
 
 
