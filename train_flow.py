@@ -1514,7 +1514,7 @@ def predict(run: common.Run) -> None:
                 picture = out.dir / f"{first.index:06d}_{common.stem(first.name)}.png"
                 longest = longest_vector(flow)
                 write_picture(picture, flow, args.colour_scale or longest)
-                row = {"input": [first.name, second.name], "picture": str(picture), "max_length": longest}
+                row: Record = {"input": [first.name, second.name], "picture": str(picture), "max_length": longest}
 
                 if args.flo:
                     if flow.nbytes > flo_bytes:
@@ -1711,7 +1711,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 loss, terms = compute_loss(output, batch, args, losses)
                 run.update(loss, **terms)
 
-            results = {}
+            results: Record = {}
             for ending, scored in run.models.items():  # the model, and with --ema its average
                 results |= evaluate(run, scored, {name + ending: pairs for name, pairs in val_sets.items()})
             run.report(results, args.metric[0], lower=args.metric[0] in ("epe", "fl_all"))

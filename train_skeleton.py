@@ -190,7 +190,7 @@ def fill_joints(x: np.ndarray, seen: np.ndarray, layout: str) -> None:
     A joint's offset from those is interpolated over time, so it moves with the body. One never seen lies on them.
     """
     hops = hops_of(layout)
-    whole = seen.all(0)
+    whole: Any = seen.all(0)
     for joint in np.argsort(-seen.sum(0), kind="stable")[whole.sum() :]:  # those with the fewest gaps first
         nearest = whole & (hops[joint] == hops[joint].min(where=whole, initial=np.inf))
         anchor = x[:, nearest].sum(1) / max(nearest.sum(), 1)  # (T, dims); zero while all joints have gaps

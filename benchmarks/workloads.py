@@ -106,8 +106,14 @@ def loader(dataset: Any) -> Work:
     """One worker's share: reading, augmenting and collating all samples, on one thread."""
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
-    jobs = [((0,), list(range(at, at + 8)), 1.0) for at in range(0, len(dataset), 8)]
-    return lambda: sum(len(common.BatchReader(dataset)[job]) for job in jobs)
+    jobs = [common.Job((0,), list(range(at, at + 8)), 1.0) for at in range(0, len(dataset), 8)]
+    reader = common.BatchReader(dataset)
+
+    def read_all() -> None:
+        for job in jobs:
+            reader[job]
+
+    return read_all
 
 
 def clips(count: int, device: Any) -> Tensor:

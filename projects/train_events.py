@@ -531,7 +531,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 loss, terms = compute_loss(output, batch, args)
                 run.update(loss, **terms)
 
-            results = {}
+            results: Record = {}
             for ending, scored in run.models.items():  # the model, and with --ema its average
                 results |= evaluate(run, scored, {name + ending: data for name, data in val_sets.items()}, signed)
             run.report(results, args.metric[0], lower=True)

@@ -55,7 +55,7 @@ def generate_faces(numbers: range, size: int = 96) -> list[Record]:
     for number in numbers:
         rng = np.random.default_rng(number)
         image = cv2.resize(rng.integers(0, 120, (5, 5, 3), np.uint8), (size, size))
-        faces = []
+        faces: list[Record] = []
         for place, tallest in zip(rng.permutation([0.25, 0.75]), (64, 32), strict=True):
             sides = rng.uniform(12, tallest) * np.array([rng.uniform(0.65, 0.75), 1])
             centre = np.array([place * size, rng.uniform(sides[1] / 2, size - sides[1] / 2)])

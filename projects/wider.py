@@ -156,7 +156,7 @@ def read_truth(folder: Path) -> list[Record]:
     if not counts[0] == counts[1] == counts[2]:
         raise UserError(f"{folder}: the easy, medium and hard files hold different faces; copy all three again")
 
-    records = []
+    records: list[Record] = []
     for name, (boxes, _) in levels[0].items():
         record = train_pose.read_objects([{"bbox": box} for box in boxes.tolist()], len(POINTS))
         record["levels"] = np.column_stack([level[name][1] for level in levels])

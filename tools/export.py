@@ -345,7 +345,7 @@ def trace(graph: Any) -> bytes:
     """With the TorchScript exporter: the one built on torch.export is far slower, and fails on RAFT in torch 2.13."""
     inputs = tuple(torch.from_numpy(array[:TRACED_BATCH]) for array in graph.example.values())
     axes = {name: {0: "N"} | getattr(graph, "free_axes", {}) for name in graph.example} | {graph.output: {0: "N"}}
-    names = dict(input_names=list(graph.example), output_names=[graph.output])
+    names: Record = dict(input_names=list(graph.example), output_names=[graph.output])
 
     file: Any = io.BytesIO()
     try:

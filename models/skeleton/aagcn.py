@@ -183,9 +183,10 @@ class AAGCN(nn.Module):
         self.backbone.register_buffer("A", A.clone())  # unused, but in PYSKL's checkpoints
 
         self.dropout = dropout
-        self.cls_head: Any = nn.ModuleDict({"fc_cls": nn.Linear(width, num_classes)})
-        nn.init.normal_(self.cls_head.fc_cls.weight, std=0.01)
-        nn.init.zeros_(self.cls_head.fc_cls.bias)
+        linear = nn.Linear(width, num_classes)
+        nn.init.normal_(linear.weight, std=0.01)
+        nn.init.zeros_(linear.bias)
+        self.cls_head: Any = nn.ModuleDict({"fc_cls": linear})
 
     def forward(self, clips: Tensor) -> Tensor:
         n, m, t, v, c = clips.shape

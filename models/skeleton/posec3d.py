@@ -107,7 +107,8 @@ def random_crop(
 ) -> None:
     """The first of ten random windows that fits into the picture, or else a square in its middle."""
     width, height = picture_size(clip)
-    aspects = np.exp(np.random.uniform(*np.log(aspect_ratio_range), size=10))
+    narrowest, widest = np.log(aspect_ratio_range)
+    aspects = np.exp(np.random.uniform(narrowest, widest, 10))
     areas = np.random.uniform(area_range[0], area_range[1], 10) * width * height
     windows = np.sqrt([areas * aspects, areas / aspects]).round().astype(int).clip(1).T  # (10, 2): width, height
 
@@ -151,7 +152,8 @@ def to_strokes(
 
     `feats` is ["j"] for joints, which are strokes of no length, or ["b"] for limbs. `double` adds the mirrored views.
     """
-    start = end = clip["x"]
+    start: Any = clip["x"]
+    end = start
     left, right = left_kp, right_kp
     if "b" in feats:
         start, end = (clip["x"][:, :, joints] for joints in np.transpose(skeletons))
@@ -475,9 +477,10 @@ class PoseC3D(nn.Module):
         for name, layer in named.items():
             self.backbone.add_module(name, layer)
 
-        self.cls_head: Any = nn.ModuleDict({"fc_cls": nn.Linear(width, num_classes)})
-        nn.init.normal_(self.cls_head.fc_cls.weight, std=0.01)
-        nn.init.zeros_(self.cls_head.fc_cls.bias)
+        linear = nn.Linear(width, num_classes)
+        nn.init.normal_(linear.weight, std=0.01)
+        nn.init.zeros_(linear.bias)
+        self.cls_head: Any = nn.ModuleDict({"fc_cls": linear})
 
     def forward(self, strokes: Tensor) -> Tensor:
         size = self.sizes[0] if self.training else self.sizes[1]
