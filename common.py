@@ -348,6 +348,8 @@ class Run:
         for tensor in (*model.parameters(), *model.buffers()):  # model.to(channels_last) fails on a 3D convolution
             if self._chosen["channels_last"] and tensor.dim() == 4:
                 tensor.data = tensor.data.to(memory_format=torch.channels_last)
+        if self.training and self.device.type == "cpu":
+            avoid_narrow_crash(model)
         self._spec = spec
         if self.training and "ema" not in self.args.redefined and self.args.ema:
             self.average(lambda step: 1 - self.args.ema)
@@ -1993,6 +1995,20 @@ def suits_channels_last(args: Args, device: torch.device, large: bool, depthwise
     # Without AVX-512, the weight gradients of 3x3 kernels on large maps are 3 times as slow in channels_last.
     sides = vars(args).get("crop_size") or vars(args).get("input_res") or 0
     return not large and bool(np.min(sides) < 256)
+
+
+def avoid_narrow_crash(model: nn.Module) -> None:
+    """In channels_last, torch 2.13 corrupts memory in the backward pass of a strided 1x1 kernel on few channels."""
+
+    def plain_input(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return inputs[0].contiguous()
+
+    for layer in model.modules():
+        if not isinstance(layer, nn.Conv2d) or layer.in_channels >= 16:  # 16 fill a register of AVX-512
+            continue
+        if layer.kernel_size == (1, 1) and layer.stride != (1, 1):
+            layer.weight.data = layer.weight.data.clone(memory_format=torch.contiguous_format)
+            layer.register_forward_pre_hook(plain_input)
 
 
 def choose_for_speed(args: Args, ranks: Ranks, saved: Record) -> Record:

@@ -1281,8 +1281,6 @@ def check_network(args: Args, arch: str) -> None:
     for name, value in args.network.items():
         if not isinstance(value, int) or not 1 <= value <= limits.get(name, 0):
             raise UserError(f"--network: {arch} takes no {name} of {value}; it takes from 1 up to {limits}")
-    if args.network.get("width", 8) < 8:
-        raise UserError("--network: give a width of 8 or more; torch 2.13 crashes on narrower ResNets on AVX2 CPUs")
 
 
 def check_input_size(args: Args, multiple: int) -> None:

@@ -25,6 +25,8 @@ import train_skeleton
 
 Work = Callable[[], Any]
 SCORED_IMAGES = 5000  # as in COCO's validation set
+GRAPH_NETWORKS = {"aagcn": 8, "dgstgcn": 8, "msg3d": 4}  # with the clips in a step
+HEATMAP_NETWORKS = {"slowonly": 4, "c3d": 4, "x3d": 4}
 
 # ---------------------------------------------------------------- generated data, of the real sets' sizes
 
@@ -51,16 +53,30 @@ def people(rng: np.random.Generator, images: int) -> common.Record:
     return coco
 
 
+def write_clips(path: Path, rng: np.random.Generator, count: int, dims: int) -> None:
+    """As NTU's two pickles: 25 joints in metres, or 17 in pixels with scores."""
+    entries = []
+    for i in range(count):
+        shape = (1 + (i % 5 == 0), rng.integers(50, 130))
+        entry: common.Record = {"frame_dir": str(i), "label": i % 60, "total_frames": shape[1]}
+        if dims == 3:
+            entry["keypoint"] = rng.normal(size=(*shape, 25, 3)).astype(np.float16)
+        else:
+            entry["keypoint"] = rng.normal(500, 100, (*shape, 17, 2)).astype(np.float16)
+            entry["keypoint_score"] = rng.uniform(0.5, 1, (*shape, 17)).astype(np.float16)
+            entry["img_shape"] = (1080, 1920)
+        entries.append(entry)
+    split = {"train": [entry["frame_dir"] for entry in entries], "val": ["0"]}
+    common.write_file(path, pickle.dumps({"annotations": entries, "split": split}))
+
+
 def write_data(name: str, folder: Path) -> None:
     rng = np.random.default_rng(0)
-    if name == "skeleton_loader":
-        shapes = [(1 + (i % 5 == 0), rng.integers(50, 130), 25, 3) for i in range(400)]
-        clips = [rng.normal(size=shape).astype(np.float16) for shape in shapes]
-        entries = [
-            dict(frame_dir=str(i), label=i % 60, keypoint=x, total_frames=x.shape[1]) for i, x in enumerate(clips)
-        ]
-        split = {"train": [entry["frame_dir"] for entry in entries], "val": ["0"]}
-        common.write_file(folder / "ntu.pkl", pickle.dumps({"annotations": entries, "split": split}))
+    family = name.removesuffix("_step")
+    if name == "skeleton_loader" or family in GRAPH_NETWORKS:
+        write_clips(folder / "ntu.pkl", rng, 400, dims=3)
+    if name.endswith("_feed") or family in HEATMAP_NETWORKS:
+        write_clips(folder / "hrnet.pkl", rng, 60, dims=2)
     if name == "flow_loader":
         for i in range(16):
             for frame in (1, 2):
@@ -70,7 +86,7 @@ def write_data(name: str, folder: Path) -> None:
         for part, count in {"train": 200, "val": 2}.items():
             for i in range(count):
                 common.write_image(folder / f"photos/{part}/n0000000{i % 2}/{i}.jpg", photo(rng, 375, 500))
-    if name in ("pose_loader", "res_18_step", "dla_34_step", "dlav0_34_step", "hourglass_step"):
+    if name == "pose_loader" or family in ("res_18", "dla_34", "dlav0_34", "hourglass"):
         common.write_json(folder / "people/train.json", people(rng, 32))
         for i in range(1, 33):
             common.write_image(folder / f"people/train/{i}.jpg", photo(rng, 480, 640))
@@ -132,6 +148,38 @@ def stgcn(training: bool, device: str, folder: Path) -> Work:
     return stepper(optimizer, lambda: F.cross_entropy(model(x), labels))
 
 
+def skeleton_setup(name: str, device: str, folder: Path, *flags: Any) -> tuple[common.Run, Any, common.Record]:
+    data = folder / ("ntu.pkl" if name in GRAPH_NETWORKS else "hrnet.pkl")
+    run = start(train_skeleton, device, folder, "--model", name, "--data", data, *flags)
+    run.adopt(train_skeleton.model_recipe(run.args, None))
+    dataset, _, spec = train_skeleton.load_data(run.args, None)
+    return run, dataset, spec
+
+
+def skeleton_family(name: str, size: int, device: str, folder: Path) -> Work:
+    run, dataset, spec = skeleton_setup(name, device, folder)
+    model = train_skeleton.build_model(spec["model"])
+    run.prepare(model)
+    batch = torch.utils.data.default_collate([dataset[i] for i in range(size)])
+    x, labels = batch["clips"][:, 0].to(run.device), batch["label"].to(run.device)
+    optimizer = run.optimizer(torch.optim.SGD, model.parameters(), momentum=0.9, nesterov=True)
+    return stepper(optimizer, lambda: F.cross_entropy(model(x), labels))
+
+
+def heatmap_feed(feats: str, device: str, folder: Path) -> Work:
+    """From keypoints to the heatmaps of 40 samples, on one thread."""
+    run, dataset, _ = skeleton_setup("slowonly", device, folder, "--feats", feats)
+    draw = common.import_model("skeleton", "slowonly").draw
+    torch.set_num_threads(1)
+
+    def feed() -> None:
+        for at in range(0, 40, 8):
+            batch = torch.utils.data.default_collate([dataset[i] for i in range(at, at + 8)])
+            draw(batch["clips"][:, 0].to(run.device), 56, limbs=feats == "b")
+
+    return feed
+
+
 def raft(training: bool, device: str, folder: Path) -> Work:
     run, model = start(train_flow, device, folder, "--stage", "chairs"), train_flow.RAFT()
     run.prepare(model.train(training))
@@ -142,6 +190,41 @@ def raft(training: bool, device: str, folder: Path) -> Work:
         return torch.no_grad()(lambda: model(*map(run.images, frames), iters=24, last_only=True))
     optimizer = run.optimizer(torch.optim.AdamW, model.parameters())
     return stepper(optimizer, lambda: train_flow.compute_loss(model(*map(run.images, frames)), batch, run.args)[0])
+
+
+def sea_raft(name: str, device: str, folder: Path) -> Work:
+    run = start(train_flow, device, folder, "--model", name, "--stage", "chairs")
+    train_flow.follow_model(run)
+    model = train_flow.build_model(train_flow.describe(run.args, None)["model"])
+    run.prepare(model)
+    frames = torch.randint(256, (2, 1, 368, 496, 3), dtype=torch.uint8, device=run.device)
+    truth = torch.randn(1, 368, 496, 2, device=run.device)
+    batch = {"flow": truth, "valid": truth[..., 0] < 9}
+    losses = train_flow.losses_of(model, run.args)
+
+    def loss() -> Tensor:
+        output = model(*map(run.images, frames), iters=run.args.iters)
+        return train_flow.compute_loss(output, batch, run.args, losses)[0]
+
+    return stepper(run.optimizer(torch.optim.AdamW, model.parameters()), loss)
+
+
+def dceiflow(device: str, folder: Path) -> Work:
+    """One pair, in both directions."""
+    train_events = importlib.import_module("projects.train_events")
+    run, model = start(train_events, device, folder, "--stage", "chairs2"), train_events.DCEIFlow()
+    run.prepare(model)
+    frames = torch.randint(256, (2, 1, 368, 496, 3), dtype=torch.uint8, device=run.device)
+    grids = torch.rand(2, 368, 496, 10, device=run.device)
+    truth = torch.randn(2, 368, 496, 2, device=run.device)
+    batch = {"flow": truth, "valid": truth[..., 0] < 9}
+
+    def loss() -> Tensor:
+        with train_events.winograd.where_faster(run):
+            output = model(run.images(frames[0]), run.images(grids), run.args.iters, run.images(frames[1]))
+        return train_events.compute_loss(output, batch, run.args)[0]
+
+    return stepper(run.optimizer(torch.optim.AdamW, model.parameters()), loss)
 
 
 def classifier(name: str, size: int, device: str, folder: Path) -> Work:
@@ -169,6 +252,23 @@ def centernet(arch: str, size: int, device: str, folder: Path, plain: bool = Fal
         images = train_pose.to_input(run, batch["image"], batch["colours"])
         maps = model(images, only_at=None if plain else (batch["ind"], batch["hp_ind"].flatten(1)))
         return train_pose.compute_loss(maps, batch, run.args)[0]
+
+    return stepper(run.optimizer(torch.optim.Adam, model.parameters()), loss)
+
+
+def centerface(device: str, folder: Path) -> Work:
+    """Two images of 800 px."""
+    train_faces = importlib.import_module("projects.train_faces")
+    run = start(train_faces, device, folder, "-n", "demo", "--input_res", 800, "--reg_loss", "sl1")
+    dataset = train_faces.load_data(run.args, None)[0]
+    model = train_faces.CenterFace()
+    run.prepare(model, depthwise=True)
+    batch = torch.utils.data.default_collate([dataset[0], dataset[1]])
+    batch = {name: value.to(run.device) for name, value in batch.items()}
+
+    def loss() -> Tensor:
+        maps = model(train_pose.to_input(run, batch["image"], batch["colours"]))
+        return train_faces.compute_loss(maps, batch, run.args)[0]
 
     return stepper(run.optimizer(torch.optim.Adam, model.parameters()), loss)
 
@@ -265,16 +365,24 @@ ALL: dict[str, common.Record] = {
     "stgcn_step": {"ours": partial(stgcn, True)},
     "stgcn_inference": {"ours": partial(stgcn, False)},
     "skeleton_loader": {"ours": partial(script_loader, "train_skeleton", "ntu.pkl")},
+    **{f"{name}_step": {"ours": partial(skeleton_family, name, size)} for name, size in GRAPH_NETWORKS.items()},
+    **{f"{name}_step": {"ours": partial(skeleton_family, name, size)} for name, size in HEATMAP_NETWORKS.items()},
+    "joint_feed": {"ours": partial(heatmap_feed, "j")},
+    "limb_feed": {"ours": partial(heatmap_feed, "b")},
     "raft_step": {"ours": partial(raft, True), "torchvision": partial(peer_raft, True)},
     "raft_inference": {"ours": partial(raft, False), "torchvision": partial(peer_raft, False)},
+    "sea_raft_s_step": {"ours": partial(sea_raft, "sea_raft_s")},
+    "sea_raft_m_step": {"ours": partial(sea_raft, "sea_raft_m")},
+    "dceiflow_step": {"ours": dceiflow},
     "flow_loader": {"ours": partial(script_loader, "train_flow", "pairs")},
     "regnet_step": classifiers("regnety_400mf", "regnet_y_400mf", "regnety_004", 32),
     "resnet50_step": classifiers("resnet50", "resnet50", "resnet50", 16),
     "imagenet_loader": {"ours": partial(script_loader, "train_cls", "photos")},
     "res_18_step": {"ours": partial(centernet, "res_18", 2)},
     "dla_34_step": {"ours": partial(centernet, "dla_34", 1), "deform_conv2d": peer_deform_conv},
-    "dlav0_34_step": {"ours": partial(centernet, "dlav0_34", 1, side=256)},
-    "hourglass_step": {"ours": partial(centernet, "hourglass", 2, side=128)},
+    "dlav0_34_step": {"ours": partial(centernet, "dlav0_34", 2)},
+    "hourglass_step": {"ours": partial(centernet, "hourglass", 2, side=256)},
+    "centerface_step": {"ours": centerface},
     "pose_loader": {"ours": pose_loader},
     "ap": scorers(with_reading=False),
     "ap_with_reading": scorers(with_reading=True),

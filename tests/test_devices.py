@@ -70,6 +70,7 @@ def test_fp16_takes_the_npus_own_scaler_and_fused_adam_also_from_a_cpu_run(tiny)
 
 
 @needs_stand_in
+@pytest.mark.slow
 def test_the_ports_float32_flags(tiny):
     assert "precision: float32" in on("npu", "pose", *tiny["pose"], "--total_iter", 1, "--use_fp32", "--fp32")
     report = read_json(Path("npu.json"))

@@ -75,7 +75,7 @@ def test_the_released_trunk_stays_as_it_is_under_a_new_neck(data, capsys):
 
     model = train_faces.load_model("run/best.pth")
     torch.testing.assert_close(model.base.state_dict(), train_faces.load_model("release.onnx").base.state_dict())
-    assert model.wh.weight.shape != state["wh.weight"].shape
+    assert model.wh.weight.abs().max() < 0.02 < state["wh.weight"].abs().max()  # new heads start near zero
     assert "ONNX already" in refused_export(capsys, "release.onnx")
 
 

@@ -106,6 +106,7 @@ def test_left_and_right_come_from_the_names(names):
     assert tp.mirror_order(["tail", *names.split(), "ear"]) == [0, 2, 1, 3]
 
 
+@pytest.mark.slow
 def test_the_originals_flags_a_checkpoint_at_each_drop_and_a_resume_from_its_file(capsys):
     flags = "multi_pose --dataset coco_hp --arch res_18 --head_conv 8 --input_res 32 --batch_size 4 --lr_step 1,3 "
     flags += "--num_workers 0 --val_intervals 1 --metric loss --K 5 --not_cuda_benchmark --data set --exp_id"

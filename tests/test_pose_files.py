@@ -140,3 +140,11 @@ def test_dlav0_in_bf16_avoids_what_the_npu_lacks(tiny):
     flags = ["--amp", "bf16", "--total_iter", 1, "--batch_size", 2, "--workers", 0]
     assert "device: npu" in on("npu", "pose", *tiny["pose"], "--model", "dlav0_34", *flags)
     assert load("run/latest.pth")["chosen"]["precision"] == "bf16"
+
+
+@pytest.mark.parametrize("width", [4, 12])
+def test_narrow_networks_train_on_a_cpu(width, tiny):
+    """In channels_last their strided 1x1 layers would crash torch: under 8 channels with AVX2, and 16 with AVX-512."""
+    flags = ["--input_res", 256, "--network", f'{{"stages": 2, "width": {width}, "up_width": 8}}', "--workers", 0]
+    call("pose", *tiny["pose"], *flags, "--total_iter", 2, "--work_dir", "run")
+    assert load("run/latest.pth")["step"] == 2

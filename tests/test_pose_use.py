@@ -46,7 +46,6 @@ def test_centernets_defaults_are_the_coco_recipe():
         ("--task ctdet", "multi_pose"),
         ('--network {"stages":5}', "stages of 5"),
         ('--network {"depth":2}', "no depth"),
-        ('--network {"width":7}', "8 or more"),
         ('--network {"width":8} --model dla_34', "no width"),
         ("--network [1]", "--network"),
     ],

@@ -137,6 +137,7 @@ def test_numpy_numbers_in_a_config_do_not_reach_the_checkpoint():
 # ---- model files
 
 
+@pytest.mark.slow
 def test_dgstgcn_learns_with_the_small_recipe():
     entries = ts.generate_annotations(150)["annotations"]
     for entry in entries:

@@ -266,7 +266,7 @@ def test_a_bare_state_dict_tells_its_task(task, name, tiny):
 
 def test_a_pyskl_config_gives_the_input_of_bare_weights():
     config = configured()
-    call("skeleton", "--config", config, "--total_iter", 1, "--work_dir", "run")
+    call("skeleton", config, "--total_iter", 1, "--work_dir", "run")
     torch.save(load("run/best.pth")["state_dict"], "bare.pth")
 
     session, metadata = exported("--config", config, weights="bare.pth")

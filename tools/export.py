@@ -143,9 +143,9 @@ class Recognizer(nn.Module):
 
     def describe(self, checkpoint: Record, args: Args) -> Record:
         """The spec that --predict would have. PYSKL's weights store none, so the script judges by a generated clip."""
-        flags = ["--test"] if args.config else ["--test", "--recipe", "pyskl"]
+        flags = [*args.config, "--test"] if args.config else ["--test", "--recipe", "pyskl"]
         for name in SKELETON_FLAGS:
-            if words := getattr(args, name):
+            if name != "config" and (words := getattr(args, name)):
                 flags += [f"--{name}", *words]
         settings = train_skeleton.parse_args(flags)
         if args.config:

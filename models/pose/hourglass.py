@@ -144,7 +144,6 @@ class Hourglass(nn.Module):
 
 def build(heads: dict[str, int], head_conv: int = 256, width: int = 256) -> nn.Module:
     """A smaller `width` narrows every layer in proportion."""
-    # With AVX2, torch 2.13 crashes in the backward pass of a strided 1x1 convolution of under 8 channels.
     if not (isinstance(width, int) and 16 <= width <= 512 and head_conv >= 1):
         raise ValueError(f"it takes a width of 16 to 512 and a head_conv of 1 or more, not {width} and {head_conv}")
     return Hourglass(heads, head_conv, width)
