@@ -223,15 +223,14 @@ def fill_gaps(clip: Record, layout: str) -> None:
 
 
 def random_occlusion(clip: Record, layout: str, share: float) -> None:
-    """In a `share` of the samples, hide some joints for a while or throughout, and fill them in as real gaps are."""
+    """In a `share` of the samples, hide some joints throughout and fill them in. Shorter gaps need no training."""
     if np.random.rand() >= share:
         return
     for x in clip["x"][..., : clip["dims"]]:
         frames, joints, _ = x.shape
         hidden = np.random.permutation(joints)[: np.random.randint(joints // 4 + 1) + 1]
-        start, end = np.sort(np.random.randint(-frames, 2 * frames, 2)).clip(0)
         seen = np.ones((frames, joints), bool)
-        seen[start:end, hidden] = False
+        seen[:, hidden] = False
         fill_joints(x, seen, layout)
 
 
