@@ -49,9 +49,10 @@ QUICK = dict(
     weight_decay=5e-4,
     warmup=50,
 )
+AUGMENTED = dict(rotation=0.7, scale=0.2, shortest=0.6, occlusion=0.75)
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=1000, eval_steps=250),
-    "small": dict(QUICK, total_iter=1800, eval_steps=450, rotation=0.7, scale=0.2, shortest=0.8, label_smoothing=0.1),
+    "small": dict(QUICK | AUGMENTED, total_iter=1800, eval_steps=450, label_smoothing=0.1),
     "pyskl": dict(epochs=16, repeat=5, batch_size=128, gpu_batch=16, lr=0.1, weight_decay=5e-4),
 }
 

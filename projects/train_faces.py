@@ -40,7 +40,7 @@ CROPS = dict(input_res=160, object_size=18, min_face=8.0, keep_res=True)
 PORT = dict(epochs=160, batch_size=128, gpu_batch=16, lr=2.5e-3, schedule="step", lr_step=[85, 120], eval_every=5)
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, model="mobilev2_5", input_res=96, batch_size=8, total_iter=600, eval_steps=200),
-    "small": dict(QUICK | CROPS, model="mobilev2_10", batch_size=2, total_iter=2500, eval_steps=1250),
+    "small": dict(QUICK | CROPS, model="mobilev2_10", batch_size=2, total_iter=8000, eval_steps=2000),
     "wider": dict(PORT, model="mobilev2_10", seed=317, test_batch_size=8),
 }
 

@@ -72,6 +72,22 @@ def test_3d_clips_are_filled_before_they_are_centred():
     np.testing.assert_allclose(sample(spec, keypoint), sample(spec, walk), atol=1e-4)
 
 
+def test_training_hides_joints_as_if_they_were_never_seen(small):
+    assert small["pipelines"]["train"][0]["type"] == "RandomOcclusion"
+    np.random.seed(0)
+    counts = []
+    for _ in range(200):
+        clip = {"x": WALK.copy(), "dims": 2}
+        ts.random_occlusion(clip, "coco", 0.75)
+        hidden = (clip["x"] != WALK).any((0, 1, 3))
+        unseen = {"x": WALK * ~hidden[:, None], "dims": 2}
+        ts.fill_gaps(unseen, "coco")
+        np.testing.assert_allclose(clip["x"], unseen["x"], atol=1e-3)
+        counts.append(hidden.sum())
+    assert set(counts) == set(range(6))
+    assert 30 < counts.count(0) < 70
+
+
 def test_pyskls_recipe_and_older_checkpoints_keep_their_zeros(small):
     keypoint = WALK.copy()
     keypoint[:, :, 9] = 0
