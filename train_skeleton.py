@@ -49,7 +49,7 @@ QUICK = dict(
     weight_decay=5e-4,
     warmup=50,
 )
-AUGMENTED = dict(rotation=0.7, scale=0.2, shortest=0.6, occlusion=0.75)
+AUGMENTED = dict(rotation=0.7, scale=0.2, shortest=0.8, occlusion=0.75)
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=1000, eval_steps=250),
     "small": dict(QUICK | AUGMENTED, total_iter=1800, eval_steps=450, label_smoothing=0.1),
