@@ -233,19 +233,19 @@ def draw(strokes: Tensor, size: int, limbs: bool) -> Tensor:
     """(N, M, T, K, 6) -> heatmaps (N, K, T, size, size), with K last in memory. Persons merge by the maximum."""
     n, _, t, k, _ = strokes.shape
     canvas = strokes.new_zeros(n, t, size * size * k)
-    channel = torch.arange(k, device=strokes.device)[:, None, None]
 
-    for person in strokes.unbind(1):
-        pixel, value = paint(person, size, size if limbs else int(6 * SIGMA) + 2)
-        index = (pixel * k + channel).flatten(2)
-        canvas.scatter_(2, index, torch.maximum(value.flatten(2), canvas.gather(2, index)))
+    for number, person in enumerate(strokes.unbind(1)):
+        index, value = paint(person, size, size if limbs else int(6 * SIGMA) + 2)
+        if number:
+            value = torch.maximum(value, canvas.gather(2, index))
+        canvas.scatter_(2, index, value)
     return canvas.view(n, t, size, size, k).permute(0, 4, 1, 2, 3)
 
 
 def paint(strokes: Tensor, size: int, length: int) -> tuple[Tensor, Tensor]:
-    """The pixels in a band along each stroke, as row x size + column, and a Gaussian of their distance to it.
+    """A band of pixels along each stroke: their places in a flat (size, size, K), and a Gaussian of their distance.
 
-    Outside the band that is under 1e-4. A pixel beyond the picture is moved to its edge, and so just comes twice.
+    Outside the band that is under 1e-4. A pixel beyond the stroke's box is moved to its edge, and so just comes twice.
     """
     x0, y0, x1, y1, strength, mirrored = strokes[..., None, None].unbind(3)  # each (N, T, K, 1, 1)
 
@@ -258,25 +258,30 @@ def paint(strokes: Tensor, size: int, length: int) -> tuple[Tensor, Tensor]:
     # PYSKL draws within the stroke's box, widened by 3 sigma and cut to whole pixels.
     u_low, v_low = ((torch.minimum(*ends) - 3 * SIGMA).int() for ends in ((u0, u1), (v0, v1)))
     u_high, v_high = ((torch.maximum(*ends) + 3 * SIGMA).int() for ends in ((u0, u1), (v0, v1)))
+    in_picture = (u_high >= 0) & (v_high >= 0) & (u_low < size) & (v_low < size)
+    u_low, v_low, u_high, v_high = (edge.clamp(0, size - 1).to(du.dtype) for edge in (u_low, v_low, u_high, v_high))
 
     reach = math.ceil(6.1 * SIGMA)
     along = torch.arange(length, device=strokes.device, dtype=strokes.dtype)
     across = torch.arange(-reach, reach + 1, device=strokes.device, dtype=strokes.dtype)[:, None]
-    u = (u_low.clamp(min=0) + along).clamp(max=size - 1)  # (N, T, K, 1, length)
+    u = torch.minimum(u_low + along, u_high)  # (N, T, K, 1, length)
     middle = v0 + dv * ((u - u0) * du / du.square().clamp(min=1e-6)).clamp(0, 1)
-    v = (middle.round() + across).clamp(0, size - 1)  # (N, T, K, across, length)
-
-    # The nearest point of the stroke lies this share of the way from its start.
-    span = (du.square() + dv.square()).clamp(min=1)
-    share = ((u - u0) * (du / span) + (v - v0) * (dv / span)).clamp(0, 1)
-    distance = (u - u0 - share * du).square() + (v - v0 - share * dv).square()
-    value = (distance * (-0.5 / SIGMA**2)).exp() * (strength * ((u >= u_low) & (u <= u_high)))
-    value = value * ((v >= v_low) & (v <= v_high))
+    v = (middle.round() + across).clamp_min_(v_low).clamp_max_(v_high)  # (N, T, K, across, length)
 
     # A step along x goes one column to the right, or to the left in a mirrored view.
+    k = strokes.shape[2]
     sideways = 1 - 2 * mirrored
-    pixel = mirrored * (size - 1) + u * torch.where(steep, size, sideways) + v * torch.where(steep, sideways, size)
-    return pixel.long(), value
+    u_step, v_step = torch.where(steep, size, sideways), torch.where(steep, sideways, size)
+    first = (mirrored * (size - 1) + u * u_step).long() * k + torch.arange(k, device=strokes.device)[:, None, None]
+    index = v.long().mul_(v_step.long() * k).add_(first)
+
+    # The nearest point of the stroke lies this share of the way from its start. In place, as the bands are large.
+    u, v = u - u0, v.sub_(v0)
+    span = (du.square() + dv.square()).clamp(min=1)
+    share = (v * (dv / span)).add_(u * (du / span)).clamp_(0, 1)
+    distance = v.addcmul_(share, -dv).square_().add_(share.mul_(du).sub_(u).square_())
+    value = distance.mul_(-0.5 / SIGMA**2).exp_().mul_(strength * in_picture)
+    return index.flatten(2), value.flatten(2)
 
 
 # ---------------------------------------------------------------- the networks
