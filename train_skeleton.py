@@ -225,11 +225,12 @@ def fill_gaps(clip: Record, layout: str) -> None:
 
 def random_occlusion(clip: Record, layout: str, share: float) -> None:
     """In a `share` of the samples, hide some joints throughout and fill them in. Shorter gaps need no training."""
-    if np.random.rand() >= share:
+    _, frames, joints, _ = clip["x"].shape
+    most = 3 * joints // 10  # a skeleton of three joints has none to spare
+    if not most or np.random.rand() >= share:
         return
     for x in clip["x"][..., : clip["dims"]]:
-        frames, joints, _ = x.shape
-        hidden = np.random.permutation(joints)[: np.random.randint(joints // 4 + 1) + 1]
+        hidden = np.random.permutation(joints)[: np.random.randint(most) + 1]
         seen = np.ones((frames, joints), bool)
         seen[:, hidden] = False
         fill_joints(x, seen, layout)
