@@ -125,9 +125,8 @@ def loader(dataset: Any) -> Work:
     jobs = [common.Job((0,), list(range(at, at + 8)), 1.0) for at in range(0, len(dataset), 8)]
     reader = common.BatchReader(dataset)
 
-    def read_all() -> None:
-        for job in jobs:
-            reader[job]
+    def read_all() -> int:
+        return sum(reader[job] is not None for job in jobs)  # batches
 
     return read_all
 

@@ -224,7 +224,7 @@ class ShiftNet(nn.Module):
         brightness = F.avg_pool2d((frame.mean(1, keepdim=True) / 255 + event_data.DARK).log(), 2)
         shifted = F.unfold(F.pad(brightness, [self.radius] * 4, "replicate"), 2 * self.radius + 1)
         changes = shifted.view(-1, shifted.shape[1], *brightness.shape[2:]) - brightness  # (N, 49, H/2, W/2)
-        changes = changes.contiguous(memory_format=torch.channels_last)  # for the speed of pooling
+        changes = changes.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # channels_last pools faster
         to_unit = unit(changes, 1e-6)
 
         steps = torch.arange(-self.radius, self.radius + 1, device=frame.device, dtype=torch.float32)

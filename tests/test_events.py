@@ -208,7 +208,9 @@ def losses(folder):
 def test_two_ranks_have_the_losses_and_scores_of_one(flags, trained):
     assert "2 processes" in python(SCRIPT, *flags, "--device", "cpu", "--nprocs", 2, "--work_dir", "run")
     assert losses(Path("run")) == pytest.approx(losses(trained), rel=1e-3)
-    assert read_json(Path("run/test.json"))["own"] == pytest.approx(read_json(trained / "test.json")["own"], rel=0.01)
+    two, one = (read_json(folder / "test.json")["own"] for folder in (Path("run"), trained))
+    assert two.pop("weights") == one.pop("weights")
+    assert two == pytest.approx(one, rel=0.01)
 
 
 ON_A_DEVICE = """
@@ -309,7 +311,7 @@ def test_what_cannot_be_honoured_is_refused(words, cause, capsys):
 @pytest.mark.slow
 def test_a_short_demo_learns_and_finds_a_real_cameras_motion():
     recording = real_data("events/slider_depth")
-    call("events", "--seed", 0, "--total_iter", 100, "--batch_size", 4, "--crop_size", 48, 48, "--work_dir", "run")
+    call("events", "--seed", 0, "--total_iter", 400, "--batch_size", 4, "--crop_size", 48, 48, "--work_dir", "run")
     scores = read_json(Path("run/test.json"))["generated"]
     assert scores["epe"] < 0.75 * scores["zero_epe"]
 

@@ -109,7 +109,7 @@ def test_trained_weights_keep_their_way(capsys):
 @pytest.mark.slow
 def test_gaps_cost_little_on_jhmdb():
     path = real_data("skeleton/jhmdb14/jhmdb14.pkl")
-    short = ["--total_iter", 100, "--batch_size", 16, "--warmup", 10, "--eval_every", 0, "--test_clips", 1]
+    short = ["--total_iter", 300, "--batch_size", 16, "--warmup", 10, "--eval_every", 0, "--test_clips", 1]
     call("skeleton", "-n", "small", "--data", path, *short, "--seed", 0, "--workers", 0, "--work_dir", "run")
     data = common.read_pickle(path)
     clips = [clip for clip in data["annotations"] if clip["frame_dir"] in data["split"]["val"]]

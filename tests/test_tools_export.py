@@ -256,10 +256,16 @@ def test_the_first_releases_checkpoints_export(task):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task, name", [("flow", "raft_small"), ("pose", "res_18"), ("skeleton", "stgcn")])
-def test_a_bare_state_dict_tells_its_task(task, name, tiny):
-    save_weights(task, tiny, "--model", name, *["--feats", "j"] if task == "skeleton" else [])
-    torch.save(load("best.pth")["state_dict"], "bare.pth")
+@pytest.mark.parametrize("task", ["flow", "pose", "skeleton"])
+def test_a_bare_state_dict_tells_its_task(task, tiny):
+    if task == "flow":  # as published: bare weights do not show the changes of our quick recipes
+        state = train_flow.RAFT(small=True).state_dict()
+    elif task == "pose":
+        state = train_pose.build_model({"arch": "res_18", "joints": 17, "classes": 1}).state_dict()
+    else:
+        save_weights(task, tiny, "--model", "stgcn", "--feats", "j")
+        state = load("best.pth")["state_dict"]
+    torch.save(state, "bare.pth")
     flags = {"flow": FLOW_SIZE, "pose": ["--size", 64, 64], "skeleton": []}[task]
     assert exported(*flags, weights="bare.pth")[1]["task"] == task
 

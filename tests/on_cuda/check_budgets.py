@@ -115,6 +115,8 @@ def test_our_side_of_each_benchmark_runs(name, monkeypatch):
         assert result["samples"] == 20 and 0 < result["AP"] < 100
     elif name.endswith("loader"):
         assert result >= 2  # batches
+    elif name.endswith("feed"):
+        assert kernels.seen.kernels["exp_"] == 5 * 2  # batches x persons, drawn on the device
     else:
-        assert kernels.seen.kernels["convolution"] > 10
+        assert kernels.seen.kernels["convolution"] >= 6  # C3D has no more
         assert bool(kernels.seen.kernels["convolution_backward"]) == name.endswith("step")
