@@ -1376,7 +1376,9 @@ class Predictor:
     def __init__(self, source: Any, device: Any = "auto", iters: int | None = None, model_file: Any = None) -> None:
         checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
         self.device = common.choose_device(device)
-        self.model = load_model(checkpoint, model_file).to(self.device, memory_format=torch.channels_last)
+        self.model = load_model(checkpoint, model_file).to(self.device)
+        if self.device.type in ("cpu", "cuda"):  # an NPU has no such layout
+            self.model.to(self.device, memory_format=torch.channels_last)
         settings = checkpoint.get("settings") or model_settings(read_architecture(checkpoint), None, model_file)
         self.iters = iters or settings.get("eval_iters") or 32
         self.autocast: Callable[[], Any] = contextlib.nullcontext
