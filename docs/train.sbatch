@@ -8,7 +8,8 @@
 #SBATCH --open-mode=append
 
 # Two minutes before the limit Slurm sends USR1. The script saves and exits with 138, and we queue again.
-srun --kill-on-bad-exit python "$@"
+# No --kill-on-bad-exit: it would turn a slower rank's 138 into 143. The ranks end by themselves when one fails.
+srun python "$@"
 status=$?
 if [ $status -eq 138 ]; then scontrol requeue "$SLURM_JOB_ID"; fi
 exit $status
