@@ -1367,6 +1367,13 @@ def infer(run: common.Run, model: nn.Module, frames: Tensor, benchmark: str = ""
     return output["flows"][-1][:, :, :height].permute(0, 2, 3, 1).float().cpu().numpy()
 
 
+def place(model: Any, device: torch.device) -> Any:
+    """Move a model for prediction: in channels_last on a CPU or with CUDA. An NPU has no such layout."""
+    if device.type in ("cpu", "cuda"):
+        return model.to(device, memory_format=torch.channels_last)
+    return model.to(device)
+
+
 class Predictor:
     """predict = Predictor("best.pth"); predict(picture1, picture2) is float32 (H, W, 2): right and down, in pixels.
 
@@ -1376,9 +1383,7 @@ class Predictor:
     def __init__(self, source: Any, device: Any = "auto", iters: int | None = None, model_file: Any = None) -> None:
         checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
         self.device = common.choose_device(device)
-        self.model = load_model(checkpoint, model_file).to(self.device)
-        if self.device.type in ("cpu", "cuda"):  # an NPU has no such layout
-            self.model.to(self.device, memory_format=torch.channels_last)
+        self.model = place(load_model(checkpoint, model_file), self.device)
         settings = checkpoint.get("settings") or model_settings(read_architecture(checkpoint), None, model_file)
         self.iters = iters or settings.get("eval_iters") or 32
         self.autocast: Callable[[], Any] = contextlib.nullcontext

@@ -396,9 +396,7 @@ class Predictor:
         checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
         self.spec = read_architecture(checkpoint)
         self.device = common.choose_device(device)
-        self.model = load_model(checkpoint | {"spec": self.spec}, model_file).to(self.device)
-        if self.device.type in ("cpu", "cuda"):  # an NPU has no such layout
-            self.model.to(self.device, memory_format=torch.channels_last)
+        self.model = train_flow.place(load_model(checkpoint | {"spec": self.spec}, model_file), self.device)
         self.iters = iters or checkpoint.get("settings", {}).get("iters", 6)
         self.autocast: Callable[[], Any] = contextlib.nullcontext
 
