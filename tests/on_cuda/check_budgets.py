@@ -118,5 +118,6 @@ def test_our_side_of_each_benchmark_runs(name, monkeypatch):
     elif name.endswith("feed"):
         assert kernels.seen.kernels["exp_"] == 5 * 2  # batches x persons, drawn on the device
     else:
-        assert kernels.seen.kernels["convolution"] >= 6  # C3D has no more
+        convolutions = kernels.seen.kernels["convolution"]
+        assert convolutions == 6 if name == "c3d_step" else convolutions > 10
         assert bool(kernels.seen.kernels["convolution_backward"]) == name.endswith("step")
