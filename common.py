@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import concurrent.futures
 import contextlib
 import copy
 import ctypes
@@ -56,6 +57,7 @@ from unittest import mock
 LOAD_OPTIONS = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # a torch_npu without its driver would fail inside `import torch`
     "PYTORCH_ENABLE_MPS_FALLBACK": "1",  # before 2.13, MPS lacks grid_sample's backward; torch warns when it uses this
+    "OMP_WAIT_POLICY": "PASSIVE",  # a thread that spins while its partner waits for a core makes a busy machine crawl
     "OPENCV_IO_MAX_IMAGE_PIXELS": str(2**27),
 }
 with mock.patch.dict(os.environ, LOAD_OPTIONS | dict(os.environ)):
@@ -72,6 +74,7 @@ Record = dict[str, Any]  # a sample, a batch, a checkpoint, a table of flag valu
 FORMAT = 1  # of our checkpoints
 SAVE_SECONDS = 600
 LOCK_SECONDS = 10  # a run that was just stopped may still be saving
+READERS = 4  # threads that decode the pictures of --predict
 STALL_SECONDS = 30  # a longer wait for data is reported
 
 # Limits, far above real use. Input past one is refused before memory is spent on it.
@@ -345,9 +348,8 @@ class Run:
 
         self._chosen.setdefault("channels_last", suits_channels_last(self.args, self.device, large, depthwise))
         self._model = model.to(self.device)
-        for tensor in (*model.parameters(), *model.buffers()):  # model.to(channels_last) fails on a 3D convolution
-            if self._chosen["channels_last"] and tensor.dim() == 4:
-                tensor.data = tensor.data.to(memory_format=torch.channels_last)
+        if self._chosen["channels_last"]:
+            use_channels_last(model)
         if self.training and self.device.type == "cpu":
             avoid_narrow_crash(model)
         self._spec = spec
@@ -807,6 +809,58 @@ class Updater:
             if state and getattr(state.get(moment), "shape", None) != parameter.shape:
                 return None
         return {position: state for position, state in enumerate(states) if state}
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """The same singular vectors, with the larger singular values brought near 1: three Newton-Schulz steps."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalise(matrix.T).T
+    x = matrix / (matrix.norm() + 1e-12)
+
+    # A step multiplies x by a polynomial of x x'. Those are small and square, so x itself is multiplied just once.
+    gram = x @ x.T
+    product = identity = torch.eye(len(x), device=x.device, dtype=x.dtype)
+    for _ in range(3):
+        factor = 3.4445 * identity - 4.775 * gram + 2.0315 * gram @ gram  # Jordan's coefficients
+        product = factor @ product
+        gram = factor @ gram @ factor
+    return product @ x
+
+
+class Muon(torch.optim.Optimizer):
+    """Muon (Jordan et al.) for convolution kernels, and AdamW for all else. A short run learns more from each step.
+
+    A kernel moves along its momentum, made orthogonal. That step is scaled to AdamW's size, so both share one `lr`.
+    """
+
+    def __init__(
+        self, params: Iterable[Any], lr: float, weight_decay: float = 0, momentum: float = 0.9, eps: float = 1e-8
+    ) -> None:
+        super().__init__(params, dict(lr=lr, weight_decay=weight_decay, momentum=momentum, eps=eps))
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    direction = self.direction(parameter.grad, self.state[parameter], group["momentum"], group["eps"])
+                    parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction, alpha=group["lr"])
+
+    def direction(self, grad: Tensor, state: Record, momentum: float, eps: float) -> Tensor:
+        is_kernel = grad.dim() >= 4 and min(grad.shape[:2]) > 1
+        if not state:
+            state["mean"] = torch.zeros_like(grad)
+        mean = state["mean"].lerp_(grad, 1 - momentum)
+
+        if is_kernel:
+            matrix = grad.lerp(mean, momentum).flatten(1)  # (outputs, all else), with Nesterov's look ahead
+            return orthogonalise(matrix).view(grad.shape) * (0.2 * max(matrix.shape) ** 0.5)
+
+        step = state["step"] = state.get("step", 0) + 1
+        if step == 1:
+            state["square"] = torch.zeros_like(grad)
+        square = state["square"].lerp_(grad.square(), 0.01)
+        return mean / (1 - momentum**step) / ((square / (1 - 0.99**step)).sqrt() + eps)
 
 
 class Average:
@@ -1424,6 +1478,21 @@ class Frame(NamedTuple):
     size: tuple[int, ...] = ()  # its height and width before that
 
 
+def in_threads(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
+    """map(function, items), working on `threads` items ahead. torch and OpenCV free the GIL while they compute."""
+    pending: collections.deque[Any] = collections.deque()
+    pool = concurrent.futures.ThreadPoolExecutor(threads)
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 class Predictions:
     """Each result is appended to a file as it comes, so the same command goes on after a kill."""
 
@@ -1507,20 +1576,35 @@ class Predictions:
                 raise UserError(f"{name}: no images in this folder; name the folder that holds them")
             sources += [(path, in_folder) for path in paths]
 
+        for found in in_threads(self.decode, self.locate(sources, every), READERS):
+            if isinstance(found, Frame):
+                yield found
+            else:
+                self.skip(found)
+
+    def locate(self, sources: list[tuple[str, bool]], every: bool) -> Iterator[tuple[int, str, str, Any]]:
+        """Each frame's index, name, source and image. A picture's image is None: any thread can decode that."""
         numbers = itertools.count()
         for path, in_folder in progress_bar(sources, self.ranks.rank, desc="predicting"):
+            if path.lower().endswith(IMAGE_TYPES):
+                index = next(numbers)
+                if every or self.wants(index):
+                    yield index, path, os.path.dirname(path) if in_folder else "", None
+                continue
             try:
-                if path.lower().endswith(IMAGE_TYPES):
-                    index = next(numbers)
-                    if every or self.wants(index):
-                        yield self.frame(index, path, os.path.dirname(path) if in_folder else "", read_image(path))
-                    continue
                 for position, image in itertools.islice(enumerate(read_video(path)), 0, None, self.stride):
                     index = next(numbers)
                     if every or self.wants(index):
-                        yield self.frame(index, f"{path}#{position}", path, image)
+                        yield index, f"{path}#{position}", path, image
             except (UserError, OSError) as error:
                 self.skip(error)
+
+    def decode(self, place: tuple[int, str, str, Any]) -> Frame | Exception:
+        index, name, source, image = place
+        try:
+            return self.frame(index, name, source, read_image(name) if image is None else image)
+        except (UserError, OSError) as error:
+            return error
 
     def frame(self, index: int, name: str, source: str, image: np.ndarray) -> Frame:
         size = image.shape[:2]
@@ -1535,6 +1619,26 @@ class Predictions:
         remaining = iter(items)
         while batch := list(itertools.islice(remaining, size)):
             yield batch
+
+    def answers(self, model: Callable[[Any], Any], batches: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+        """(batch, model(batch)) in order. The model runs in a thread, so the caller reads and writes beside it.
+
+        A CPU takes two batches at once, with half its threads each, which is faster than sharing every operator.
+        """
+        remaining = iter(batches)
+        first = list(itertools.islice(remaining, 2))
+        device = self.ranks.device
+        threads = torch.get_num_threads()
+        lanes = min(threads, len(first)) if first and device.type == "cpu" else 1
+
+        def answer(batch: Any) -> tuple[Any, Any]:
+            if device.type in ("cuda", "npu"):  # each thread has its own current device
+                torch.get_device_module(device.type).set_device(device)
+            return batch, model(batch)
+
+        torch.set_num_threads(threads // lanes)
+        self.exits.callback(torch.set_num_threads, threads)
+        return in_threads(answer, itertools.chain(first, remaining), lanes)
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
         path = self.folder / "predictions.json"
@@ -1570,7 +1674,7 @@ class Predictions:
         if finished:
             for video, pictures in videos.items():
                 target = self.dir / f"{pictures[0].stem.split('#')[0]}.mp4"  # two videos may have one name
-                write_video(target, map(read_image, pictures), frame_rate(video) / self.stride)
+                write_video(target, in_threads(read_image, pictures, READERS), frame_rate(video) / self.stride)
                 log(f"{video} is shown in {target}")
             for source in self.folder.glob("predictions.rank*.jsonl"):
                 source.unlink()
@@ -1928,6 +2032,7 @@ def tune_device(args: Args, device: torch.device) -> None:
         # reuse freed activations, and spare their page faults
         libc("mallopt", -1, 2**30)  # M_TRIM_THRESHOLD
         libc("mallopt", -3, 2**30)  # M_MMAP_THRESHOLD
+        libc("mallopt", -8, 1)  # M_ARENA_MAX: another thread's own arena would not keep them
     elif device.type == "cuda":
         torch.cuda.set_device(device)
     elif device.type == "npu":
@@ -1965,6 +2070,20 @@ def full_float32(device: torch.device) -> Iterator[None]:
             yield
     finally:
         torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def use_channels_last(model: nn.Module) -> None:
+    for tensor in (*model.parameters(), *model.buffers()):  # model.to(channels_last) fails on a 3D convolution
+        if tensor.dim() == 4:
+            tensor.data = tensor.data.to(memory_format=torch.channels_last)
+
+
+def for_prediction(model: nn.Module, device: torch.device) -> Any:
+    """Move a model for prediction: in channels_last on a CPU or with CUDA. An NPU has no such layout."""
+    model.to(device)
+    if device.type in ("cpu", "cuda"):
+        use_channels_last(model)
+    return model
 
 
 def to_images(pixels: Tensor, device: torch.device) -> Tensor:

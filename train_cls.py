@@ -40,13 +40,14 @@ from torch import Tensor, nn
 # ---------------------------------------------------------------- recipes
 
 QUICK = dict(model="resnet8", style="cifar", batch_size=64, lr=0.1, weight_decay=1e-3, warmup=100, amp="auto")
+MUON = dict(optimizer="muon", lr=0.01, weight_decay=0.2, warmup=20)
 PYCLS = dict(lr_policy="cos", precise_bn=8192, test_batch_size=100, gpu_batch=128)
 IMAGENET_RUN = dict(PYCLS, epochs=100, batch_size=1024, lr=0.8, weight_decay=5e-5, warmup_epochs=5, lighting=0.1)
 CIFAR_RUN = dict(PYCLS, epochs=200, batch_size=128, lr=0.1, weight_decay=5e-4, precise_bn=1024, style="cifar")
 
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=600, eval_steps=150),
-    "small": dict(QUICK, total_iter=2600, eval_steps=650, label_smoothing=0.1, weight_decay=2e-3),
+    "small": dict(QUICK | MUON, total_iter=900, eval_steps=300, label_smoothing=0.1),
     "imagenet": dict(IMAGENET_RUN, model="regnety_400mf"),
     "cifar10": dict(CIFAR_RUN, model="resnet56"),
     "finetune": dict(epochs=10, optimizer="adamw", schedule="onecycle", lr=3e-4, head_lr=30.0, weight_decay=0.01),
@@ -1502,6 +1503,8 @@ def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
     if args.optimizer == "sgd":
         options = dict(momentum=args.momentum, dampening=args.dampening, nesterov=args.nesterov)
         return run.optimizer(torch.optim.SGD, groups, **options)
+    if args.optimizer == "muon":
+        return run.optimizer(common.Muon, groups, momentum=args.momentum)
 
     kind = torch.optim.AdamW if args.optimizer == "adamw" else torch.optim.Adam
     return run.optimizer(kind, groups, betas=tuple(args.betas))
@@ -1631,7 +1634,7 @@ class Predictor:
 
     def __init__(self, source: str | Record, device: Any = "auto", model_file: str | None = None) -> None:
         self.device = common.choose_device(device)
-        self.model: Any = load_model(source, model_file).to(self.device)
+        self.model: Any = common.for_prediction(load_model(source, model_file), self.device)
         self.autocast: Any = contextlib.nullcontext  # float32, unless --predict was given --amp
 
     def __call__(self, picture: Any) -> list[Record]:
@@ -1664,11 +1667,15 @@ def predict(run: common.Run) -> None:
     predictor = Predictor(checkpoint | {"spec": spec}, run.device, args.model_file)
     predictor.autocast = run.autocast
 
+    def crop(frame: common.Frame) -> common.Frame:  # as it comes: a batch of whole photos would take gigabytes
+        return frame._replace(image=predictor.crop(frame.image))
+
+    def classify(frames: list[common.Frame]) -> list[list[Record]]:
+        return predictor.classify([frame.image for frame in frames])
+
     with run.predictions() as out:
-        # Each picture is cropped as it comes: a batch of whole photos would take gigabytes.
-        cropped = (frame._replace(image=predictor.crop(frame.image)) for frame in out.frames())
-        for frames in out.batches(cropped, args.test_batch_size):
-            answers = predictor.classify([frame.image for frame in frames])
+        cropped = common.in_threads(crop, out.frames(), common.READERS)
+        for frames, answers in out.answers(classify, out.batches(cropped, args.test_batch_size)):
             for frame, top in zip(frames, answers, strict=True):
                 out.add(frame.index, [{"input": frame.name, "top": top}])
                 if frame.index < 10:  # the rest is in predictions.json
@@ -1725,7 +1732,7 @@ def add_flags(parser: common.Parser) -> None:
     add("--freeze", "train the last layer only", False)
     add("--freeze_bn", "keep batch norm's statistics; finetune does with under 50 pictures a class", False)
     add("--head_lr", "the last layer's learning rate, as a multiple of --lr", 1.0, common.AMOUNT)
-    add("--optimizer", "the optimiser", "sgd", ["sgd", "adam", "adamw"])
+    add("--optimizer", "the optimiser", "sgd", ["sgd", "adam", "adamw", "muon"])
     add("--momentum", "of sgd", 0.9, common.SHARE)
     add("--dampening", "of sgd's momentum", 0.0, common.SHARE)
     add("--nesterov", "Nesterov's momentum in sgd", True)
@@ -1811,8 +1818,9 @@ def check_settings(args: Args) -> None:
     sgd = args.optimizer == "sgd"
     needs = [  # flags, whether they take effect, and what they need
         ({"min_lr", "lr_mult", "warmup_epochs", "warmup_factor"}, args.lr_policy, "--lr_policy"),
-        ({"momentum", "dampening", "nesterov"}, sgd, "--optimizer sgd"),
-        ({"betas"}, not sgd, "--optimizer adam or adamw"),
+        ({"dampening", "nesterov"}, sgd, "--optimizer sgd"),
+        ({"momentum"}, "adam" not in args.optimizer, "--optimizer sgd or muon"),
+        ({"betas"}, "adam" in args.optimizer, "--optimizer adam or adamw"),
         ({"momentum", "betas"}, args.schedule != "onecycle", "another --schedule, as onecycle cycles the momentum"),
         ({"precise_bn"}, not (args.precise_bn and args.freeze_bn), "no --freeze_bn"),
         ({"network"}, "model" not in args.typed, "no --model"),

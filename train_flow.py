@@ -1367,13 +1367,6 @@ def infer(run: common.Run, model: nn.Module, frames: Tensor, benchmark: str = ""
     return output["flows"][-1][:, :, :height].permute(0, 2, 3, 1).float().cpu().numpy()
 
 
-def place(model: Any, device: torch.device) -> Any:
-    """Move a model for prediction: in channels_last on a CPU or with CUDA. An NPU has no such layout."""
-    if device.type in ("cpu", "cuda"):
-        return model.to(device, memory_format=torch.channels_last)
-    return model.to(device)
-
-
 class Predictor:
     """predict = Predictor("best.pth"); predict(picture1, picture2) is float32 (H, W, 2): right and down, in pixels.
 
@@ -1383,7 +1376,7 @@ class Predictor:
     def __init__(self, source: Any, device: Any = "auto", iters: int | None = None, model_file: Any = None) -> None:
         checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
         self.device = common.choose_device(device)
-        self.model = place(load_model(checkpoint, model_file), self.device)
+        self.model = common.for_prediction(load_model(checkpoint, model_file), self.device)
         settings = checkpoint.get("settings") or model_settings(read_architecture(checkpoint), None, model_file)
         self.iters = iters or settings.get("eval_iters") or 32
         self.autocast: Callable[[], Any] = contextlib.nullcontext
@@ -1513,10 +1506,12 @@ def predict(run: common.Run) -> None:
     predictor.autocast = run.autocast
     set_tiling(predictor.model, args)
 
+    def estimate(pairs: list[tuple[common.Frame, common.Frame]]) -> list[np.ndarray]:
+        return predictor.batch([(first.image, second.image) for first, second in pairs])
+
     flo_bytes = 0  # the largest size that the log has given
     with run.predictions() as out:
-        for pairs in out.batches(pair_frames(out, args.predict), args.test_batch_size):
-            flows = predictor.batch([(first.image, second.image) for first, second in pairs])
+        for pairs, flows in out.answers(estimate, out.batches(pair_frames(out, args.predict), args.test_batch_size)):
             for (first, second), flow in zip(pairs, flows, strict=True):
                 picture = out.dir / f"{first.index:06d}_{common.stem(first.name)}.png"
                 longest = longest_vector(flow)
@@ -1579,6 +1574,7 @@ def make_parser() -> common.Parser:
     add("--loss", f"a weighted sum of: {', '.join(LOSSES)}", ["l1"], nargs="+")
     add("--loss_weights", "one a loss; otherwise 1 each", [1], common.AMOUNT, nargs="+")
     add("--gamma", "each earlier iteration's loss counts this much less", 0.8, common.AMOUNT, "--loss_gamma")
+    add("--optimizer", "the optimiser", "adamw", ["adamw", "muon"])
     add("--epsilon", "AdamW's", 1e-8, common.AMOUNT)
     add("--freeze_bn", "keep batch norm's running statistics as they are", False)
     add("--spare_steps", "lay the schedule out for this many more steps than are run", 0, common.NATURAL)
@@ -1702,7 +1698,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             return run.write_test(evaluate(run, model, val_sets))
 
         losses = losses_of(model, args)
-        optimizer = run.optimizer(torch.optim.AdamW, model.parameters(), eps=args.epsilon)
+        kind = common.Muon if args.optimizer == "muon" else torch.optim.AdamW
+        optimizer = run.optimizer(kind, model.parameters(), eps=args.epsilon)
         for batches in run.rounds(train_set, optimizer, lambda step: schedule(run, step), score_start=True):
             # RAFT's only matrix products are the correlation and the upsampling, where TF32 rounds flow by 0.1 px.
             torch.backends.cuda.matmul.allow_tf32 = False

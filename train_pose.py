@@ -1099,22 +1099,29 @@ class CenterNet(nn.Module):
         for name in self.heads:
             self.add_module(name, make_head(name, kind, channels, head_conv, heads[name]))
 
-    def forward(self, images: Tensor, only_at: tuple[Tensor, Tensor] | None = None) -> dict[str, Tensor]:
+    def forward(self, images: Tensor, only_at: tuple[Tensor, Tensor] | None = None, lazy: bool = False) -> Record:
         """`only_at` is a shortcut for a loss that reads the four regression maps at a few cells only.
 
         Given the (N, P) numbers of centre cells and of joint cells, it computes just those, each as (N, P, C).
+        `lazy` is the same for decoding, which finds its cells in the heat maps: the four come as functions of cells.
         """
         features = images
         for name in self.trunk:
             features = getattr(self, name)(features)
-        if only_at is None:
+        if only_at is None and not lazy:
             return {name: getattr(self, name)(features) for name in self.heads}
 
-        centre_cells, joint_cells = only_at
         maps = {name: getattr(self, name)(features) for name in ("hm", "hm_hp")}
+        if only_at is None:
+            return {name: functools.partial(self.head_at, features, name) for name in self.heads} | maps
+
+        centre_cells, joint_cells = only_at
         maps |= self.heads_at(features, centre_cells, ["wh", "hps", "reg"])
         maps |= self.heads_at(features, joint_cells, ["hp_offset"])
         return maps
+
+    def head_at(self, features: Tensor, name: str, cells: Tensor) -> Tensor:
+        return self.heads_at(features, cells, [name])[name].float()
 
     def heads_at(self, features: Tensor, cells: Tensor, names: list[str]) -> dict[str, Tensor]:
         windows = neighbourhoods(features, cells, 3 if self.head_conv else 1)
@@ -1370,8 +1377,10 @@ def load_model(source: str, model_file: Any = None) -> nn.Module:
 # ---------------------------------------------------------------- loss and metrics
 
 
-def at_cells(maps: Tensor, cells: Tensor) -> Tensor:
-    """(N, C, H, W) and (N, P) cell numbers -> (N, P, C)"""
+def at_cells(maps: Any, cells: Tensor) -> Tensor:
+    """(N, C, H, W), or a lazy map, and (N, P) cell numbers -> (N, P, C)"""
+    if callable(maps):
+        return maps(cells)
     return maps.flatten(2).transpose(1, 2).gather(1, cells[..., None].expand(-1, -1, maps.shape[1]))
 
 
@@ -1729,11 +1738,14 @@ def to_picture(rows: np.ndarray, matrix: np.ndarray, categories: list[int]) -> n
     return rows
 
 
-def detect(model: nn.Module, images: Tensor, matrices: Any, spec: Record, args: Args) -> tuple[list, Record]:
+def detect(
+    model: nn.Module, images: Tensor, matrices: Any, spec: Record, args: Args, lazy: bool = False
+) -> tuple[list, Record]:
     """Each input's detection rows, and the raw maps."""
 
     def maps_of(view: Tensor) -> Record:
-        return {name: value.float() for name, value in stacks(model(view))[-1].items()}
+        maps = model(view, lazy=True) if lazy else stacks(model(view))[-1]
+        return {name: value if callable(value) else value.float() for name, value in maps.items()}
 
     def as_probabilities(maps: Record) -> Record:
         return maps | {"hm": maps["hm"].sigmoid(), "hm_hp": maps["hm_hp"].sigmoid()}
@@ -1812,7 +1824,7 @@ class Predictor:
         self.precision: Callable[[], Any] = functools.partial(common.full_float32, self.device)
         self.model = build_model(self.spec["model"], self.args.model_file)
         common.load_weights(self.model, checkpoint)
-        self.model.to(self.device).eval()
+        common.for_prediction(self.model, self.device).eval()
 
     def __call__(self, picture: Any) -> list[Record]:
         """`picture` is a path, or a BGR uint8 array."""
@@ -1827,11 +1839,12 @@ class Predictor:
             inputs.append((cv2.warpAffine(image, matrix, size[::-1]), matrix))
 
         answers = []
+        lazy = isinstance(self.model, CenterNet) and not self.args.flip_test  # that averages whole maps
         for _, group in itertools.groupby(inputs, lambda pair: pair[0].shape):
             pixels, matrices = zip(*group, strict=True)
             images = normalise(common.to_images(torch.from_numpy(np.stack(pixels)), self.device))
             with self.precision():
-                found, _ = detect(self.model, images, matrices, self.spec, self.args)
+                found, _ = detect(self.model, images, matrices, self.spec, self.args, lazy)
             for rows in found:
                 answers.append([as_result(row) for row in rows if row[SCORE] >= self.args.vis_thresh])
         return answers
@@ -1867,8 +1880,9 @@ def predict(run: common.Run, kind: Any = Predictor) -> None:
         return True
 
     with run.predictions() as out:
-        for frames in out.batches(filter(within_limits, out.frames()), run.args.test_batch_size):
-            for frame, found in zip(frames, predictor.batch([frame.image for frame in frames]), strict=True):
+        batches = out.batches(filter(within_limits, out.frames()), run.args.test_batch_size)
+        for frames, answers in out.answers(lambda frames: predictor.batch([frame.image for frame in frames]), batches):
+            for frame, found in zip(frames, answers, strict=True):
                 path = out.dir / f"{frame.index:06d}_{common.stem(frame.name)}.jpg"
                 common.write_image(path, predictor.draw(frame.image, found))
 
@@ -1957,6 +1971,7 @@ def make_parser() -> common.Parser:
     add("--object_size", "train on crops in which the median object spans N pixels; 0 is off", None, common.NATURAL)
 
     add = parser.group("training")
+    add("--optimizer", "the optimiser", "adam", ["adam", "muon"])
     add("--hm_weight", "weight of the centres' heat map in the loss", 1.0, common.AMOUNT)
     add("--hm_hp_weight", "of the joints' heat maps", 1.0, common.AMOUNT)
     add("--hp_weight", "of the regressed joints", 1.0, common.AMOUNT)
@@ -2045,7 +2060,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.test:
             return run.write_test({"val": evaluate(run, model, val_set, spec)})
 
-        optimizer = run.optimizer(torch.optim.Adam, model.parameters())
+        optimizer = run.optimizer(common.Muon if args.optimizer == "muon" else torch.optim.Adam, model.parameters())
         for batches in run.rounds(train_set, optimizer, score_start=True):
             for batch in map(train_set.trimmed, batches):
                 images = to_input(run, batch["image"], batch["colours"])

@@ -50,9 +50,10 @@ QUICK = dict(
     warmup=50,
 )
 AUGMENTED = dict(rotation=0.7, scale=0.2, shortest=0.8, occlusion=0.75)
+MUON = dict(optimizer="muon", lr=0.02, weight_decay=0.1, warmup=20)
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=1000, eval_steps=250),
-    "small": dict(QUICK | AUGMENTED, total_iter=1800, eval_steps=450, label_smoothing=0.1),
+    "small": dict(QUICK | AUGMENTED | MUON, total_iter=660, eval_steps=220, label_smoothing=0.1),
     "pyskl": dict(epochs=16, repeat=5, batch_size=128, gpu_batch=16, lr=0.1, weight_decay=5e-4),
 }
 
@@ -106,6 +107,7 @@ def hops_of(layout: str) -> np.ndarray:
     return hop_counts(edges_of(layout))
 
 
+@functools.cache
 def joint_count(layout: str) -> int:
     return int(np.max(edges_of(layout))) + 1
 
@@ -122,18 +124,27 @@ def layout_for(joints: int) -> str | None:
 
 def shortest_arc(vector: np.ndarray, target: Sequence[int]) -> np.ndarray:
     """The rotation that turns `vector` onto the unit vector `target`."""
-    axis = np.cross(vector, target)
-    if np.abs(axis).sum() < 1e-6:
+    x, y, z = vector.tolist()  # numpy's cross product takes longer than all the rest
+    u, v, w = target
+    axis = [y * w - z * v, z * u - x * w, x * v - y * u]
+    if sum(map(abs, axis)) < 1e-6:
         return np.eye(3)
-    angle = np.arccos(np.clip(vector @ target / np.linalg.norm(vector), -1, 1))
-    return cv2.Rodrigues(axis * angle / np.linalg.norm(axis))[0]
+    length = math.hypot(*axis)
+    angle = math.atan2(length, x * u + y * v + z * w)
+    return cv2.Rodrigues(np.multiply(axis, angle / length))[0]
+
+
+def cast(x: np.ndarray, dtype: Any) -> np.ndarray:
+    """To float32 or float16. numpy's own cast between the two is slow."""
+    tensor = torch.from_numpy(x)
+    return (tensor.half() if dtype == np.float16 else tensor.float()).numpy()
 
 
 def normalize_3d(
     clip: Record, zaxis: Any = (0, 1), xaxis: Any = (8, 4), align_spine: bool = True, align_center: bool = True
 ) -> None:
-    """Centre the main person's first pose and stand it upright. Has no randomness, so it runs once, at loading."""
-    x = clip["x"]
+    """Centre the main person's first pose, and find the "rotation" that stands it upright."""
+    x = cast(clip["x"], np.float32)
     nonzero = x != 0
     seen = nonzero[..., 0] | nonzero[..., 1] | nonzero[..., 2]  # (M, T, V); faster than any() over so short an axis
     present = seen.any(2)  # (M, T)
@@ -142,15 +153,15 @@ def normalize_3d(
 
     # The person who is there longest comes first, and frames without that person are dropped.
     lead = present.sum(1).argmax()
-    others = [person for person in range(len(x)) if person != lead]
-    kept = np.ix_([lead, *others], present[lead])
-    x = x[kept]
+    persons = [lead, *(person for person in range(len(x)) if person != lead)]
+    x = x.take(persons, 0).compress(present[lead], 1)
+    seen = seen.take(persons, 0).compress(present[lead], 1)
 
     if align_center:
         middle = 1 if x.shape[2] == 25 else -1  # NTU's spine; otherwise PYSKL takes the last joint
-        centre = x[0, 0, middle].astype(np.float32)
-        x = ((x - centre) * seen[kept][..., None]).astype(x.dtype)
-    clip["x"] = x
+        x -= np.tile(x[0, 0, middle], (x.shape[2], 1))  # a whole pose, since numpy is slow along an axis of three
+        x[~seen] = 0
+    x = clip["x"] = cast(x, clip["x"].dtype)  # PYSKL rounds to float16 here too
 
     if align_spine:
         if max(*zaxis, *xaxis) >= x.shape[2]:
@@ -162,7 +173,7 @@ def normalize_3d(
         shoulders = pose[xaxis[0]] - pose[xaxis[1]]
         upright = shortest_arc(spine, (0, 0, 1))
         facing = shortest_arc(upright @ shoulders, (1, 0, 0))
-        clip["rotation"] = (facing @ upright).T.astype(np.float32)  # applied for each sample, so x can stay float16
+        clip["rotation"] = (facing @ upright).T.astype(np.float32)
 
 
 def normalize_2d(
@@ -436,13 +447,17 @@ def default_pipelines(
 
 def make_sample(clip: Record, pipeline: list[Record], test: bool) -> np.ndarray:
     """Run the pipeline on a clip from `prepare_clip` -> (views, M, T, V, C)."""
-    x = torch.from_numpy(clip["x"]).float().numpy()  # numpy's own float16 cast is slow
-    if "rotation" in clip:
-        x = (x.reshape(-1, 3) @ clip["rotation"]).reshape(x.shape)
-
-    clip = clip | {"x": x, "test": test}
+    clip = clip | {"test": test}
     for step in pipeline:
-        if step["type"] != "PreNormalize3D":  # that one ran in prepare_clip
+        if step["type"] == "PreNormalize3D":  # before all else, on the type of float that was stored
+            normalize_3d(clip, **options_of(step))
+
+    x = clip["x"] = cast(clip["x"], np.float32)
+    if "rotation" in clip:
+        clip["x"] = (x.reshape(-1, 3) @ clip["rotation"]).reshape(x.shape)
+
+    for step in pipeline:
+        if step["type"] != "PreNormalize3D":
             function = STEPS.get(step["type"]) or further_steps()[step["type"]]
             function(clip, **options_of(step))
     return clip["x"]
@@ -477,6 +492,12 @@ class Clips(torch.utils.data.Dataset):
         return {"clips": make_sample(clip, self.pipeline, self.test), "label": clip["label"]}
 
 
+def is_finite(x: np.ndarray) -> bool:
+    if x.dtype == np.float16:  # numpy is ten times as fast on the bits: the exponent of NaN and inf is all ones
+        return bool((x.view(np.uint16) & 0x7C00).max() < 0x7C00)
+    return bool(np.isfinite(x).all())
+
+
 def clean_clip(entry: Record, shape: tuple[int, int], source: str, dims: int = 0) -> Record:
     """An annotation as a clip of `shape` (V, C): unseen joints are zero, and a score is the last channel."""
     x = entry["keypoint"]
@@ -489,7 +510,7 @@ def clean_clip(entry: Record, shape: tuple[int, int], source: str, dims: int = 0
     check_shape(x.shape[-2:], shape, dims, f"{source}: clip {entry['id']}")
 
     x = x.astype(np.float16 if x.dtype == np.float16 else np.float32)  # a copy; float16 halves a large set
-    if not np.isfinite(x).all():
+    if not is_finite(x):
         x[~np.isfinite(x).all(-1)] = 0
 
     clip = {"x": x, "dims": dims or shape[1], "id": entry["id"], "label": entry.get("label", -1)}
@@ -508,9 +529,6 @@ def prepare_clip(entry: Record, pipeline: list[Record], spec: Record, source: st
     if spec.get("fill_gaps"):
         fill_gaps(clip, spec["model"]["layout"])
         clip["x"] = clip["x"][..., :channels]
-    for step in pipeline:
-        if step["type"] == "PreNormalize3D":
-            normalize_3d(clip, **options_of(step))
     return clip
 
 
@@ -524,10 +542,12 @@ def dims_of(pipeline: list[Record]) -> int:
 
 def shows_somebody(clip: Record, pipeline: list[Record]) -> bool:
     """Whether any joint of a prepared clip reaches the model."""
-    x = clip["x"][: option(pipeline, "num_person", 2)]
+    x = clip["x"]
+    if dims_of(pipeline) != 3:  # PreNormalize3D moves somebody to the first slot
+        x = x[: option(pipeline, "num_person", 2)]
     if clip["dims"] == 2 and x.shape[3] == 3:
         x = x[x[..., 2] > pipeline[0].get("threshold", 0.01)]
-    return bool(x[..., : clip["dims"]].any())
+    return any(x[..., : clip["dims"]].flat)  # this mostly ends at the first number
 
 
 def pack(entries: list[Record], pipeline: list[Record], spec: Record, source: str, free: bool = False) -> common.Packed:
@@ -1578,6 +1598,14 @@ def compute_loss(logits: Tensor, batch: Record, args: Args) -> tuple[Tensor, dic
     return F.cross_entropy(logits.float(), batch["label"], label_smoothing=args.label_smoothing), {}
 
 
+def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
+    args = run.args
+    if args.optimizer == "muon":
+        return run.optimizer(common.Muon, model.parameters(), momentum=args.momentum)
+    nesterov = args.nesterov and args.momentum > 0
+    return run.optimizer(torch.optim.SGD, model.parameters(), momentum=args.momentum, nesterov=nesterov)
+
+
 def class_metrics(scores: np.ndarray, labels: np.ndarray) -> Record:
     # The true class's place in the ranking, without a sort. Of equal scores the lower class comes first.
     classes = scores.shape[1]
@@ -1686,7 +1714,7 @@ class Predictor:
         self.average = checkpoint.get("settings", {}).get("average_clips", "prob")
         self.device = common.choose_device(device)
         self.precision: Any = functools.partial(common.full_float32, self.device)
-        self.model = load_model(self.checkpoint, model_file).to(self.device)
+        self.model = common.for_prediction(load_model(self.checkpoint, model_file), self.device)
         self.checked = False
 
     def __call__(self, clip: Any) -> list[Record]:
@@ -1741,16 +1769,18 @@ def predict(run: common.Run) -> None:
         predictor.average = args.average_clips
         predictor.precision = run.autocast
 
-        size = max(1, args.test_batch_size // view_count(spec["pipelines"]["test"]))
-        for indices in out.batches(filter(out.wants, range(len(clips))), size):
-            samples = {}
-            for index in indices:
+        def samples() -> Iterator[tuple[int, Any]]:
+            for index in filter(out.wants, range(len(clips))):
                 path, entry = clips[index]
                 try:
-                    samples[index] = predictor.sample(entry, path)
+                    yield index, predictor.sample(entry, path)
                 except UserError as error:
                     out.skip(error)
-            for index, top in zip(samples, predictor.answer(list(samples.values())), strict=True):
+
+        size = max(1, args.test_batch_size // view_count(spec["pipelines"]["test"]))
+        batches = map(dict, out.batches(samples(), size))  # each {index: sample}
+        for batch, answers in out.answers(lambda batch: predictor.answer(list(batch.values())), batches):
+            for index, top in zip(batch, answers, strict=True):
                 out.add(index, [{"input": entries[index]["id"], "top": top}])
                 log_answer(index, entries[index]["id"], top)
 
@@ -1856,7 +1886,8 @@ def make_parser() -> common.Parser:
     add = parser.group("training")
     add("--repeat", "passes over the data in an epoch", 1, common.number(int, 1, 1000))
     add("--batch_per_process", "in place of --batch_size: PYSKL's videos_per_gpu", None, common.COUNT)
-    add("--momentum", "of SGD", 0.9, common.SHARE)
+    add("--optimizer", "the optimiser", "sgd", ["sgd", "muon"])
+    add("--momentum", "of the optimiser", 0.9, common.SHARE)
     add("--nesterov", "Nesterov momentum", True)
     add("--label_smoothing", "share of the target that is spread over all classes", 0.0, common.SHARE)
     add("--rotation", "largest random rotation about each axis, in radians", 0.0, common.number(float, 0, 7))
@@ -1922,8 +1953,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             return test(run, model, val_sets["test"], spec)
 
         follow_pyskl(run)
-        nesterov = args.nesterov and args.momentum > 0
-        optimizer = run.optimizer(torch.optim.SGD, model.parameters(), momentum=args.momentum, nesterov=nesterov)
+        optimizer = build_optimizer(run, model)
 
         # A round ends in a validation.
         for batches in run.rounds(train_set, optimizer, drop_last=False, score_start=True):

@@ -396,7 +396,7 @@ class Predictor:
         checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
         self.spec = read_architecture(checkpoint)
         self.device = common.choose_device(device)
-        self.model = train_flow.place(load_model(checkpoint | {"spec": self.spec}, model_file), self.device)
+        self.model = common.for_prediction(load_model(checkpoint | {"spec": self.spec}, model_file), self.device)
         self.iters = iters or checkpoint.get("settings", {}).get("iters", 6)
         self.autocast: Callable[[], Any] = contextlib.nullcontext
 

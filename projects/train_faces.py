@@ -452,7 +452,7 @@ class Predictor:
         self.precision: Callable[[], Any] = functools.partial(common.full_float32, self.device)
         self.model = build_model(self.spec["model"], self.args.model_file)
         common.load_weights(self.model, checkpoint)
-        self.model.to(self.device).eval()
+        common.for_prediction(self.model, self.device).eval()
 
     def __call__(self, picture: Any) -> list[Record]:
         """`picture` is a path, or a BGR uint8 array."""
