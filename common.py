@@ -2986,15 +2986,6 @@ def list_images(folder: Path) -> Iterator[str]:
     return (path for path in list_files(folder) if path.lower().endswith(IMAGE_TYPES))
 
 
-def list_inputs(inputs: Sequence[str]) -> Iterator[str]:
-    """The files named, and the images in the folders named."""
-    for path in inputs:
-        files = list(list_images(Path(path))) if os.path.isdir(path) else [path]
-        if not files:
-            raise UserError(f"{path}: no images in this folder; name the folder that holds them")
-        yield from files
-
-
 def log_ignored(folder: Path, used_count: int) -> None:
     """Say how many pictures have a format that is not read. If that is most of them, stop."""
     unread = r"\.(gif|hei[cf]|avif|jp2|j2k|jxl|jpe|dcm|nii|exr|hdr|pbm|pnm|tga|psd|svg|ico|dng|cr[23]|nef|arw)$"
@@ -3196,15 +3187,6 @@ def read_video(path: str) -> Iterator[np.ndarray]:
     # Some containers only estimate the count from the duration, so a video with uneven frames is judged by its time.
     if stated - max(count, reached + 1) > max(2, stated / 100):
         raise UserError(f"{path}: damaged, only {count} of {stated} frames can be decoded; copy or encode it again")
-
-
-def read_frames(inputs: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
-    """(name, BGR image) for images, folders of images and videos; frame 7 of a video is named video.mp4#7."""
-    for path in list_inputs(inputs):
-        if path.lower().endswith(IMAGE_TYPES) or not os.path.exists(path):
-            yield path, read_image(path)
-        else:
-            yield from ((f"{path}#{position}", frame) for position, frame in enumerate(read_video(path)))
 
 
 def contact_sheet(tiles: Sequence[tuple[np.ndarray, str]], columns: int, width: int) -> np.ndarray:
@@ -3478,4 +3460,25 @@ def download_from_hub(source: str, names: Sequence[str]) -> Path:
     raise UserError(f"{source} has no {names[0]}; download its weights, and give that file")
 
 
-_BatchReader = BatchReader  # its first name
+# ---------------------------------------------------------------- for scripts copied from version 0.1.0 alone
+
+
+def list_inputs(inputs: Sequence[str]) -> Iterator[str]:
+    """The files named, and the images in the folders named."""
+    for path in inputs:
+        files = list(list_images(Path(path))) if os.path.isdir(path) else [path]
+        if not files:
+            raise UserError(f"{path}: no images in this folder; name the folder that holds them")
+        yield from files
+
+
+def read_frames(inputs: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
+    """(name, BGR image) for images, folders of images and videos; frame 7 of a video is named video.mp4#7."""
+    for path in list_inputs(inputs):
+        if path.lower().endswith(IMAGE_TYPES) or not os.path.exists(path):
+            yield path, read_image(path)
+        else:
+            yield from ((f"{path}#{position}", frame) for position, frame in enumerate(read_video(path)))
+
+
+_BatchReader = BatchReader

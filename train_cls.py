@@ -10,7 +10,6 @@ python train_cls.py --checkpoint best.pth --predict photos
 import ast
 import contextlib
 import copy
-import importlib.util
 import itertools
 import json
 import math
@@ -1213,18 +1212,14 @@ def class_names(checkpoint: Record, count: int) -> list[str]:
     if names := own_names(checkpoint):
         return names
 
-    # timm's lists are read as files, because importing it takes seconds and needs a matching torchvision.
-    timm = importlib.util.find_spec("timm")
     is_published = not os.path.exists(checkpoint["source"]) or timm_config(checkpoint)
-    if timm and timm.origin and count >= 1000 and is_published:
-        folder = Path(timm.origin).parent / "data/_info"
-        lemmas = dict(line.split("\t") for line in common.read_lines(folder / "imagenet_synset_to_lemma.txt"))
-        for synsets in map(common.read_lines, folder.glob("imagenet*_synsets.txt")):
-            if len(synsets) == count:
-                log(f"by their number, the {count} classes are ImageNet's; --classes FILE names others")
-                return [lemmas.get(synset, synset) for synset in synsets]
+    if count >= 1000 and is_published and (common.HERE / "compat/imagenet.py").exists():
+        imagenet = common.import_file("compat/imagenet.py", "ImageNet's names")
+        if names := imagenet.class_names(count):
+            log(f"by their number, the {count} classes are ImageNet's; --classes FILE names others")
+            return names
 
-    log("the classes have numbers only: give --classes FILE, or for published ImageNet models pip install timm")
+    log("the classes have numbers only: give --classes FILE; ImageNet's names need compat/imagenet.py and timm")
     return list(map(str, range(count)))
 
 

@@ -1601,6 +1601,8 @@ def compute_loss(logits: Tensor, batch: Record, args: Args) -> tuple[Tensor, dic
 def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
     args = run.args
     if args.optimizer == "muon":
+        if "nesterov" in args.typed and not args.nesterov:
+            raise UserError("--no_nesterov needs --optimizer sgd")
         return run.optimizer(common.Muon, model.parameters(), momentum=args.momentum)
     nesterov = args.nesterov and args.momentum > 0
     return run.optimizer(torch.optim.SGD, model.parameters(), momentum=args.momentum, nesterov=nesterov)

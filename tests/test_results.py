@@ -2,11 +2,13 @@
 
 import os
 import signal
+import threading
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
+import torch
 import toy
 from support import ROOT, call, python, read_json, refused, write_video
 
@@ -163,3 +165,37 @@ def test_results_that_land_in_the_input_folder_are_no_input(pictures):
     for _ in range(2):
         call("toy", "--checkpoint", "run/best.pth", "--work_dir", "in", "--predict", "in")
     assert means("in/predictions.json") == [0, 10, 20, 30, 40] and not Path("in/predictions.old1").exists()
+
+
+# ---- threads
+
+
+def test_threads_work_together_keep_the_order_and_read_only_so_far_ahead():
+    both = threading.Barrier(2, timeout=60)
+    taken = []
+
+    def numbers():
+        for number in range(100):
+            taken.append(number)
+            yield number
+
+    def square(number):
+        if number < 2:
+            both.wait()
+        return number**2
+
+    squares = common.in_threads(square, numbers(), 2)
+    assert next(squares) == 0 and taken == [0, 1, 2]
+    assert list(squares) == [number**2 for number in range(1, 100)]
+
+
+@pytest.mark.parametrize(("batches", "each"), [(0, 4), (1, 4), (5, 2)])
+def test_a_cpu_halves_its_threads_only_for_several_batches(batches, each):
+    torch.set_num_threads(4)
+    try:
+        with common.Predictions(Path("out"), [], 0, {}, common.Ranks(torch.device("cpu"))) as out:
+            found = list(out.answers(lambda batch: (-batch, torch.get_num_threads()), range(batches)))
+        assert found == [(batch, (-batch, each)) for batch in range(batches)]
+        assert torch.get_num_threads() == 4
+    finally:
+        torch.set_num_threads(1)

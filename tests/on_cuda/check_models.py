@@ -126,6 +126,17 @@ def test_train_validate_resume_and_predict(task, model, amp, tiny, slim):
         assert_mps_could_do_the_same()
 
 
+@pytest.mark.parametrize(("task", "model", "amp"), cases(ONE_A_SCRIPT))
+def test_muon_trains_and_resumes(task, model, amp, tiny, slim):
+    flags = [*train_flags(task, model, tiny), "--amp", amp, "--optimizer", "muon", "--lr", 0.002]
+    call(task, *flags, "--work_dir", "whole")
+    stop_after_one_step(task, *flags)
+    call(task, *flags)
+    assert_same_run(Path("run"), Path("whole"))
+    if amp == "off":
+        assert_mps_could_do_the_same()
+
+
 # ---------------------------------------------------------------- waiting for the GPU
 
 # For each update. Without a fused optimiser, GradScaler reads whether a gradient overflowed; SGD in fp16 is not fused.
