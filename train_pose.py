@@ -42,7 +42,7 @@ CROPS = dict(network=dict(stages=3, up_width=64), input_res=128, object_size=56,
 COCO = dict(epochs=140, lr=1.25e-4, schedule="step", lr_step=[90, 120], eval_every=5, seed=317, test_batch_size=8)
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK | TINY, total_iter=3000, eval_steps=750, lr=5e-3),
-    "small": dict(QUICK | CROPS, total_iter=1200, eval_steps=300, lr=2e-3),
+    "small": dict(QUICK | CROPS, optimizer="muon", lr=4e-3, batch_size=6, total_iter=600, eval_steps=200),
     "coco": dict(COCO, model="dla_34", gpu_batch=16),  # the paper had a batch of 128 on 8 GPUs
 }
 
