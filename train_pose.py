@@ -40,9 +40,10 @@ QUICK = dict(model="res_18", batch_size=8, schedule="onecycle_linear", clip=35.0
 TINY = dict(network=dict(stages=3, width=16, up_width=32, head_conv=32), input_res=96, sigmas=[0.1])
 CROPS = dict(network=dict(stages=3, up_width=64), input_res=128, object_size=56, keep_res=True, rotate=45.0)
 COCO = dict(epochs=140, lr=1.25e-4, schedule="step", lr_step=[90, 120], eval_every=5, seed=317, test_batch_size=8)
+MUON = dict(optimizer="muon", lr=4e-3, batch_size=6, snap_margin=8.0)  # a short run's boxes are still rough
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK | TINY, total_iter=3000, eval_steps=750, lr=5e-3),
-    "small": dict(QUICK | CROPS, optimizer="muon", lr=4e-3, batch_size=6, total_iter=600, eval_steps=200),
+    "small": dict(QUICK | CROPS | MUON, total_iter=600, eval_steps=200),
     "coco": dict(COCO, model="dla_34", gpu_batch=16),  # the paper had a batch of 128 on 8 GPUs
 }
 
@@ -1680,7 +1681,9 @@ def best_peaks(heat: Tensor, k: int, groups: int) -> tuple[Tensor, Tensor, Tenso
     return scores, places // (h * w), cells.flatten(1), torch.stack([cells % w, cells // w], -1).float()
 
 
-def snap_to_peaks(maps: dict[str, Tensor], joints: Tensor, centres: Tensor, sides: Tensor, k: int) -> Tensor:
+def snap_to_peaks(
+    maps: dict[str, Tensor], joints: Tensor, centres: Tensor, sides: Tensor, k: int, margin: float = 0
+) -> Tensor:
     """Move regressed joints (N, J, K, 2) to the nearest peak of their kind, if that is strong, near and in the box.
 
     Returns (N, J, K, 3), with the heat at each joint as its confidence.
@@ -1695,7 +1698,7 @@ def snap_to_peaks(maps: dict[str, Tensor], joints: Tensor, centres: Tensor, side
     distance, nearest = (across**2 + down**2).sqrt().masked_fill(weak, math.inf).min(3)
     peaks = peaks.gather(2, nearest[..., None].expand_as(joints))
 
-    in_box = ((peaks - centres[:, None]).abs() <= sides[:, None] / 2).all(3)
+    in_box = ((peaks - centres[:, None]).abs() <= sides[:, None] / 2 + margin / STRIDE).all(3)
     snaps = in_box & (distance <= 0.3 * sides.amax(2)[:, None])
 
     own_cells = joints[..., 1].clamp(0, h - 1).long() * w + joints[..., 0].clamp(0, w - 1).long()
@@ -1703,14 +1706,14 @@ def snap_to_peaks(maps: dict[str, Tensor], joints: Tensor, centres: Tensor, side
     return torch.cat([torch.where(snaps[..., None], peaks, joints), confidence[..., None]], 3)
 
 
-def decode(maps: dict[str, Tensor], k: int) -> Tensor:
+def decode(maps: dict[str, Tensor], k: int, snap_margin: float = 0) -> Tensor:
     """Maps, the two heat maps as probabilities -> (N, k, 6 + 3 J) detections in cells, with class numbers from 0."""
     scores, classes, cells, xy = best_peaks(maps["hm"], k, 1)  # xy: (N, 1, K, 2)
     centres = xy[:, 0] + at_cells(maps["reg"], cells)  # (N, K, 2)
     sides = at_cells(maps["wh"], cells)
 
     joints = xy + at_cells(maps["hps"], cells).unflatten(2, (-1, 2)).transpose(1, 2)  # (N, J, K, 2)
-    joints = snap_to_peaks(maps, joints, centres, sides, k).transpose(1, 2).flatten(2)
+    joints = snap_to_peaks(maps, joints, centres, sides, k, snap_margin).transpose(1, 2).flatten(2)
     return torch.cat([centres - sides / 2, sides, scores.mT, classes.mT.float(), joints], 2)
 
 
@@ -1755,7 +1758,7 @@ def detect(
     if args.flip_test:
         maps = average_mirrored(maps, as_probabilities(maps_of(images.flip(3))), mirror_of(spec))
 
-    decoded = decode(maps, args.K).cpu().numpy()
+    decoded = decode(maps, args.K, args.snap_margin).cpu().numpy()
     return [to_picture(rows, matrix, spec["categories"]) for rows, matrix in zip(decoded, matrices, strict=True)], raw
 
 
@@ -1968,6 +1971,7 @@ def make_parser() -> common.Parser:
     add("--input_h", "its height, if that differs", None, input_side)
     add("--input_w", "its width, if that differs", None, input_side)
     add("--keep_res", "evaluate images at their own size", False)
+    add("--snap_margin", "input pixels by which a joint's peak may lie outside its box", 0.0, common.AMOUNT)
     add("--object_size", "train on crops in which the median object spans N pixels; 0 is off", None, common.NATURAL)
 
     add = parser.group("training")

@@ -120,6 +120,27 @@ def test_decoding_and_the_way_back_to_the_picture():
         )
 
 
+@pytest.mark.parametrize(("margin", "x"), [(0, 12), (3, 12), (5, 14)])
+def test_a_joint_snaps_to_a_peak_within_the_margin_of_its_box(margin, x):
+    """The box ends at cell 13, the regressed joint is at 12, and its peak at 14: four pixels outside."""
+    maps = {name: torch.zeros(1, channels, 16, 16) for name, channels in tp.head_channels(1, 1).items()}
+    maps["hm"][0, 0, 8, 8] = maps["hm_hp"][0, 0, 8, 14] = 0.9
+    maps["wh"] += 10
+    maps["hps"][:, 0] = 4
+    assert tp.decode(maps, 1, margin)[0, 0, tp.JOINTS] == x
+
+
+def test_lazy_maps_decode_as_whole_ones():
+    model = tp.CenterNet("res_18", joints=3, stages=2, width=8, up_width=8, head_conv=8)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    images = torch.randn(2, 3, 32, 64)
+    spec, matrices, args = {"categories": [1]}, [np.eye(2, 3)] * 2, tp.parse_args(["--K", "5"])
+    with torch.no_grad():
+        whole, lazy = (tp.detect(model, images, matrices, spec, args, lazy)[0] for lazy in (False, True))
+    np.testing.assert_allclose(lazy, whole, atol=0.011)
+
+
 def test_flip_test_is_the_originals_less_its_bias():
     one, other = ({name: value[i : i + 1] for name, value in golden_maps().items()} for i in (0, 1))
     maps = tp.average_mirrored(one, other, tp.mirror_order(tp.COCO_NAMES))

@@ -270,7 +270,7 @@ class Detector(nn.Module):
         if self.predictor.args.flip_test:
             order = train_pose.mirror_of(self.predictor.spec)
             maps = train_pose.average_mirrored(maps, self.maps_of(image.flip(3)), order)
-        return self.in_pixels(train_pose.decode(maps, self.predictor.args.K))
+        return self.in_pixels(train_pose.decode(maps, self.predictor.args.K, self.predictor.args.snap_margin))
 
     def in_pixels(self, rows: Tensor) -> Tensor:
         """Decoded rows in the input's pixels, and with the file's category ids."""
