@@ -49,7 +49,7 @@ QUICK = dict(
     weight_decay=5e-4,
     warmup=50,
 )
-AUGMENTED = dict(rotation=0.7, scale=0.2, shortest=0.8, occlusion=0.75)
+AUGMENTED = dict(rotation=0.7, scale=0.2, shortest=0.6, occlusion=0.75)
 MUON = dict(optimizer="muon", lr=0.02, weight_decay=0.1, warmup=20)
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=1000, eval_steps=250),
@@ -241,7 +241,10 @@ def random_occlusion(clip: Record, layout: str, share: float) -> None:
     if not most or np.random.rand() >= share:
         return
     for x in clip["x"][..., : clip["dims"]]:
-        hidden = np.random.permutation(joints)[: np.random.randint(most) + 1]
+        order = np.random.permutation(joints)
+        if np.random.rand() < 0.5:  # neighbours, as when a limb is covered
+            order = order[np.argsort(hops_of(layout)[order[0], order], kind="stable")]
+        hidden = order[: np.random.randint(most) + 1]
         seen = np.ones((frames, joints), bool)
         seen[:, hidden] = False
         fill_joints(x, seen, layout)

@@ -29,7 +29,7 @@ PREDICTIONS = {  # the script, the flags that give its model, and the input
     "predict_skeleton": ("skeleton", "-n pyskl --data ntu.pkl", "clips.pkl"),
     "predict_skeleton_small": ("skeleton", "-n small --data ntu.pkl", "many_clips.pkl"),
     "predict_flow": ("flow", "-n chairs --data pairs --crop_size 64 64 --iters 1", "short.mp4"),
-    "predict_flow_small": ("flow", "-n small", "long.mp4"),
+    "predict_flow_small": ("flow", "-n small", "video.mp4"),
     "predict_cls": ("cls", "-n imagenet --data classes --im_size 224", "photos"),
     "predict_cls_small": ("cls", "-n small --data classes", "many_photos"),
     "predict_pose": ("pose", "-n coco --model res_18 --data people --input_res 512", "video.mp4"),
@@ -59,7 +59,7 @@ def write_inputs(folder: Path) -> None:
             common.write_image(folder / f"{name}/{number}.jpg", photos[number % 10])
 
     scene = workloads.photo(rng, 360, 1240)
-    for name, count in {"short.mp4": 5, "video.mp4": 33, "long.mp4": 97}.items():
+    for name, count in {"short.mp4": 3, "video.mp4": 33, "long.mp4": 97}.items():
         common.write_video(folder / name, (scene[:, 2 * at : 2 * at + 640] for at in range(count)), 30)
 
 
