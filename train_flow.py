@@ -59,7 +59,7 @@ LATER = dict(STAGE, batch_size=6, gpu_batch=3, lr=1.25e-4, freeze_bn=True, weigh
 
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=600, eval_steps=150),
-    "small": dict(QUICK, optimizer="muon", lr=3e-3, total_iter=810, eval_steps=270),
+    "small": dict(QUICK, optimizer="muon", lr=3e-3, total_iter=1080, eval_steps=360),
     "chairs": dict(STAGE, mix={"chairs": 1}, validation=["chairs"], batch_size=10, gpu_batch=5, lr=4e-4),
     "things": dict(
         LATER,
@@ -796,11 +796,13 @@ def conv(c_in: int, c_out: int, kernel: Any = 3, stride: int = 1) -> nn.Conv2d:
 
 class InstanceNorm(nn.InstanceNorm2d):
     def forward(self, x: Tensor) -> Tensor:
-        # One group a channel is the same sum, and faster on the CPU, where it keeps channels_last.
-        # CUDA's autocast would run it in float32, and keep every activation at twice the size.
-        if x.device.type == "cpu":
-            return F.group_norm(x, self.num_features)
-        return super().forward(x)
+        if x.device.type != "cpu":  # CUDA's autocast would run group_norm in float32, with activations twice as large
+            return super().forward(x)
+
+        # The same sums in two ways that keep channels_last. In that layout, group_norm's backward is slow.
+        if self.training and not x.is_contiguous():
+            return torch.cat([F.batch_norm(sample, None, None, training=True) for sample in x.split(1)])
+        return F.group_norm(x, self.num_features)
 
 
 def instance_norm(channels: int) -> nn.Module:
