@@ -1728,7 +1728,7 @@ def add_flags(parser: common.Parser) -> None:
     add("--freeze_bn", "keep batch norm's statistics; finetune does with under 50 pictures a class", False)
     add("--head_lr", "the last layer's learning rate, as a multiple of --lr", 1.0, common.AMOUNT)
     add("--optimizer", "the optimiser", "sgd", ["sgd", "adam", "adamw", "muon"])
-    add("--momentum", "of sgd", 0.9, common.SHARE)
+    add("--momentum", "of sgd and muon", 0.9, common.SHARE)
     add("--dampening", "of sgd's momentum", 0.0, common.SHARE)
     add("--nesterov", "Nesterov's momentum in sgd", True)
     add("--betas", "of adam and adamw", [0.9, 0.999], common.number(float, 0, 0.999999), nargs=2)

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import threading
 import tracemalloc
 from pathlib import Path
 
@@ -305,12 +306,18 @@ def test_a_stopped_prediction_goes_on_where_it_was(finished, photos, monkeypatch
     shutil.rmtree("out")
 
     seen = []
+    before = threading.enumerate()
     monkeypatch.setattr(tp.Predictor, "batch", batch)
     with pytest.raises(SystemExit):
         predicted(finished, *inputs)
+    for thread in threading.enumerate():  # a real stop ends the process, which waits for the batches in hand
+        if thread.name.startswith("ThreadPoolExecutor") and thread not in before:
+            thread.join(60)
+    begun = len(seen)
+
     assert predicted(finished, *inputs) == whole
     assert "going on after 4 inputs" in capsys.readouterr().out
-    assert sum(seen[3:]) in (6, 8)  # the first command may have begun its fourth batch
+    assert sum(seen[begun:]) == 10 - 4
     assert all(Path(row["picture"]).exists() for row in whole)
 
 
