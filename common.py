@@ -818,12 +818,17 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     x = matrix / (matrix.norm() + 1e-12)
 
     # A step multiplies x by a polynomial of x x'. Those are small and square, so x itself is multiplied just once.
+    identity = torch.eye(len(x), device=x.device, dtype=x.dtype)
+
+    def polynomial(gram: Tensor) -> Tensor:
+        return 3.4445 * identity - 4.775 * gram + 2.0315 * gram @ gram  # Jordan's coefficients
+
     gram = x @ x.T
-    product = identity = torch.eye(len(x), device=x.device, dtype=x.dtype)
-    for _ in range(3):
-        factor = 3.4445 * identity - 4.775 * gram + 2.0315 * gram @ gram  # Jordan's coefficients
-        product = factor @ product
+    product = factor = polynomial(gram)
+    for _ in range(2):
         gram = factor @ gram @ factor
+        factor = polynomial(gram)
+        product = factor @ product
     return product @ x
 
 
@@ -2547,6 +2552,13 @@ def number(kind: type, low: float = 0, high: float = math.inf) -> Callable[[str]
 
 def integers(text: str) -> list[int]:
     return [int(part) for part in text.split(",") if part.strip()]
+
+
+def json_object(text: str) -> Record:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"{text[:60]} is no JSON object, such as '{{\"name\": 1}}'")
 
 
 COUNT = number(int, 1)

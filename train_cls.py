@@ -1213,11 +1213,12 @@ def class_names(checkpoint: Record, count: int) -> list[str]:
         return names
 
     is_published = not os.path.exists(checkpoint["source"]) or timm_config(checkpoint)
-    if count >= 1000 and is_published and (common.HERE / "compat/imagenet.py").exists():
-        imagenet = common.import_file("compat/imagenet.py", "ImageNet's names")
-        if names := imagenet.class_names(count):
-            log(f"by their number, the {count} classes are ImageNet's; --classes FILE names others")
-            return names
+    imagenet = common.HERE / "compat/imagenet.py"
+    if count >= 1000 and is_published and imagenet.exists():
+        names = common.import_path(imagenet).class_names(count)
+    if names:
+        log(f"by their number, the {count} classes are ImageNet's; --classes FILE names others")
+        return names
 
     log("the classes have numbers only: give --classes FILE; ImageNet's names need compat/imagenet.py and timm")
     return list(map(str, range(count)))
@@ -1621,6 +1622,17 @@ def infer(run: common.Run, model: nn.Module, dataset: Images) -> Iterator[tuple[
                 yield index, row
 
 
+def fold_batch_norms(model: nn.Module) -> None:
+    """In eval mode a batch norm only scales and shifts, which the convolution before it can do for nothing."""
+    for layers in list(model.modules()):
+        if not isinstance(layers, nn.Sequential):
+            continue
+        for position, (conv, norm) in enumerate(itertools.pairwise(list(layers))):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                layers[position] = nn.utils.fuse_conv_bn_eval(conv, norm)
+                layers[position + 1] = nn.Identity()
+
+
 class Predictor:
     """Predictor("best.pth")("cat.jpg") -> up to five of {"label", "name", "score"}, best first.
 
@@ -1629,7 +1641,10 @@ class Predictor:
 
     def __init__(self, source: str | Record, device: Any = "auto", model_file: str | None = None) -> None:
         self.device = common.choose_device(device)
-        self.model: Any = common.for_prediction(load_model(source, model_file), self.device)
+        model = load_model(source, model_file)
+        if isinstance(model, AnyNet):  # another model may read what lies between the two layers
+            fold_batch_norms(model)
+        self.model: Any = common.for_prediction(model, self.device)
         self.autocast: Any = contextlib.nullcontext  # float32, unless --predict was given --amp
 
     def __call__(self, picture: Any) -> list[Record]:
@@ -1696,14 +1711,6 @@ def read_config(path: str, overrides: list[str], training: bool) -> Record:
     return pycls.as_flags(cfg, training) | dict(network=model_of_config(cfg, path), sizes=style_of_config(cfg))
 
 
-def json_object(text: str) -> Record:
-    """A flag type."""
-    with contextlib.suppress(RecursionError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise ValueError(text)
-
-
 def add_flags(parser: common.Parser) -> None:
     add = parser.group("data")
     add("--classes", "a file of class names in label order, one a line")
@@ -1720,8 +1727,8 @@ def add_flags(parser: common.Parser) -> None:
         common.number(int, 1, common.MAX_SIDE),
     )
     add("--style", "whose preprocessing to use; if not typed, the weights' own comes first", "pycls", list(STYLES))
-    add("--sizes", 'changes to the preprocessing, as {"crop": 96, "resize": 96, "bgr": false}', None, json_object)
-    add("--network", 'AnyNet\'s arguments, as {"depths": [2], "widths": [64], "strides": [2]}', None, json_object)
+    add("--sizes", 'changes to the preprocessing, as {"crop": 96, "bgr": false}', None, common.json_object)
+    add("--network", 'an AnyNet, as {"depths": [2], "widths": [64], "strides": [2]}', None, common.json_object)
 
     add = parser.group("training")
     add("--freeze", "train the last layer only", False)

@@ -8,10 +8,8 @@ python train_flow.py --checkpoint raft_large_C_T_V2 --data my_pairs   # fine-tun
 python train_flow.py --checkpoint raft_large_C_T_V2 --predict video.mp4
 """
 
-import argparse
 import contextlib
 import itertools
-import json
 import math
 import os
 import re
@@ -1538,16 +1536,11 @@ def predict(run: common.Run) -> None:
 # ---------------------------------------------------------------- flags
 
 
-def json_object(text: str) -> Record:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise argparse.ArgumentTypeError(f"{text[:60]} is no json object, such as '{{\"name\": 1}}'")
-
-
 def repeats_by_set(text: str) -> Record:
     """--mix, as 'sintel=100,kitti=200' or in json."""
-    mix = json_object(text) if text.startswith("{") else dict(part.partition("=")[::2] for part in text.split(","))
+    mix = dict(part.partition("=")[::2] for part in text.split(","))
+    if text.startswith("{"):
+        mix = common.json_object(text)
     return {name: common.number(int, 1, 10_000)(str(times or 1)) for name, times in mix.items()}
 
 
@@ -1566,7 +1559,7 @@ def make_parser() -> common.Parser:
     add = parser.group("model")
     add("--iters", "refinements in training; typed with --test or --predict, in those", 12, refinements)
     add("--eval_iters", "refinements in evaluation; otherwise 24 on Chairs and KITTI, else 32", None, refinements)
-    add("--network", "the model's keyword arguments, as json", {}, json_object)
+    add("--network", "the model's keyword arguments, as json", {}, common.json_object)
 
     add = parser.group("training")
     add("--crop_size", "of training pairs", [368, 496], side, "--image_size", nargs=2, metavar=("H", "W"))

@@ -12,7 +12,6 @@ import collections
 import functools
 import inspect
 import itertools
-import json
 import math
 import re
 import tempfile
@@ -1953,10 +1952,6 @@ def input_side(text: str) -> int | None:
     return common.number(int, 1, common.MAX_SIDE)(text)
 
 
-def json_object(text: str) -> Record:
-    return dict(json.loads(text))
-
-
 def make_parser() -> common.Parser:
     parser = common.Parser("pose", __doc__, RECIPES, MODELS)
 
@@ -1966,7 +1961,7 @@ def make_parser() -> common.Parser:
 
     add = parser.group("model")
     add("--head_conv", "width of the heads; -1 is 64 for a ResNet, else 256", -1, common.number(int, -1, 4096))
-    add("--network", "json: stages, width and up_width of a ResNet, or keywords for a model file", {}, json_object)
+    add("--network", "json: a ResNet's stages, width and up_width, or a model file's keywords", {}, common.json_object)
     add("--input_res", "side of the input, a multiple of 32", 512, input_side)
     add("--input_h", "its height, if that differs", None, input_side)
     add("--input_w", "its width, if that differs", None, input_side)

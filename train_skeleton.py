@@ -13,7 +13,6 @@ import functools
 import inspect
 import io
 import itertools
-import json
 import math
 import re
 from collections import Counter
@@ -1843,12 +1842,7 @@ def follow_pyskl(run: common.Run) -> None:
 
 def read_backbone(text: str) -> Record:
     """The value of --backbone."""
-    options = None
-    with contextlib.suppress(ValueError, RecursionError):
-        options = json.loads(text)
-    if not isinstance(options, dict):
-        raise UserError("""--backbone takes the model's arguments in JSON, as in '{"num_stages": 6}'""")
-
+    options = common.json_object(text)
     allowed: Record = {
         "num_stages": range(1, 101),
         "base_channels": range(6, 1025),

@@ -3,7 +3,8 @@
 python benchmarks/time_to_accuracy.py DATA                  # DATA is laid out as the tests' TEST_DATA
 python benchmarks/time_to_accuracy.py DATA --tasks cls --seeds 0
 
-Each run has one thread and no loader workers. Finished runs are kept in --out, so the same command goes on. Linux only.
+Each run has one thread and no loader workers. Linux only.
+Finished runs are kept in --out, so the same command goes on; after a change of the code, delete its *_today_*.json.
 """
 
 import argparse
@@ -44,11 +45,12 @@ TASKS = {
 
 
 def unpack_release(folder: Path) -> Path:
+    if folder.exists():
+        return folder
     git = subprocess.run(["git", "-C", ROOT, "archive", "--format=zip", RELEASE], capture_output=True)
     if git.returncode:
         raise UserError(f"{ROOT} lacks the commit {RELEASE}; run this from a whole clone of the repository")
-    if not folder.exists():
-        zipfile.ZipFile(io.BytesIO(git.stdout)).extractall(folder)
+    zipfile.ZipFile(io.BytesIO(git.stdout)).extractall(folder)
     return folder
 
 

@@ -186,3 +186,19 @@ def test_the_fine_tuning_recipe_learns_from_twelve_pictures_a_class(tmp_path):
     call("cls", "--data", "few", "--checkpoint", "hf:timm/resnet18.a1_in1k", *flags)
     figures = read_json(tmp_path / "run/test.json")["val"]
     assert figures["samples"] == 90 and figures["top1"] > 66  # twice chance
+
+
+@pytest.mark.parametrize("name", ["resnet8", "regnety_200mf", "efficientnet_b0"])
+def test_folded_batch_norms_give_the_same_logits(name):
+    model = tc.AnyNet(**tc.MODELS[name], num_classes=7)
+    images = torch.randn(16, 3, 64, 64)
+    for norm in tc.batch_norms(model):
+        norm.momentum = 1
+        torch.nn.init.uniform_(norm.weight, 0.5, 1.5)
+        torch.nn.init.normal_(norm.bias)
+    model(images)  # sets the running statistics
+    expected = model.eval()(images)
+
+    tc.fold_batch_norms(model)
+    torch.testing.assert_close(model(images), expected, atol=1e-4, rtol=0)
+    assert len(tc.batch_norms(model)) <= 4  # those of the stages' shortcuts

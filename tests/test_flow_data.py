@@ -372,7 +372,7 @@ def test_a_flow_file_past_the_limit_is_refused_unread(header):
         ("--mix kitti=1000000000", "to 10000"),
         ('--network {"levels":1000000}', "levels (1 to 8)"),
         ('--network {"depth":3}', "not depth"),
-        pytest.param("--network " + "[" * 100_000, "no json object", id="nested json"),
+        pytest.param("--network " + "[" * 100_000, "no JSON object", id="nested json"),
         ("--zoom 0 1", "generated pairs"),
         ("--loss l1 l1", "each with one of --loss_weights"),
         ("--dropout 0.1", "nn.Dropout2d"),

@@ -126,3 +126,8 @@ def test_gaps_cost_little_on_jhmdb():
     assert top1(lambda x: (*x.shape[:3], 1), 0.05) > clean - 5  # joints
     assert top1(lambda x: (x.shape[1], 1, 1), 0.1) > clean - 5  # frames
     assert top1(lambda x: (17, 1), 0.05) > clean - 5  # joints that are never seen
+
+
+def test_each_float16_is_finite_where_numpy_says_so():
+    values = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    assert [ts.is_finite(value) for value in values[:, None]] == np.isfinite(values).tolist()
