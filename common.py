@@ -1248,7 +1248,8 @@ def folder_for_settings(usual: Path, args: Args) -> Path:
         name: value for name, value in settings_of(args, "data", "model", "training").items() if name in args.typed
     }
     named = sorted(typed.keys() - {"data", "model", "recipe", "seed"})
-    label = re.sub(r"[^\w.-]+", "-", join_words(*(f"{name}{typed[name]}" for name in named))).strip("-") or "default"
+    words = [re.sub(r"[^\w.-]+", "-", f"{name}{typed[name]}").strip("-") for name in named]
+    label = join_words(*words) or "default"
     if len(label) > 60:
         label = f"{label[:50]}_{short_hash(label)}"
 

@@ -179,6 +179,15 @@ def test_plot_writes_a_picture_and_serves_programs():
     assert [step for step, _ in curves["error"]["mine val"]] == [4, 8, 12]
 
 
+def test_plot_leaves_out_the_other_folders_that_a_wildcard_matches(capsys):
+    Path("answers").mkdir()
+    plot.main([str(train("run")), "--out", "alone.png"])
+    plot.main(["answers", "run", "--out", "both.png"])
+    assert "answers has no metrics.jsonl, and is left out" in capsys.readouterr().err
+    assert Path("both.png").read_bytes() == Path("alone.png").read_bytes()
+    assert "folder of a training run" in refused(capsys, plot, "answers")
+
+
 def test_plot_refuses_in_one_line(capsys):
     assert "nowhere: No such file" in refused(capsys, plot, "nowhere")
     assert "is no picture's name" in refused(capsys, plot, train("run"), "--out", "curves.txt")

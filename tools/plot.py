@@ -132,6 +132,16 @@ def add_legend(figure: Any, lines: Record, width: float, height: float) -> None:
     figure.set_size_inches(max(width, box.width / figure.dpi + 0.3), height + box.height / figure.dpi)
 
 
+def with_metrics(runs: list[Path]) -> list[Path]:
+    """A wildcard also matches the folders of tests and predictions. Where it matches nothing else, that is an error."""
+    others = [run for run in runs if run.is_dir() and not (run / "metrics.jsonl").exists()]
+    if others == runs:
+        raise UserError(f"{runs[0]} has no metrics.jsonl; name the folder of a training run")
+    for folder in others:
+        common.warn(f"warning: {folder} has no metrics.jsonl, and is left out")
+    return [run for run in runs if run not in others]
+
+
 @common.command()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -139,7 +149,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("curves.png"), help="the picture (default: curves.png)")
     args = parser.parse_args(argv)
 
-    figure = draw(args.runs)
+    figure = draw(with_metrics(args.runs))
     out = args.out if args.out.suffix or args.out.is_dir() else args.out.with_suffix(".png")
     kind = out.suffix[1:].lower()
     if kind not in figure.canvas.get_supported_filetypes():
