@@ -57,7 +57,7 @@ LATER = dict(STAGE, batch_size=6, gpu_batch=3, lr=1.25e-4, freeze_bn=True, weigh
 
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=600, eval_steps=150),
-    "small": dict(QUICK, optimizer="muon", lr=3e-3, total_iter=1080, eval_steps=360),
+    "small": dict(QUICK, optimizer="muon", lr=4e-3, weight_decay=0.1, total_iter=1080, eval_steps=360),
     "chairs": dict(STAGE, mix={"chairs": 1}, validation=["chairs"], batch_size=10, gpu_batch=5, lr=4e-4),
     "things": dict(
         LATER,
