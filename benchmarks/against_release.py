@@ -6,6 +6,7 @@ python benchmarks/against_release.py predict_cls start_up --rounds 5
 
 import argparse
 import contextlib
+import itertools
 import os
 import shutil
 import statistics
@@ -109,15 +110,27 @@ def busy_jobs(count: int) -> Iterator[None]:
         yield
 
 
+def time_steps(code: Path, folder: Path) -> float:
+    """The wall time of steps 3 to 12 of the flow demo. The run is ended there: under load, its validation is long."""
+    shutil.rmtree(folder / "out", ignore_errors=True)
+    flags = "--device cpu --work_dir out --total_iter 50".split()  # so short a run logs each step
+    command = [sys.executable, str(code / "train_flow.py"), *flags]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        steps = (time.perf_counter() for line in process.stdout or () if line.startswith("step "))
+        times = list(itertools.islice(steps, 12))
+        process.kill()
+    return times[11] - times[1]
+
+
 def time_beside_busy_jobs(codes: list[Path], folder: Path, rounds: int) -> None:
     """Beside a busy job for each core, against alone. Half the CPU should take twice the time."""
-    for side, code in zip(time_to_accuracy.SIDES, codes, strict=True):
-        alone, beside = [], []
-        for _ in range(rounds):
-            alone.append(run_script(code, folder, "flow", "-n demo --total_iter 20"))
-            with busy_jobs(len(os.sched_getaffinity(0))):
-                beside.append(run_script(code, folder, "flow", "-n demo --total_iter 20"))
-        print_row(f"busy, {side}", beside, alone)
+    alone, beside = [], []
+    for _ in range(rounds):
+        alone += [time_steps(code, folder) for code in codes]
+        with busy_jobs(len(os.sched_getaffinity(0))):
+            beside += [time_steps(code, folder) for code in codes]
+    for place, side in enumerate(time_to_accuracy.SIDES):
+        print_row(f"busy, {side}", beside[place::2], alone[place::2])
 
 
 @common.command()
