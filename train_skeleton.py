@@ -48,11 +48,11 @@ QUICK = dict(
     weight_decay=5e-4,
     warmup=50,
 )
-AUGMENTED = dict(rotation=0.7, scale=0.2, shortest=0.6, occlusion=0.75)
+AUGMENTED = dict(rotation=0.4, scale=0.2, shortest=0.5, occlusion=0.9)
 MUON = dict(optimizer="muon", lr=0.02, weight_decay=0.1, warmup=20)
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=1000, eval_steps=250),
-    "small": dict(QUICK | AUGMENTED | MUON, total_iter=660, eval_steps=220, label_smoothing=0.1),
+    "small": dict(QUICK | AUGMENTED | MUON, total_iter=720, eval_steps=240, label_smoothing=0.1),
     "pyskl": dict(epochs=16, repeat=5, batch_size=128, gpu_batch=16, lr=0.1, weight_decay=5e-4),
 }
 
