@@ -2368,16 +2368,18 @@ class Packed(Sequence[Any]):
     """A read-only list in one flat tensor that all workers share. Each would copy a plain list, just by reading it."""
 
     def __init__(self, items: Iterable[Any]) -> None:
-        data = bytearray(b"\0")  # torch refuses an empty buffer
-        ends = [1]
-        for item in items:
-            data += pickle.dumps(item, protocol=4)
-            ends.append(len(data))
-            if len(ends) % 8192 == 0:  # hand back what the source of `items` has freed
+        pieces = collections.deque(pickle.dumps(item, protocol=4) for item in items)
+        ends = list(itertools.accumulate(map(len, pieces), initial=1))  # stored checksums begin with a zero byte
+
+        # Allocated in one go, it gets huge pages, and takes memory only as the pieces give theirs up.
+        data = np.zeros(ends[-1], np.uint8)
+        for start, end in itertools.pairwise(ends):
+            data.data[start:end] = pieces.popleft()
+            if len(pieces) % 8192 == 8191:
                 libc("malloc_trim", 0)
-        self.data = torch.frombuffer(data, dtype=torch.uint8)
+        self.data = torch.from_numpy(data)
         self.ends = torch.tensor(ends)
-        self.checksum = zlib.crc32(data)
+        self.checksum = zlib.crc32(data.data)
 
     def __len__(self) -> int:
         return len(self.ends) - 1

@@ -66,7 +66,8 @@ def write_clips(path: Path, rng: np.random.Generator, count: int, dims: int) -> 
             entry["keypoint_score"] = rng.uniform(0.5, 1, (*shape, 17)).astype(np.float16)
             entry["img_shape"] = (1080, 1920)
         entries.append(entry)
-    split = {"train": [entry["frame_dir"] for entry in entries], "val": ["0"]}
+    split = {"train": [entry["frame_dir"] for entry in entries], "val": ["held out"]}
+    entries.append(entries[0] | {"frame_dir": "held out"})
     common.write_file(path, pickle.dumps({"annotations": entries, "split": split}))
 
 
