@@ -1622,17 +1622,6 @@ def infer(run: common.Run, model: nn.Module, dataset: Images) -> Iterator[tuple[
                 yield index, row
 
 
-def fold_batch_norms(model: nn.Module) -> None:
-    """In eval mode a batch norm only scales and shifts, which the convolution before it can do for nothing."""
-    for layers in list(model.modules()):
-        if not isinstance(layers, nn.Sequential):
-            continue
-        for position, (conv, norm) in enumerate(itertools.pairwise(list(layers))):
-            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                layers[position] = nn.utils.fuse_conv_bn_eval(conv, norm)
-                layers[position + 1] = nn.Identity()
-
-
 class Predictor:
     """Predictor("best.pth")("cat.jpg") -> up to five of {"label", "name", "score"}, best first.
 
@@ -1641,10 +1630,7 @@ class Predictor:
 
     def __init__(self, source: str | Record, device: Any = "auto", model_file: str | None = None) -> None:
         self.device = common.choose_device(device)
-        model = load_model(source, model_file)
-        if isinstance(model, AnyNet):  # another model may read what lies between the two layers
-            fold_batch_norms(model)
-        self.model: Any = common.for_prediction(model, self.device)
+        self.model: Any = common.for_prediction(load_model(source, model_file), self.device)
         self.autocast: Any = contextlib.nullcontext  # float32, unless --predict was given --amp
 
     def __call__(self, picture: Any) -> list[Record]:
@@ -1670,12 +1656,25 @@ class Predictor:
         return answers
 
 
+def fold_batch_norms(model: nn.Module) -> None:
+    """In eval mode a batch norm only scales and shifts, which the convolution before it can do for nothing."""
+    for layers in list(model.modules()):
+        if not isinstance(layers, nn.Sequential):
+            continue
+        for position, (conv, norm) in enumerate(itertools.pairwise(list(layers))):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                layers[position] = nn.utils.fuse_conv_bn_eval(conv, norm)
+                layers[position + 1] = nn.Identity()
+
+
 def predict(run: common.Run) -> None:
     args, checkpoint = run.args, run.checkpoint or {}
     names = read_classes(args.classes) if "classes" in args.typed else None
     spec = describe(args, checkpoint, names, common.Packed([]))
     predictor = Predictor(checkpoint | {"spec": spec}, run.device, args.model_file)
     predictor.autocast = run.autocast
+    if isinstance(predictor.model, AnyNet):  # another model may read what lies between the two layers
+        fold_batch_norms(predictor.model)
 
     def crop(frame: common.Frame) -> common.Frame:  # as it comes: a batch of whole photos would take gigabytes
         return frame._replace(image=predictor.crop(frame.image))

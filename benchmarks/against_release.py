@@ -110,12 +110,12 @@ def busy_jobs(count: int) -> Iterator[None]:
         yield
 
 
-def time_steps(code: Path, folder: Path) -> float:
-    """The wall time of steps 3 to 12 of the flow demo. The run is ended there: under load, its validation is long."""
+def time_steps(folder: Path, **env: str) -> float:
+    """The wall time of steps 3 to 12 of the flow demo. The run is ended there, before its validation."""
     shutil.rmtree(folder / "out", ignore_errors=True)
     flags = "--device cpu --work_dir out --total_iter 50".split()  # so short a run logs each step
-    command = [sys.executable, str(code / "train_flow.py"), *flags]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+    command = [sys.executable, str(ROOT / "train_flow.py"), *flags]
+    with subprocess.Popen(command, cwd=folder, env=os.environ | env, stdout=subprocess.PIPE, text=True) as process:
         steps = (time.perf_counter() for line in process.stdout or () if line.startswith("step "))
         times = list(itertools.islice(steps, 12))
         process.kill()
@@ -123,14 +123,15 @@ def time_steps(code: Path, folder: Path) -> float:
 
 
 def time_beside_busy_jobs(codes: list[Path], folder: Path, rounds: int) -> None:
-    """Beside a busy job for each core, against alone. Half the CPU should take twice the time."""
-    alone, beside = [], []
+    """Beside a busy job for each core, half the CPU should take twice the time. The release takes too long to time."""
+    alone, beside, spinning = [], [], []
     for _ in range(rounds):
-        alone += [time_steps(code, folder) for code in codes]
+        alone.append(time_steps(folder))
+        spinning.append(time_steps(folder, OMP_WAIT_POLICY="ACTIVE"))
         with busy_jobs(len(os.sched_getaffinity(0))):
-            beside += [time_steps(code, folder) for code in codes]
-    for place, side in enumerate(time_to_accuracy.SIDES):
-        print_row(f"busy, {side}", beside[place::2], alone[place::2])
+            beside.append(time_steps(folder))
+    print_row("busy against alone", beside, alone)
+    print_row("alone against spinning", alone, spinning)
 
 
 @common.command()
