@@ -1538,9 +1538,10 @@ def predict(run: common.Run) -> None:
 
 def repeats_by_set(text: str) -> Record:
     """--mix, as 'sintel=100,kitti=200' or in json."""
-    mix = dict(part.partition("=")[::2] for part in text.split(","))
     if text.startswith("{"):
         mix = common.json_object(text)
+    else:
+        mix = dict(part.partition("=")[::2] for part in text.split(","))
     return {name: common.number(int, 1, 10_000)(str(times or 1)) for name, times in mix.items()}
 
 
