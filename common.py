@@ -11,6 +11,7 @@ So a data set or a model may draw from the global generators of random, numpy an
 from __future__ import annotations
 
 import argparse
+import atexit
 import collections
 import concurrent.futures
 import contextlib
@@ -1705,6 +1706,7 @@ class Ranks:
         if world > 1:
             self.backend = init_distributed(device, rank, world, store=meet(url, rank, world))
             self.side = dist.new_group(backend="gloo")
+            atexit.register(let_gloo_finish)  # a run that fails or is stopped does not get to `leave`
 
     def __str__(self) -> str:
         if self.world == 1:
@@ -1738,8 +1740,17 @@ class Ranks:
 
     def leave(self) -> None:
         if self.world > 1:
-            time.sleep(0.2)  # torch 2.5 deadlocks below if a gloo thread still waits for the GIL to free a tensor
+            atexit.unregister(let_gloo_finish)
+            let_gloo_finish()
             dist.destroy_process_group()
+
+
+def let_gloo_finish() -> None:
+    """gloo's threads need the GIL to free the last message, and torch has no call that waits for that.
+
+    If Python ends first, the process aborts. If the group is destroyed first, torch 2.5 deadlocks.
+    """
+    time.sleep(0.2)
 
 
 class Place(NamedTuple):

@@ -87,6 +87,26 @@ def test_a_mistake_is_told_once_by_several_processes():
     assert output.count("error:") == 1 and "absent" in output and "Traceback" not in output
 
 
+LATE_MESSAGE = """
+import sys, time
+import toy, common, torch
+
+with common.Run(toy.parse_args(None)) as run:
+    run.from_rank_0(lambda: None)
+    if run.rank == 1:
+        time.sleep(0.05)  # so gloo's thread in rank 0 finishes after its main thread, as on a busy machine
+    torch.distributed.all_reduce(torch.ones(1), async_op=True)
+    sys.exit(3)
+"""
+
+
+def test_ranks_that_stop_right_after_a_message_keep_their_exit_status():
+    Path("late.py").write_text(LATE_MESSAGE)
+    with started(sys.executable, "late.py", "--nprocs", 2, env={"PYTHONPATH": str(ROOT / "tests")}) as process:
+        output = finish(process, ok=False)
+    assert process.returncode == 3 and "terminate" not in output, output
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_workers_under_spawn_change_nothing(task, tiny, finished):
     flags = ["--eval_steps", 10]  # each loader starts its workers anew, which is slow under spawn
