@@ -91,7 +91,8 @@ def test_the_pages_way_from_files_to_a_deployed_model(monkeypatch, capsys):
     state = tp.CenterNet("res_18").state_dict()
     torch.save({name: value for name, value in state.items() if re.match("conv1|bn1|layer", name)}, "trunk.pth")
     monkeypatch.setattr(common, "download", {"hf:timm/resnet18.a1_in1k": Path("trunk.pth")}.get)
-    monkeypatch.setitem(tp.RECIPES, "small", tp.RECIPES["small"] | dict(total_iter=2, batch_size=2, workers=0, seed=0))
+    brief = dict(total_iter=2, batch_size=2, workers=0, seed=383184)  # this seed leaves tied peaks for the export
+    monkeypatch.setitem(tp.RECIPES, "small", tp.RECIPES["small"] | brief)
     for line in commands.splitlines():
         _, name, *words = shlex.split(line)
         {"train_pose.py": tp, "tools/export.py": export}[name].main(words)

@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -323,6 +324,22 @@ def test_a_model_that_does_not_export_truly_is_not_written(result, message, tiny
     Path("odd.py").write_text(MODEL.format(result))
     save_weights("cls", tiny, "--model", "odd.py")
     assert message in refused(capfd, "best.pth", "model.onnx", "--model", "odd.py")
+
+
+def test_a_detector_may_choose_among_tied_peaks_but_not_move_a_clear_one():
+    def difference(scores, expected_x, found_x):
+        answer = [
+            {"bbox": [x, 0, 4, 4], "score": score, "category_id": 1, "keypoints": []}
+            for x, score in zip(expected_x, scores, strict=True)
+        ]
+        rows = np.array([[x, 0, 4, 4, score, 1] for x, score in zip(found_x, scores, strict=True)])
+        graph = SimpleNamespace(predictor=SimpleNamespace(batch=lambda _: [answer]), pictures=[None])
+        return export.Detector.difference(graph, rows[None])
+
+    assert difference([0.5, 0.5, 0.1], [0, 8, 40], [0, 16, 40]) == 0
+    assert difference([0.5, 0.5, 0.1], [0, 8, 40], [16, 8, 40]) == 0
+    assert difference([0.9, 0.5, 0.1], [0, 8, 40], [0, 16, 40]) > export.TOLERANCE
+    assert difference([0.9, 0.1, 0.1], [0, 8, 40], [1, 8, 40]) > export.TOLERANCE
 
 
 def test_a_size_that_the_model_cannot_take_is_refused(tiny, capsys):

@@ -282,14 +282,15 @@ class Detector(nn.Module):
     def difference(self, detections: np.ndarray) -> float:
         """Of a picture's best score, and of its median row, where 10 px count as 1.
 
-        Rounding may swap two peaks of nearly one score, and all peaks of a flat map, so rows are paired by nearness.
+        Rounding decides among peaks of nearly one score, as on a flat map, so such rows do not count.
         """
         errors = [0.0]
         for rows, answer in zip(detections, self.predictor.batch(list(self.pictures)), strict=True):
             row_errors = []
-            for found, following in itertools.pairwise(answer):
+            gaps = -np.diff([np.inf] + [found["score"] for found in answer])  # each row's, to the one above
+            for found, (above, below) in zip(answer, itertools.pairwise(gaps), strict=False):  # the last may be tied
                 expected = [*found["bbox"], found["score"], found["category_id"], *found["keypoints"]]
-                if found["score"] - following["score"] > 1e-5:
+                if min(above, below) > 1e-5:
                     row_errors.append(np.abs(rows - expected).max(1).min() / 10)
 
             best = answer[0]["score"] if answer else 0
