@@ -24,7 +24,7 @@ def own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    return support.write_tiny_sets(tmp_path_factory.mktemp("data"))
+    return support.TinySets(tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture(scope="session")

@@ -19,12 +19,7 @@ import pytest
 import torch
 from golden.fill import fill
 
-import train_cls
-import train_flow
-import train_pose
-import train_skeleton
-
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 GOLDEN = ROOT / "tests/golden"
 TASKS = ["skeleton", "flow", "cls", "pose"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -61,6 +56,8 @@ def save_pickle(path, value):
 
 
 def skeleton_data(count=27):
+    import train_skeleton
+
     entries = train_skeleton.generate_annotations(count)["annotations"]
     annotations = [dict(frame_dir=e["id"], label=e["label"] % 3, keypoint=e["keypoint"]) for e in entries]
     ids = [entry["frame_dir"] for entry in annotations]
@@ -68,6 +65,8 @@ def skeleton_data(count=27):
 
 
 def write_flow_pairs(folder, numbers, size=(40, 48)):
+    import train_flow
+
     folder.mkdir(parents=True, exist_ok=True)
     for number in numbers:
         sample = train_flow.GeneratedPairs(range(1000), size)[number]
@@ -78,6 +77,8 @@ def write_flow_pairs(folder, numbers, size=(40, 48)):
 
 
 def write_class_folders(folder, numbers, names=("cat", "dog", "eel")):
+    import train_cls
+
     for number, (image, label) in zip(numbers, train_cls.generate_shapes(numbers), strict=True):
         (folder / names[label % len(names)]).mkdir(parents=True, exist_ok=True)
         cv2.imwrite(str(folder / names[label % len(names)] / f"{number}.png"), image)
@@ -85,6 +86,8 @@ def write_class_folders(folder, numbers, names=("cat", "dog", "eel")):
 
 
 def write_coco(folder, split, numbers):
+    import train_pose
+
     records, skeleton = train_pose.generate_figures(numbers)
     category = {"id": 1, "keypoints": skeleton["names"], "skeleton": (np.array(skeleton["edges"]) + 1).tolist()}
     coco = {"images": [], "annotations": [], "categories": [category]}
@@ -108,22 +111,32 @@ def write_video(path, frames):
     return path
 
 
-def write_tiny_sets(root):
+class TinySets(dict):
     """For each task, the flags of a run of 10 steps, 3 or 4 an epoch: 20 samples to train on and 7 to score."""
-    save_pickle(root / "clips.pkl", skeleton_data())
-    for split, numbers in {"train": range(20), "val": range(20, 27)}.items():
-        write_flow_pairs(root / "pairs" / split, numbers)
-        write_class_folders(root / "photos" / split, numbers)
-        write_coco(root / "people", split, numbers)
-    own = {
-        "skeleton": ["--data", root / "clips.pkl", "--clip_len", 8],
-        "flow": ["--data", root / "pairs", "--crop_size", 32, 32, "--iters", 2, "--add_noise"],
-        "cls": ["--data", root / "photos", "--im_size", 16, "--mixup", 0.2, "--ema_alpha", 0.1, "--ema_period", 1],
-        "pose": ["--data", root / "people", "--input_res", 64, "--rotate", 20],
-    }
-    own["cls"] += ["--precise_bn", 12]
-    shared = ["-n", "demo", "--seed", 1, "--batch_size", 6, "--total_iter", 10, "--eval_steps", 4, "--warmup", 2]
-    return {task: [str(word) for word in (*shared, "--test_batch_size", 2, *own[task])] for task in TASKS}
+
+    def __init__(self, root):
+        self.root = root
+
+    def __missing__(self, task):
+        write = {"flow": write_flow_pairs, "cls": write_class_folders}.get(task)
+        data = self.root / {"skeleton": "clips.pkl", "flow": "pairs", "cls": "photos", "pose": "people"}[task]
+        for split, numbers in {"train": range(20), "val": range(20, 27)}.items():
+            if write:
+                write(data / split, numbers)
+            elif task == "pose":
+                write_coco(data, split, numbers)
+        if task == "skeleton":
+            save_pickle(data, skeleton_data())
+
+        own = {
+            "skeleton": "--clip_len 8",
+            "flow": "--crop_size 32 32 --iters 2 --add_noise",
+            "cls": "--im_size 16 --mixup 0.2 --ema_alpha 0.1 --ema_period 1 --precise_bn 12",
+            "pose": "--input_res 64 --rotate 20",
+        }
+        shared = "-n demo --seed 1 --batch_size 6 --total_iter 10 --eval_steps 4 --warmup 2 --test_batch_size 2"
+        self[task] = [*shared.split(), "--data", str(data), *own[task].split()]
+        return self[task]
 
 
 def model_flags(model):
@@ -157,7 +170,7 @@ def refused(capsys, task, *flags):
 
 
 def script(task, faulty=False):
-    return [str(ROOT / "tests/faults.py"), task] if faulty else [str(ROOT / f"train_{task}.py")]
+    return [str(ROOT / "tests/support/faults.py"), task] if faulty else [str(ROOT / f"train_{task}.py")]
 
 
 @contextlib.contextmanager

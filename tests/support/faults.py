@@ -12,7 +12,7 @@ import signal
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 import common
 
 WHERE, NTH, WHAT, RANK = (*os.environ.get("FAULT", "nowhere:0:").split(":"), "0")[:4]

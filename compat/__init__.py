@@ -1,0 +1,1 @@
+"""Other projects' configs, flags and weights, turned into ours."""

@@ -1,0 +1,1 @@
+"""One more model a file, in a folder for each task."""

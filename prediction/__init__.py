@@ -1,0 +1,1 @@
+"""--predict over folders and videos: the video clock, storing and drawing."""

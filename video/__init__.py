@@ -1,0 +1,1 @@
+"""The parts of videos-to-actions: finding people, tracks, segments and drawing."""
