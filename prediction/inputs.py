@@ -1,0 +1,90 @@
+"""Which files --predict works on, what tells that one has changed, and what its results are called."""
+
+import collections
+import contextlib
+import os
+import re
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import common
+from common import UserError, log
+from readers import files
+
+
+def is_picture(path: str) -> bool:
+    return path.lower().endswith(common.IMAGE_TYPES)
+
+
+def find(names: Sequence[str], paths: Sequence[str] | None, results: Path) -> tuple[list[str], list[str]]:
+    """`paths`, or else the files named and the pictures and videos in the folders named; and a line on each unread."""
+    for name in names:
+        if not os.path.exists(name):  # a typo stops here, before any work
+            raise UserError(f"{name} does not exist; check --predict")
+
+    unread = []
+    if paths is None:
+        paths = [path for name in names for path in (in_folder(name, results) if os.path.isdir(name) else [name])]
+        others = [path for path in paths if path.lower().endswith(files.UNREAD_TYPES)]
+        for suffix, count in collections.Counter(Path(path).suffix for path in others).items():
+            example = next(path for path in others if path.endswith(suffix))
+            unread.append(
+                f"{example}: {suffix} cannot be read ({common.plural(count, 'file')}); convert to JPEG or PNG"
+            )
+        paths = [path for path in paths if not path.lower().endswith(files.UNREAD_TYPES)]
+        if not paths:
+            raise UserError(unread[0])
+
+    for path in paths:
+        if Path(os.path.abspath(path)).is_relative_to(os.path.abspath(results)):
+            raise UserError(f"{path} lies in {results}, where the results go; choose another --work_dir")
+    return list(dict.fromkeys(paths)), unread
+
+
+def in_folder(folder: str, results: Path) -> list[str]:
+    found = list(files.list_files(Path(folder)))
+    if (results.parent / ".predictions_of").exists():  # the run folder may lie in this one
+        ours = re.compile(re.escape(os.path.abspath(results)) + r"(\.old\d+)?[./\\]")
+        if not ours.match(os.path.abspath(folder) + os.sep):
+            found = [path for path in found if not ours.match(os.path.abspath(path))]
+
+    known = common.IMAGE_TYPES + files.VIDEO_TYPES + files.UNREAD_TYPES
+    taken = [path for path in found if path.lower().endswith(known)]
+    if not taken:
+        raise UserError(f"{folder}: no images or videos in this folder; name the folder that holds them")
+    if others := [path for path in found if not path.lower().endswith(known)]:
+        log(f"left out {common.plural(len(others), 'file')} of other kinds, such as {others[0]}")
+    return taken
+
+
+def stamp(path: str) -> list[Any]:
+    """Copies and archives may keep a date, so the first bytes count too."""
+    with contextlib.suppress(OSError):  # it is named when its turn comes
+        status = os.stat(path)
+        return [path, os.path.abspath(path), status.st_size, status.st_mtime_ns, checksum(path, blocks=1)]
+    return [path]
+
+
+def checksum(path: str | Path, blocks: int = 2**40) -> int | None:
+    if not os.path.isfile(path):
+        return None
+    value = 0
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        while blocks and (block := file.read(2**16)):
+            value = zlib.crc32(block, value)
+            blocks -= 1
+    return value
+
+
+def unique_stems(paths: Sequence[str]) -> list[str]:
+    """Each file's name without its suffix. Of a/1.jpg and b/1.jpg, the second is 1~2."""
+    stems = []
+    seen: collections.Counter[str] = collections.Counter()
+    for path in paths:
+        stem = re.sub(r"[^\w.-]", "_", Path(os.path.abspath(path)).stem)[:50]
+        seen[stem.casefold()] += 1  # as some file systems compare names
+        count = seen[stem.casefold()]
+        stems.append(stem if count == 1 else f"{stem}~{count}")
+    return stems
