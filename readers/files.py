@@ -1,0 +1,53 @@
+"""Listing users' files, and saying which of them are not read."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import common
+from common import UserError
+
+MAX_DEPTH = 100  # of folders
+VIDEO_TYPES = tuple(".mp4 .m4v .mov .avi .mkv .webm .wmv .flv .mpg .mpeg .mts .m2ts .ts .3gp .ogv .gif".split())
+UNREAD_TYPES = tuple(".gif .heic .heif .avif .jp2 .j2k .jxl .jpe .dcm .nii .exr .hdr .pbm .pnm .tga .psd".split())
+UNREAD_TYPES += (".svg", ".ico", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+
+
+def stem(name: str) -> str:
+    """A file's name without its suffix, fit to be a piece of another's."""
+    return re.sub(r"[^\w.#-]", "_", Path(name).stem)[:50]
+
+
+def list_files(folder: Path, types: tuple[str, ...] = ("",), above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The files with these suffixes, at any depth, in natural order. A link that leads back up is not followed."""
+    if len(above) > MAX_DEPTH:
+        raise UserError(f"{above[0]}: folders are nested over the limit of {MAX_DEPTH} levels; flatten them")
+    above = (*above, Path(folder).resolve())
+
+    for name in common.list_folder(folder):
+        path = os.path.join(folder, name)
+        if name.lower().endswith(common.IMAGE_TYPES) or os.path.isfile(path):  # the name spares a call a picture
+            if name.lower().endswith(types):
+                yield path
+        elif not os.path.exists(path):
+            raise UserError(f"{path} is a link to {os.readlink(path)}, which does not exist; mend or remove it")
+        elif os.path.isdir(path) and not any(seen.is_relative_to(os.path.realpath(path)) for seen in above):
+            yield from list_files(Path(path), types, above)
+
+
+def log_unread(folder: Path) -> None:
+    """Say how many pictures have a format that is not read. If that is most of them, stop."""
+    paths = list(list_files(folder))
+    unread = [path for path in paths if path.lower().endswith(UNREAD_TYPES)]
+    if not unread:
+        return
+
+    read = sum(path.lower().endswith(common.IMAGE_TYPES) for path in paths)
+    suffixes = ", ".join(sorted({Path(path).suffix.lower() for path in unread}))
+    found = f"{folder}: {len(unread)} of {len(unread) + read} pictures are {suffixes}"
+    if len(unread) > read:
+        raise UserError(f"{found}, which cannot be read; convert them to PNG or JPEG")
+    common.log(f"warning: {found}, and are ignored; convert them to PNG or JPEG")
