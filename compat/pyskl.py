@@ -1,10 +1,12 @@
-"""A PYSKL config as the flag values of train_skeleton.py, and Kinetics' annotations as plain ones.
+"""A PYSKL config as the flag values and the spec of train_skeleton.py.
 
-Whatever could change a result is either translated or refused by name, with a ValueError that holds the whole message.
+Whatever could change a result is either translated or refused by name.
 """
 
 import ast
+import copy
 import inspect
+import itertools
 import json
 import math
 import numbers
@@ -13,9 +15,13 @@ import reprlib
 from collections.abc import Callable
 from typing import Any
 
+import common
+from common import Args, Record, UserError, log
+from readers import clip_checks, clips
+
+# isort: split
 import numpy as np
 
-Record = dict[str, Any]
 Check = tuple[Callable[[Any], bool], str]  # a test of a value, and what to say if it fails
 
 # ---------------------------------------------------------------- what a value may be
@@ -54,21 +60,21 @@ BOOLEAN = one_of(False, True)
 SHARE = amount(0, 1)
 COUNT = whole(1, 10**9)
 PAIR = range(2, 3)
-FRAMES = whole(1, 10_000)  # this and the next two are the limits of common.py
-CLASSES = whole(1, 100_000)
-JOINT = whole(0, 999)
+FRAMES = whole(1, common.MAX_FRAMES)
+CLASSES = whole(1, common.MAX_CLASSES)
+JOINT = whole(0, common.MAX_JOINTS - 1)
 PLAIN = either(amount(-math.inf), either(OPTIONAL_TEXT, several(amount(-math.inf))))
 
 
 def take(section: Any, where: str, **allowed: Check) -> Record:
     """A copy of a section of a config, in which every key is among `allowed` and passes its check."""
     if not isinstance(section, dict):
-        raise ValueError(f"{where} must be a dict, as in PYSKL's configs")
+        raise UserError(f"{where} must be a dict, as in PYSKL's configs")
 
     for key in sorted(section, key=lambda key: key != "type"):  # a wrong type explains the other keys
         fits, fix = allowed.get(key, (lambda value: False, "remove it"))
         if not fits(section[key]):
-            raise ValueError(f"{where}: {key}={reprlib.repr(section[key])} is not supported; {fix}")
+            raise UserError(f"{where}: {key}={reprlib.repr(section[key])} is not supported; {fix}")
     return dict(section)
 
 
@@ -114,7 +120,7 @@ def read_step(step: Record, where: str, functions: Record) -> Record:
     for parameter in parameters:
         allowed[parameter.name] = STEP_OPTIONS.get(parameter.name, PLAIN)
         if parameter.default is parameter.empty and parameter.name not in step:
-            raise ValueError(f"{where}: {kind} needs {parameter.name}")
+            raise UserError(f"{where}: {kind} needs {parameter.name}")
     if kind in MODES:
         allowed["mode"] = one_of(*MODES[kind])
     if kind == "Resize":
@@ -128,16 +134,16 @@ def read_drawing(step: Record, where: str) -> Record:
     own = {name: step.pop(name) for name in ("with_kp", "with_limb", "sigma", "scaling") if name in step}
     take(own, f"{where}: GeneratePoseTarget", with_kp=BOOLEAN, with_limb=BOOLEAN, sigma=one_of(0.6), scaling=one_of(1))
     if own.get("with_kp", True) == own.get("with_limb", False):
-        raise ValueError(f"{where}: GeneratePoseTarget needs one of with_kp and with_limb, and not both")
+        raise UserError(f"{where}: GeneratePoseTarget needs one of with_kp and with_limb, and not both")
     return step | {"feats": ["b" if own.get("with_limb") else "j"]}
 
 
 def read_pipeline(given: list[Record], where: str, functions: Record) -> list[Record]:
     steps = []
     for step in given:
-        if step["type"] == "DecompressPose":  # unpack_rows does that, once
-            take(step, f"{where}: DecompressPose", type=ANY, squeeze=one_of(True), max_person=one_of(MOST_PEOPLE))
-        elif step["type"] == "FormatShape":  # the script gives as many slots as the data needs
+        if step["type"] == "DecompressPose":  # the reader does that, once
+            take(step, f"{where}: DecompressPose", type=ANY, squeeze=one_of(True), max_person=one_of(clips.MOST_PEOPLE))
+        elif step["type"] == "FormatShape":  # `describe` gives as many slots as the data needs
             take(step, f"{where}: FormatShape", type=ANY, input_format=one_of("NCTHW_Heatmap"))
             steps.append({"type": "FormatGCNInput", "num_person": None})
         elif step["type"] == "GeneratePoseTarget":
@@ -147,52 +153,43 @@ def read_pipeline(given: list[Record], where: str, functions: Record) -> list[Re
 
     kinds = [step["type"] for step in steps]
     if "PreNormalize3D" in kinds[1:] or "FormatGCNInput" in kinds[:-1] or kinds[-1:] != ["FormatGCNInput"]:
-        raise ValueError(f"{where}: PreNormalize3D must come first, and FormatGCNInput last")
+        raise UserError(f"{where}: PreNormalize3D must come first, and FormatGCNInput last")
     return steps
 
 
 def check_pipeline(pipeline: list[Record], test_first: Record, model: Record, path: str) -> None:
     """What one pipeline must have in common with the test's first step and with the model."""
     if "PreNormalize3D" in (pipeline[0]["type"], test_first["type"]) and pipeline[0] != test_first:
-        raise ValueError(f"{path}: PreNormalize3D differs between the pipelines; give all three the same")
+        raise UserError(f"{path}: PreNormalize3D differs between the pipelines; give all three the same")
 
     slots = pipeline[-1].get("num_person", 2)
     if model.get("data_bn_type") == "MVC" and slots != model.get("num_person", 2):
-        raise ValueError(f"{path}: FormatGCNInput has num_person={slots}; give the backbone the same")
+        raise UserError(f"{path}: FormatGCNInput has num_person={slots}; give the backbone the same")
 
     for step in pipeline:
         if step["type"] in HEATMAP_STEPS and "sizes" not in model:
-            raise ValueError(f"{path}: {step['type']} is for heatmaps; remove it, or use a Recognizer3D")
+            raise UserError(f"{path}: {step['type']} is for heatmaps; remove it, or use a Recognizer3D")
 
         layout = step.get("dataset", "nturgb+d")
         if step["type"] == "GenSkeFeat" and {"b", "bm"} & set(step.get("feats", ())) and layout != model["layout"]:
             found = f"GenSkeFeat takes the bones of {layout}, and graph_cfg names {model['layout']}"
-            raise ValueError(f"{path}: {found}; give both the same layout")
+            raise UserError(f"{path}: {found}; give both the same layout")
 
 
 def heatmap_options(pipelines: dict[str, list[Record]], heatmaps: int, functions: Record, path: str) -> Record:
     """The model draws the heatmaps, so it has to know their sizes and whether they are limbs."""
     sides = {role: heatmap_side(pipeline, f"{path}: data.{role}") for role, pipeline in pipelines.items()}
     if sides.get("val", sides["test"]) != sides["test"]:
-        raise ValueError(f"{path}: the heatmaps of val and test differ in size; give both the same Resize")
+        raise UserError(f"{path}: the heatmaps of val and test differ in size; give both the same Resize")
 
     parameters = inspect.signature(functions["GeneratePoseTarget"]).parameters
     defaults = {name: parameter.default for name, parameter in parameters.items()}
     drawings = [defaults | pipeline[-2] for pipeline in pipelines.values()]
     limbs, *others = ([list(pair) for pair in step["skeletons"]] if "b" in step["feats"] else [] for step in drawings)
     if any(other != limbs for other in others) or len(limbs) not in (0, heatmaps):
-        raise ValueError(f"{path}: each GeneratePoseTarget must draw the same in_channels={heatmaps} joints or limbs")
+        raise UserError(f"{path}: each GeneratePoseTarget must draw the same in_channels={heatmaps} joints or limbs")
 
-    joints = int(np.max(limbs)) + 1 if limbs else heatmaps
-    for pipeline, drawing in zip(pipelines.values(), drawings, strict=True):
-        if drawing["double"]:
-            check_sides(drawing, "limb" if limbs else "kp", heatmaps, path)
-        for step in pipeline:
-            if step["type"] == "Flip":
-                check_sides(step, "kp", joints, path)
-
-    layout = "coco" if joints == 17 else f"of {joints} joints"  # the script then asks for its edges
-    return {"layout": layout, "limbs": limbs, "sizes": [sides.get("train", sides["test"]), sides["test"]]}
+    return {"heatmaps": heatmaps, "limbs": limbs, "sizes": [sides.get("train", sides["test"]), sides["test"]]}
 
 
 def heatmap_side(pipeline: list[Record], where: str) -> int:
@@ -203,13 +200,13 @@ def heatmap_side(pipeline: list[Record], where: str) -> int:
         if width == height > 0 and not resize.get("keep_ratio", True):
             return width
     fix = "end in a square Resize with keep_ratio=False, at most a Flip, GeneratePoseTarget and FormatShape"
-    raise ValueError(f"{where}: this pipeline is not supported for a Recognizer3D; {fix}")
+    raise UserError(f"{where}: this pipeline is not supported for a Recognizer3D; {fix}")
 
 
 def check_sides(step: Record, kind: str, count: int, path: str) -> None:
     left, right = step.get(f"left_{kind}", ()), step.get(f"right_{kind}", ())
     if len(left) != len(right) or max([0, *left, *right]) >= count:
-        raise ValueError(f"{path}: {step['type']} needs as many left_{kind} as right_{kind}, all below {count}")
+        raise UserError(f"{path}: {step['type']} needs as many left_{kind} as right_{kind}, all below {count}")
 
 
 # ---------------------------------------------------------------- the model
@@ -297,12 +294,12 @@ def read_cnn(model: Record, path: str, models: Any) -> Record:
     backbone = {name: tuple(value) if isinstance(value, list) else value for name, value in model["backbone"].items()}
     name, free, fixed = CNNS[take({"type": backbone["type"]}, where, type=one_of(*CNNS))["type"]]
     if name not in models:
-        raise ValueError(f"{path} needs models/skeleton/posec3d.py: copy that file from plainvision")
+        raise UserError(f"{path} needs models/skeleton/posec3d.py: copy that file from plainvision")
 
     checks = {key: FREE[key] for key in free.split()} | {key: one_of(value) for key, value in fixed.items()}
     take(backbone, where, type=ANY, pretrained=one_of(None), **checks)
     if missing := checks.keys() - backbone.keys():
-        raise ValueError(f"{where} lacks {', '.join(sorted(missing))}; set that as PoseC3D's configs do")
+        raise UserError(f"{where} lacks {', '.join(sorted(missing))}; set that as PoseC3D's configs do")
     return {"arch": name} | {key: backbone[key] for key in free.split()}
 
 
@@ -310,7 +307,7 @@ def read_gcn(model: Record, path: str, models: Any) -> Record:
     kind = model["backbone"]["type"]
     if kind not in BACKBONES and str(kind).lower() not in models:
         fix = f"use one of {list(BACKBONES)}, or write models/skeleton/{str(kind).lower():.40}.py"
-        raise ValueError(f"{path}: backbone: type={reprlib.repr(kind)} is not supported; {fix}")
+        raise UserError(f"{path}: backbone: type={reprlib.repr(kind)} is not supported; {fix}")
 
     options: Record = {"in_channels": 3}
     options |= BACKBONES.get(kind, read_other)(model["backbone"], f"{path}: backbone")
@@ -369,7 +366,7 @@ def read_class_prob(given: Any, times: int, classes: int, where: str) -> Record:
     take({"class_prob": list(values.values())}, where, class_prob=several(amount(0, 1000), range(100_001)))
     counts = [times * values.get(label, 1) for label in range(classes)]
     if not any(counts) or any(abs(count - round(count)) > 1e-6 for count in counts):
-        raise ValueError(f"{where}: class_prob x times must be whole numbers, not all 0; raise RepeatDataset's times")
+        raise UserError(f"{where}: class_prob x times must be whole numbers, not all 0; raise RepeatDataset's times")
 
     repeat = math.gcd(times, *map(round, counts))
     return {"repeat": repeat, "class_prob": [round(count) // repeat for count in counts]}
@@ -399,7 +396,7 @@ def read_data_config(data: Record, path: str, functions: Record, classes: int) -
             flags |= read_class_prob(dataset["class_prob"], flags.get("repeat", 1), classes, where)
         flags[f"{role}_split"] = dataset.get("split")
         if flags.setdefault("data", dataset["ann_file"]) != dataset["ann_file"]:
-            raise ValueError(f"{path}: the sets have different ann_file; put them in one pickle, as splits")
+            raise UserError(f"{path}: the sets have different ann_file; put them in one pickle, as splits")
     return flags
 
 
@@ -447,6 +444,10 @@ def read_run_folder(config: Record, path: str, training: bool) -> Record:
 # ---------------------------------------------------------------- the whole file
 
 REFUSED = "_base_ fp16 custom_hooks custom_imports momentum_config runner workflow".split()
+DECIDED = """
+    recipe model backbone feats clip_len num_person normalize_2d test_clips rotation scale shortest batch_per_process
+    fill_gaps occlusion
+""".split()
 KNOWN = """
     model data optimizer optimizer_config lr_config total_epochs evaluation checkpoint_config work_dir auto_resume
     resume_from load_from memcached mc_cfg log_config log_level find_unused_parameters workflow
@@ -489,64 +490,128 @@ def translate(config: Record, path: str, training: bool, functions: Record, mode
     return flags
 
 
-def read_config(text: str, path: str, training: bool, functions: Record, models: Any = ()) -> Record:
-    """Execute a config, as PYSKL does. `functions` has the function of each pipeline step, by PYSKL's name for it."""
+def read_config(typed: Record, steps: Record) -> Record:
+    """Execute the config that the `typed` flags name, as PYSKL does. `steps` are the script's."""
+    path = typed["config"]
+    if clashes := typed.keys() & DECIDED:
+        raise UserError(f"--{min(clashes)} does not go with a config, which decides that; edit {path}")
+
+    text = common.read_text(path)
+    if sign := re.search(r"^(train_dataloader|optim_wrapper|default_scope)\b|PackActionInputs|SkeletonGCN", text, re.M):
+        fix = "its pickle needs no config: give that as --data, with --model. Or take PYSKL's config of this model"
+        raise UserError(f"{path} has {sign[0]}, so it is MMAction2's, and only PYSKL's are read; {fix}")
     if video := re.search(r"""^[^#\n]*type=['"](MMDecode|DecordDecode)['"]""", text, re.M):
-        raise ValueError(f"{path}: {video[1]} reads RGB video, which is not supported; use a config for poses alone")
+        raise UserError(f"{path}: {video[1]} reads RGB video, which is not supported; use a config for poses alone")
 
     config: Record = {}
     try:
         exec(compile(text, path, "exec"), config)
     except Exception as error:  # also Python's own refusal of too deep a nesting
-        raise ValueError(f"{path}: not a PYSKL config that runs ({type(error).__name__}: {error})") from None
+        raise UserError(f"{path}: not a PYSKL config that runs ({type(error).__name__}: {error})") from None
 
+    models = common.model_files("skeleton")
+    functions = STEPS | steps
+    for name in models:
+        functions = getattr(common.import_model("skeleton", name), "STEPS", {}) | functions
     try:
-        flags = translate(config, path, training, functions, models)
-    except (KeyError, TypeError, RecursionError) as error:
-        raise ValueError(f"{path}: {error} is missing or malformed; see PYSKL's configs for the form") from None
+        flags = translate(config, path, not typed.keys() & {"test", "predict"}, functions, models)
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise UserError(f"{path}: {error} is missing or malformed; see PYSKL's configs for the form") from None
 
     if "data" in config:
         flags["notes"] = notes_on(config, text, path)
     return json.loads(json.dumps(flags, default=lambda number: number.item()))  # no numpy number enters a checkpoint
 
 
-# ---------------------------------------------------------------- Kinetics' annotations
-
-MOST_PEOPLE = 10
-
-
-def unpack_rows(entries: list[Record], read_pickle: Callable[[str], Any]) -> None:
-    """Give each annotation its plain "keypoint" and "keypoint_score". Each side file is read once."""
-    by_file: dict[str, list[Record]] = {}
-    for entry in {id(entry): entry for entry in entries}.values():  # two splits may share a clip
-        by_file.setdefault("" if "keypoint" in entry else str(entry.get("raw_file", "")), []).append(entry)
-
-    for path, group in by_file.items():
-        side_file = read_pickle(path) if path else {}
-        for entry in group:
-            where = f"{path or 'the annotations'}: clip {entry['id']}"
-            try:
-                rows = np.asarray((side_file[entry["frame_dir"]] if path else entry)["keypoint"], np.float16)
-                frames = np.asarray(entry.pop("frame_inds"), int)
-            except (LookupError, TypeError, ValueError):
-                fix = "its raw_file must be a dict from frame_dir to {'keypoint': rows}"
-                raise ValueError(f"{where} has frame_inds, but no keypoint array; {fix}") from None
-
-            if rows.ndim == 4:  # plain already, and frame_inds tells where its frames came from
-                entry.setdefault("keypoint", rows)
-            elif rows.ndim != 3 or rows.shape[::2] != (frames.size, 3) or (np.diff(frames.ravel()) < 0).any():
-                raise ValueError(f"{where} needs a row of (joints, 3) for each of its frame_inds, in rising order")
-            else:
-                x = scatter_rows(rows, frames.ravel())
-                entry |= {"keypoint": x[..., :2], "keypoint_score": x[..., 2], "box_score": None}
+def advise(args: Args) -> None:
+    for note in args.notes:
+        log(note)
+    if not (args.test or args.predict or "lr" in args.typed):
+        share = args.batch_size / (8 * args.batch_per_process)
+        if share != 1:
+            log(f"warning: PYSKL's configs are meant for 8 GPUs; for this batch, use --lr {args.lr * share:g}")
 
 
-def scatter_rows(rows: np.ndarray, frames: np.ndarray) -> np.ndarray:
-    """DecompressPose: (rows, V, 3) -> (M, T, V, 3), without the frames that show nobody."""
-    _, starts, times, counts = np.unique(frames, return_index=True, return_inverse=True, return_counts=True)
-    if counts.max(initial=0) > MOST_PEOPLE:  # then every frame has its surest people first
-        rows = rows[np.lexsort((-rows[..., 2].sum(1), times))]
+def describe(args: Args, data: Record, entries: list[Record], layouts: Record) -> Record:
+    """The spec of a config. Only the data can tell a layout of a fork of PYSKL, and how many people there are."""
+    model = {"num_person": 2} | args.backbone
+    pipelines = copy.deepcopy(args.pipelines)
+    steps = list(itertools.chain(*pipelines.values()))
+    joints = clip_checks.sample_poses(entries).shape[1]
 
-    x = np.zeros((counts.max(initial=0), len(counts), *rows.shape[1:]), rows.dtype)
-    x[np.arange(len(rows)) - starts[times], times] = rows
-    return x[:MOST_PEOPLE].copy()
+    if args.layout or args.edges or model.get("layout") not in layouts:
+        model["layout"] = args.layout or args.edges or data.get("layout")
+        if not model["layout"] and "sizes" in model:  # heatmaps need no edges: a joint tied to itself gives the count
+            model["layout"] = "coco" if joints == 17 else f"{joints - 1}-{joints - 1}"
+        if not model["layout"]:
+            raise UserError(f"{args.config}: the layout {args.backbone['layout']} is unknown here; give its --edges")
+        for step in steps:
+            if step["type"] == "GenSkeFeat":
+                step["dataset"] = model["layout"]
+
+    for step in steps:
+        check_joints(step, joints, model.get("heatmaps"), args.config)
+        if step.get("num_person", 2) is None:  # PoseC3D draws everybody
+            step["num_person"] = max(1, *(len(entry["keypoint"]) for entry in entries))
+    model.pop("heatmaps", None)
+
+    kinds = {step["type"] for step in pipelines["test"]}
+    dims = next((dims for dims in (3, 2) if f"PreNormalize{dims}D" in kinds), None)
+    if dims and args.dims not in (None, dims):
+        raise UserError(f"--dims {args.dims} does not go with {args.config}, which has PreNormalize{dims}D")
+    return {"model": model, "pipelines": pipelines, "dims": dims or clip_checks.choose_dims(args, entries)}
+
+
+def check_joints(step: Record, joints: int, heatmaps: Any, path: str) -> None:
+    """A step must name only joints that the clips have, and a mirrored view must know each one's twin."""
+    kind = step["type"]
+    if kind == "PreNormalize3D" and step.get("align_spine", True):
+        if max(*step.get("zaxis", (0, 1)), *step.get("xaxis", (8, 4))) >= joints:
+            raise UserError(
+                f"{path}: {kind} names joints that the clips lack; set zaxis and xaxis, or align_spine=False"
+            )
+    elif kind == "Flip":
+        check_sides(step, "kp", joints, path)
+    elif kind == "GeneratePoseTarget":
+        side = "limb" if step["feats"] == ["b"] else "kp"
+        needed = int(np.max(step.get("skeletons", 16))) + 1 if side == "limb" else heatmaps
+        if needed > joints or (side == "kp" and needed != joints):
+            raise UserError(
+                f"{path}: its in_channels or skeletons are for {needed} joints, and the clips have {joints}"
+            )
+        if step.get("double"):
+            if heatmaps != 17 and f"left_{side}" not in step:
+                raise UserError(f"{path}: double=True would swap COCO's sides; give left_{side} and right_{side}")
+            check_sides(step, side, heatmaps, path)
+
+
+# ---------------------------------------------------------------- steps that only configs use
+
+
+def random_noise(clip: Record, sigma: float = 0.01, base: str = "frame", shared: bool = False) -> None:
+    """Move each joint by about `sigma` times the size of its person, in that frame or in the whole clip."""
+    x = clip["x"][..., : clip["dims"]]
+    persons, frames, joints, dims = x.shape
+    present = x.any((2, 3), keepdims=True)
+
+    over = (2,) if base == "frame" else (1, 2)
+    high = x.max(over, keepdims=True, where=present, initial=-1e9)
+    low = x.min(over, keepdims=True, where=present, initial=1e9)
+    size = np.linalg.norm(high - low, axis=3, keepdims=True) * present  # (M, T, 1, 1); 0 in an empty frame
+
+    shape = (persons, 1 if shared else frames, joints)
+    direction = np.random.uniform(-1, 1, (*shape, dims))
+    direction /= np.linalg.norm(direction, axis=3, keepdims=True)
+    x += direction * np.random.randn(*shape, 1) * sigma * size
+
+
+def pad_to(clip: Record, length: int, mode: str = "loop") -> None:
+    total = clip["x"].shape[1]
+    if total > length:
+        raise UserError(f"clip {clip['id']} has {total} frames: raise PadTo's length of {length}")
+    clip["x"] = clip["x"].take(np.arange(length) % total, 1)
+    if mode == "zero":
+        clip["x"][:, total:] = 0
+
+
+STEPS: Record = {"RandomGaussianNoise": random_noise, "PadTo": pad_to}

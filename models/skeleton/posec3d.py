@@ -305,26 +305,6 @@ def depthwise_conv(x: Tensor, weight: Tensor, stride: int) -> Tensor:
     return y.permute(0, 4, 1, 2, 3)
 
 
-# Winograd's F(4, 3): 6 products give 4 outputs of a kernel of 3, where the plain way takes 12.
-WINOGRAD_INPUT = [[4, 0, -5, 0, 1, 0], [0, -4, -4, 1, 1, 0], [0, 4, -4, -1, 1, 0]]
-WINOGRAD_INPUT += [[0, -2, -1, 2, 1, 0], [0, 2, -1, -2, 1, 0], [0, 4, 0, -5, 0, 1]]
-WINOGRAD_KERNEL = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]  # in 24ths
-WINOGRAD_OUTPUT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
-
-
-def winograd_conv(x: Tensor, weight: Tensor) -> Tensor:
-    """F.conv3d(x, weight, padding=1) for a 3x3x3 kernel and T a multiple of 4, with half the multiplications."""
-    n, c, t, h, w = x.shape
-    padded = F.pad(x.permute(0, 2, 3, 4, 1).flatten(2), (0, 0, 1, 1))
-    tiles = padded.unfold(1, 6, 4).transpose(2, 3)  # (N, T / 4, 6 frames, H W C)
-    inputs = (x.new_tensor(WINOGRAD_INPUT) @ tiles).view(-1, 6, h, w, c).permute(1, 0, 4, 2, 3)
-    kernels = torch.einsum("pt,oithw->poihw", x.new_tensor(WINOGRAD_KERNEL) / 24, weight)
-
-    products = [F.conv2d(*pair, padding=1).permute(0, 2, 3, 1) for pair in zip(inputs, kernels, strict=True)]
-    y = x.new_tensor(WINOGRAD_OUTPUT) @ torch.stack(products, 1).flatten(2)  # (N T / 4, 4 frames, H W C)
-    return y.view(n, t, h, w, -1).permute(0, 4, 1, 2, 3)
-
-
 class Unit(nn.Module):
     """A convolution that keeps the size but for its strides, batch norm and ReLU. Both pairs are (time, space)."""
 
@@ -361,12 +341,6 @@ class Unit(nn.Module):
             return y.view(*y.shape[:3], *x.shape[3:])
         if conv.groups > 1 and conv.stride[0] == 1:
             return depthwise_conv(x, conv.weight, conv.stride[1])
-
-        # Winograd pays where multiplications are the cost, and needs float32's digits.
-        float32_on_cpu = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        dense = conv.stride == (1, 1, 1) and conv.in_channels >= 16
-        if self.training and float32_on_cpu and dense and x.shape[2] % 4 == 0:
-            return winograd_conv(x, conv.weight)
         return conv(x)
 
 
