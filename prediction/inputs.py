@@ -13,6 +13,8 @@ import common
 from common import UserError, log
 from readers import files
 
+UNREAD_TYPES = tuple(set(files.UNREAD_TYPES) - set(files.VIDEO_TYPES))  # a GIF is read as a video
+
 
 def is_picture(path: str) -> bool:
     return path.lower().endswith(common.IMAGE_TYPES)
@@ -27,13 +29,11 @@ def find(names: Sequence[str], paths: Sequence[str] | None, results: Path) -> tu
     unread = []
     if paths is None:
         paths = [path for name in names for path in (in_folder(name, results) if os.path.isdir(name) else [name])]
-        others = [path for path in paths if path.lower().endswith(files.UNREAD_TYPES)]
+        others = [path for path in paths if path.lower().endswith(UNREAD_TYPES)]
         for suffix, count in collections.Counter(Path(path).suffix for path in others).items():
             example = next(path for path in others if path.endswith(suffix))
-            unread.append(
-                f"{example}: {suffix} cannot be read ({common.plural(count, 'file')}); convert to JPEG or PNG"
-            )
-        paths = [path for path in paths if not path.lower().endswith(files.UNREAD_TYPES)]
+            unread.append(f"{example}: {suffix} cannot be read ({common.plural(count, 'file')}); convert to JPEG")
+        paths = [path for path in paths if not path.lower().endswith(UNREAD_TYPES)]
         if not paths:
             raise UserError(unread[0])
 
@@ -50,7 +50,7 @@ def in_folder(folder: str, results: Path) -> list[str]:
         if not ours.match(os.path.abspath(folder) + os.sep):
             found = [path for path in found if not ours.match(os.path.abspath(path))]
 
-    known = common.IMAGE_TYPES + files.VIDEO_TYPES + files.UNREAD_TYPES
+    known = common.IMAGE_TYPES + files.VIDEO_TYPES + UNREAD_TYPES
     taken = [path for path in found if path.lower().endswith(known)]
     if not taken:
         raise UserError(f"{folder}: no images or videos in this folder; name the folder that holds them")

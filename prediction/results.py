@@ -5,6 +5,7 @@ with Predictions(run) as out:
         out.add(frame, {"answer": predictor(frame.image)})
 """
 
+import bisect
 import collections
 import concurrent.futures
 import contextlib
@@ -28,6 +29,7 @@ import cv2
 import numpy as np
 
 Key = tuple[int, int]  # the number of an input, and of a frame or clip within it
+Place = tuple[Key, Path, int]  # of a stored row: its file and offset. The rows themselves may not fit in memory
 
 THREADS = 4  # that decode pictures while the model works
 
@@ -73,7 +75,7 @@ class Predictions:
             self.exits = self.exits.pop_all()
 
         self.given = len(self.done)
-        self.places: dict[Key, tuple[Path, int]] | None = None  # of the stored rows, once all ranks are through
+        self.places: list[Place] | None = None  # of all rows, once all ranks are through
         for message in unread:
             self.skip(UserError(message))
 
@@ -89,7 +91,7 @@ class Predictions:
         origin = common.short_hash([model, flags, contents, list(map(inputs.stamp, self.paths))])
         common.claim_results(run.dir, "predictions", origin, [self.dir.name, self.json.name, "predictions.rank*.jsonl"])
 
-        done = set(self._stored())
+        done = {key for key, _, _ in self._stored()}
         if done:
             log(f"going on after {plural(len(done), 'prediction')}")
         return done
@@ -101,7 +103,7 @@ class Predictions:
         return (number + position // self.stride) % self.run.world == self.run.rank and key not in self.done
 
     def _counted(self, items: Iterable[Any]) -> Iterator[Any]:
-        yield from common.progress_bar(items, desc="predicting", initial=self.given)
+        yield from common.progress_bar(items, self.run.rank, desc="predicting", initial=self.given)
 
     def items(self, read: Callable[[str], Iterable[tuple[str, Any]]]) -> Iterator[tuple[Item, Any]]:
         """For inputs of any kind. read(path) gives the (name, data) in one; this gives (item, data) for those to do."""
@@ -219,48 +221,49 @@ class Predictions:
 
     def rows(self, video: Item | None = None) -> Iterator[Record]:
         """All ranks' rows in order, those of a stopped command too; or those of one video. It waits for the ranks."""
-        places = self._all_places()
-        return (read_row(*places[key]) for key in places if not video or key[0] == video.key[0])
+        return map(read_row, self._places(video))
 
     def videos(self) -> list[Item]:
         """This rank's share of the videos that have rows, for `rows`, `file_for` and `show`."""
-        numbers = dict.fromkeys(number for number, _ in self._all_places())
+        numbers = dict.fromkeys(number for (number, _), _, _ in self._places())
         found = [Item((number, 0), self.paths[number], self.paths[number]) for number in numbers]
         return [video for video in found if not inputs.is_picture(video.path)][self.run.rank :: self.run.world]
 
     def show(self, video: Item, draw: Callable[[Frame, Record], np.ndarray]) -> None:
         """Write an mp4 of draw(frame, row). The video is read once more, so no picture had to be kept for it."""
-        places = self._all_places()
+        places = {key[1]: (key, path, offset) for key, path, offset in self._places(video)}
         target = self.file_for(video, ".mp4")
 
-        def frames() -> Iterator[Frame]:
-            with contextlib.suppress(UserError):  # a lacking end was named the first time
-                for position, (time, image) in self._video(video.path):
-                    if (key := (video.key[0], position)) in places:
-                        yield Frame(key, f"{video.path}#{position}", video.path, time, image=image)
-
+        # A lacking end, which was named the first time, is not reached.
         with videos.video_writer(target) as write:
-            for frame in common.progress_bar(frames(), desc="drawing"):
-                write(frame.time or 0, draw(self._decode(frame), read_row(*places[frame.key])))
+            for position, (time, image) in common.progress_bar(self._video(video.path), self.run.rank, desc="drawing"):
+                if place := places.pop(position, None):
+                    frame = Frame(place[0], f"{video.path}#{position}", video.path, time, image=image)
+                    write(time, draw(self._decode(frame), read_row(place)))
+                if not places:
+                    break
         log(f"{video.path} is shown in {target}")
 
-    def _all_places(self) -> dict[Key, tuple[Path, int]]:
+    def _places(self, video: Item | None = None) -> list[Place]:
         if self.places is None:
             self.run.gather({})
             self.places = self._stored()
-        return self.places
+        if not video:
+            return self.places
+        first, end = (bisect.bisect_left(self.places, ((video.key[0] + step, 0),)) for step in (0, 1))
+        return self.places[first:end]
 
-    def _stored(self) -> dict[Key, tuple[Path, int]]:
-        """For each row that is done, in order, its file and offset. The rows themselves may not fit in memory."""
+    def _stored(self) -> list[Place]:
         places = {}
         for path in self.run.dir.glob("predictions.rank*.jsonl"):
             offset = 0
             with path.open("rb") as file:
                 for line in file:
                     with contextlib.suppress(ValueError):  # a kill may have cut it
-                        places[tuple(json.loads(line)[0])] = path, offset
+                        key = tuple(json.loads(line)[0])
+                        places[key] = key, path, offset
                     offset += len(line)
-        return dict(sorted(places.items()))
+        return sorted(places.values())
 
     def __enter__(self) -> "Predictions":
         return self
@@ -269,7 +272,7 @@ class Predictions:
         with self.exits:
             if error:
                 return self._stop()
-            self._all_places()
+            self._places()
             errors = list(dict.fromkeys(itertools.chain(*self.run.gather({self.run.rank: self.errors}))))
             self.run.from_rank_0(self._finish)
 
@@ -280,8 +283,8 @@ class Predictions:
             sys.exit(2)
 
     def _finish(self) -> None:
-        places = self._all_places()
-        write_rows(self.json, places.values())
+        places = self._places()
+        write_rows(self.json, places)
         self.file.close()
         for path in self.run.dir.glob("predictions.rank*.jsonl"):
             path.unlink()
@@ -293,7 +296,7 @@ class Predictions:
             return
         places = self._stored()
         if len(places) > count_rows(self.json):
-            write_rows(self.json, places.values())
+            write_rows(self.json, places)
             log(f"stopped with {plural(len(places), 'prediction')} in {self.json}; the same command goes on")
 
 
@@ -303,18 +306,19 @@ def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
         yield batch
 
 
-def read_row(path: Path, offset: int) -> Record:
+def read_row(place: Place) -> Record:
+    _, path, offset = place
     with path.open("rb") as file:
         file.seek(offset)
         return json.loads(file.readline())[1]
 
 
-def write_rows(path: Path, places: Iterable[tuple[Path, int]]) -> None:
+def write_rows(path: Path, places: Iterable[Place]) -> None:
     """A JSON list, a row a line."""
     with common.replacing(path) as file:
         file.write(b"[")
         for count, place in enumerate(places):
-            file.write((b",\n" if count else b"\n") + json.dumps(read_row(*place)).encode())
+            file.write((b",\n" if count else b"\n") + json.dumps(read_row(place)).encode())
         file.write(b"\n]\n")
 
 

@@ -1,4 +1,4 @@
-"""Reading and writing videos. A frame always travels with its own time stamp, since phones and browsers keep no rate."""
+"""Reading and writing videos. Each frame travels with its own time, since phones and browsers keep no one rate."""
 
 import contextlib
 import itertools
@@ -22,6 +22,10 @@ Timed = tuple[float, np.ndarray]  # seconds since the first frame, and (H, W, 3)
 
 TEXT_CODECS = (b"ansi", b"bint", b"xbin", b"idf\0")  # FFmpeg can render a text file as a video
 TICKS = 90_000  # a second, in the videos that we write
+ENCODER = {  # a browser guesses at the colours unless all three are stated
+    "preset": "veryfast",
+    "x264-params": "bframes=0:colormatrix=smpte170m:colorprim=bt709:transfer=iec61966-2-1",
+}
 
 
 @contextlib.contextmanager
@@ -97,12 +101,14 @@ def frame_rate(path: str | Path) -> float:
     """The mean rate of the first frames, by their stamps. It serves to choose a rate, never to tell a frame's time."""
     times = []
     with contextlib.suppress(UserError):  # whoever reads the whole video names it
-        for time, _ in itertools.islice(read_video(path), 31):
+        for time, _ in itertools.islice(read_video(path), 32):
             times.append(time)
     with open_video(path) as video:
         stated = video.get(cv2.CAP_PROP_FPS)
 
-    measured = (len(times) - 1) / times[-1] if len(times) > 1 else 30.0
+    if len(times) > 2:  # the first frame may wait for the sound
+        del times[0]
+    measured = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 30.0
     return stated if abs(stated / measured - 1) < 0.02 else measured  # stamps may be rounded to milliseconds
 
 
@@ -133,7 +139,7 @@ def video_writer(path: Path) -> Iterator[Callable[[float, np.ndarray], None]]:
         nonlocal stream, last, gap
         tick = max(round(time * TICKS), last + 1)
         if stream is None:
-            stream = video.add_stream("libx264", 30, {"preset": "veryfast", "bf": "0", "colorspace": "smpte170m"})
+            stream = video.add_stream("libx264", 30, dict(ENCODER))
             stream.height, stream.width = (side + side % 2 for side in image.shape[:2])
             stream.time_base = stream.codec_context.time_base = Fraction(1, TICKS)
         else:
@@ -143,15 +149,15 @@ def video_writer(path: Path) -> Iterator[Callable[[float, np.ndarray], None]]:
         frame.pts = last = tick
         store(frame)
 
-    try:
-        with common.replacing(path) as file:
+    with common.replacing(path) as file:
+        try:
             with av.open(os.path.abspath(file.name), "w", "mp4", options={"movflags": "faststart"}) as video:
                 yield write
                 if stream is None:
                     raise UserError(f"{path}: there is no frame to write")
                 store(None)
-    except av.FFmpegError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror}; check its disk and the frames' size") from None
+        except av.FFmpegError as error:
+            raise UserError(f"{path} cannot be written: {error.strerror}; check its disk and the frame size") from None
 
 
 def write_video(path: Path, frames: Iterable[Timed]) -> None:

@@ -37,6 +37,10 @@ def build_model():
     return torch.nn.Linear(3, 2)
 
 
+def probe(model, spec):
+    return model(torch.from_numpy(common.pattern(4, 3)).to(next(model.parameters()).device))
+
+
 def before_update(run):
     """Tests replace this; TOY_STOP=STEP does it from outside."""
     if os.environ.get("TOY_STOP") == str(run.step + 1):
@@ -56,11 +60,15 @@ def evaluate(run, model, dataset):
 
 
 def predict(run):
-    with run.predictions() as out:
+    from prediction.results import Predictions
+
+    with Predictions(run) as out:
         for frame in out.frames():
-            picture = out.dir / f"{frame.index}_{common.stem(frame.name)}.png"
-            common.write_image(picture, frame.image)
-            out.add(frame.index, [{"input": frame.name, "mean": mean_of(frame)}], shown=(frame, picture))
+            if frame.time is None:
+                common.write_image(out.file_for(frame, ".png"), frame.image)
+            out.add(frame, {"mean": mean_of(frame)}, line="done")
+        for video in out.videos():
+            out.show(video, lambda frame, row: np.full_like(frame.image, row["mean"]))
 
 
 def parse_args(argv):
@@ -75,7 +83,7 @@ def main(argv=None):
     args = parse_args(argv)
     with common.Run(args) as run:
         model = build_model()
-        net = run.prepare(model, {"names": list(np.array(["a", "b"])), "count": np.int64(2)})
+        net = run.prepare(model, {"names": list(np.array(["a", "b"])), "count": np.int64(2)}, probe=probe)
         if args.predict:
             return predict(run)
         dataset = Points(args.data)
@@ -88,7 +96,7 @@ def main(argv=None):
                 before_update(run)
                 run.update((net(batch["x"]) - batch["y"]).square().mean())
             results = {"val" + ending: evaluate(run, scored, dataset) for ending, scored in run.models.items()}
-            run.report(results, "error", lower=True)
+            run.report(results, "error")
 
 
 if __name__ == "__main__":
