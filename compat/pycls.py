@@ -1,13 +1,15 @@
-"""pycls's configs: their keys, defaults and limits, and the flags of train_cls.py that they stand for.
+"""pycls's configs: their keys, defaults and limits, and the flags of train_cls.py that they stand for."""
 
-The keys that describe a model and its input are in train_cls.py, which needs them to open a .pyth checkpoint.
-"""
-
+import ast
+import contextlib
 import re
 import reprlib
+from collections import Counter
 from typing import Any
 
-Record = dict[str, Any]
+import common
+from common import Record, UserError
+from compat.pycls_zoo import STYLE
 
 SECTIONS: dict[str, Record] = {  # the keys that set up a run, with pycls's defaults
     "": dict(NUM_GPUS=1, OUT_DIR=".", RNG_SEED=1, DIST_BACKEND="nccl"),
@@ -56,7 +58,26 @@ SECTIONS: dict[str, Record] = {  # the keys that set up a run, with pycls's defa
     "CUDNN.": dict(BENCHMARK=True),
     "FSDP.": dict(ENABLED=False),
 }
-DEFAULTS = {section + key: value for section, keys in SECTIONS.items() for key, value in keys.items()}
+STEM_AND_BLOCK = dict(
+    STEM_TYPE="simple_stem_in", STEM_W=32, BLOCK_TYPE="res_bottleneck_block", HEAD_W=0, SE_ON=False, SE_R=0.25
+)
+MODEL_SECTIONS: dict[str, Record] = {  # and those that describe the model and its input
+    "MODEL.": dict(TYPE="", DEPTH=0, NUM_CLASSES=10, ACTIVATION_FUN="relu"),
+    "REGNET.": dict(STEM_AND_BLOCK, DEPTH=10, W0=32, WA=5.0, WM=2.5, GROUP_W=16, BOT_MUL=1.0, STRIDE=2),
+    "ANYNET.": dict(STEM_AND_BLOCK, DEPTHS=[], WIDTHS=[], STRIDES=[], BOT_MULS=[], GROUP_WS=[]),
+    "RESNET.": dict(TRANS_FUN="basic_transform", NUM_GROUPS=1, WIDTH_PER_GROUP=64, STRIDE_1X1=True),
+    "EN.": dict(STEM_W=32, DEPTHS=[], WIDTHS=[], EXP_RATIOS=[], STRIDES=[], KERNELS=[], SE_R=0.25, HEAD_W=1280,
+                DC_RATIO=0.0, DROPOUT_RATIO=0.0),
+    "BN.": dict(EPS=1e-5, MOM=0.1, ZERO_INIT_FINAL_GAMMA=False),
+    "TRAIN.": dict(DATASET="", IM_SIZE=224),
+    "TEST.": dict(IM_SIZE=256),
+    "DATA_LOADER.": dict(MODE="pytorch"),
+}  # fmt: skip
+DEFAULTS = {
+    section + key: value
+    for section, keys in (*SECTIONS.items(), *MODEL_SECTIONS.items())
+    for key, value in keys.items()
+}
 
 INERT_KEYS = (  # they change no result, or pycls has retired them
     r"(LAUNCH|PREC_TIME|VIT|LN|MEM)\..*|MODEL\.(ACTIVATION_INPLACE|SCALING_TYPE|SCALING_FACTOR)|OPTIM\.(MTA|GAMMA)|"
@@ -124,16 +145,16 @@ FLAG_KEYS = dict(  # the flags that take a key's value as it is
     train_folder="TRAIN.SPLIT",
     workers="DATA_LOADER.NUM_WORKERS",
     seed="RNG_SEED",
-    max_cards="NUM_GPUS",
+    max_gpus="NUM_GPUS",
 )
 
 
 def check_number(key: str, value: Any, kind: type) -> None:
     if type(value) not in (int, kind):
-        raise ValueError(f"{key} must be of type {kind.__name__}, not {reprlib.repr(value)}")
+        raise UserError(f"{key} must be of type {kind.__name__}, not {reprlib.repr(value)}")
     least, most = next(limits for pattern, limits in LIMITS.items() if re.search(pattern, key))
     if not least <= value <= most:
-        raise ValueError(f"{key} is {value}; give {least} to {most:,}")
+        raise UserError(f"{key} is {value}; give {least} to {most:,}")
 
 
 def check_value(key: str, value: Any, default: Any) -> None:
@@ -142,26 +163,25 @@ def check_value(key: str, value: Any, default: Any) -> None:
     if kind in (int, float):
         check_number(key, value, kind)
     elif type(value) is not kind:
-        raise ValueError(f"{key} must be of type {kind.__name__}, not {reprlib.repr(value)}")
+        raise UserError(f"{key} must be of type {kind.__name__}, not {reprlib.repr(value)}")
     elif kind is list:
         for item in value:
             check_number(key, item, float if key.endswith(("BOT_MULS", "EXP_RATIOS")) else int)
     elif value not in CHOICES.get(key, [value]):
-        raise ValueError(f"{key} {value} is not supported; use one of {CHOICES[key]}")
+        raise UserError(f"{key} {value} is not supported; use one of {CHOICES[key]}")
 
 
-def complete(given: Record, model_defaults: Record, source: str) -> Record:
+def complete(given: Record, source: str) -> Record:
     """The flat config `given`, checked, with the defaults for what it leaves out."""
-    defaults = DEFAULTS | model_defaults
     try:
         for key, value in given.items():
-            if key in defaults:
-                check_value(key, value, defaults[key])
+            if key in DEFAULTS:
+                check_value(key, value, DEFAULTS[key])
             elif not re.fullmatch(INERT_KEYS, key):
-                raise ValueError(f"{key} is not a key of pycls's; check the spelling")
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
-    return defaults | given
+                raise UserError(f"{key} is not a key of pycls's; check the spelling")
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from None
+    return DEFAULTS | given
 
 
 def as_flags(cfg: Record, training: bool) -> Record:
@@ -185,3 +205,130 @@ def as_flags(cfg: Record, training: bool) -> Record:
         fresh=not cfg["TRAIN.AUTO_RESUME"],
         not_cuda_benchmark=not cfg["CUDNN.BENCHMARK"],
     )
+
+
+def load_yaml(text: str, source: str) -> Any:
+    """Within limits, since a few nested aliases can stand for gigabytes."""
+    import yaml
+
+    seen: Counter[str] = Counter()
+    try:
+        for event in yaml.parse(text[:100_000]):
+            seen.update(kind.__name__ for kind in type(event).__mro__)
+            depth = seen["CollectionStartEvent"] - seen["CollectionEndEvent"]
+            if len(text) > 100_000 or depth > 8 or seen["AliasEvent"] > 16:
+                raise ValueError("over the limit of 100,000 characters, 8 levels of nesting or 16 aliases")
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{source}: not a YAML file of pycls's keys ({error})") from None
+
+
+def parse_yaml(text: str, source: str) -> Record:
+    """-> {"OPTIM.BASE_LR": 0.1, ...}"""
+    tree = load_yaml(text, source)
+    if not isinstance(tree, dict):
+        raise UserError(f"{source}: not a YAML file of pycls's keys; it must have sections such as MODEL:")
+
+    flat: Record = {}
+    for section, value in tree.items():
+        if isinstance(value, dict):
+            flat |= {f"{section}.{key}": item for key, item in value.items()}
+        else:
+            flat[str(section)] = value
+    return {key: literal(key, value) for key, value in flat.items()}
+
+
+def literal(key: str, value: Any) -> Any:
+    """YAML reads 5e-5 as text, and the command line everything. Paths and names stay text."""
+    if isinstance(value, str) and not re.search("OUT_DIR|WEIGHTS|SPLIT", key):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(value.capitalize())
+    return list(value) if isinstance(value, tuple) else value
+
+
+def resnet_of_config(cfg: Record, source: str) -> Record:
+    depth, block = cfg["MODEL.DEPTH"], cfg["RESNET.TRANS_FUN"]
+    if cfg["TRAIN.DATASET"] == "cifar10":
+        supported = block == "basic_transform" and depth % 6 == 2 and depth not in (50, 152)
+    else:
+        supported = block != "basic_transform" and depth in (50, 101, 152)
+    if not supported:
+        fix = "6n + 2 with basic_transform on cifar10, or 50, 101 or 152 with bottleneck_transform"
+        raise UserError(f"{source}: MODEL.DEPTH {depth} with {block} is not supported; use {fix}")
+
+    numbers = [depth, cfg["RESNET.NUM_GROUPS"], cfg["RESNET.WIDTH_PER_GROUP"]]
+    return dict(resnet=numbers, stride_1x1=cfg["RESNET.STRIDE_1X1"])
+
+
+def model_of_config(cfg: Record, source: str) -> Record:
+    """AnyNet's arguments for a flat pycls config, which a .pyth file holds too."""
+    kind = cfg["MODEL.TYPE"]
+    sections = {"regnet": "REGNET.", "anynet": "ANYNET.", "resnet": "RESNET.", "effnet": "EN."}
+    if kind not in sections:
+        raise UserError(f"{source}: MODEL.TYPE {kind} is not supported; use one of {list(sections)}")
+
+    model = {key.lower(): cfg[sections[kind] + key] for key in MODEL_SECTIONS[sections[kind]]}
+    if kind == "resnet":
+        model = resnet_of_config(cfg, source)
+    elif kind == "regnet":
+        model["regnet"] = [model.pop(key) for key in ("depth", "w0", "wa", "wm", "group_w", "bot_mul", "stride")]
+
+    if kind == "effnet":
+        model["block_type"] = "mbconv"
+    elif not model.pop("se_on", False):
+        model["se_r"] = 0
+
+    lengths = {len(value) for value in model.values() if isinstance(value, list)} - {0}
+    if "depths" in model and lengths != {len(model["depths"])}:
+        raise UserError(f"{source}: the lists under {sections[kind][:-1]} need one entry a stage each")
+
+    model |= dict(bn_eps=cfg["BN.EPS"], bn_momentum=cfg["BN.MOM"], zero_init=cfg["BN.ZERO_INIT_FINAL_GAMMA"])
+    return model | dict(activation=cfg["MODEL.ACTIVATION_FUN"], num_classes=cfg["MODEL.NUM_CLASSES"])
+
+
+def style_of_config(cfg: Record) -> Record:
+    if cfg["TRAIN.DATASET"] == "cifar10":
+        colours = dict(mean=[125.3 / 255, 123.0 / 255, 113.9 / 255], std=[63.0 / 255, 62.1 / 255, 66.7 / 255])
+        return dict(colours, filter="bilinear", crop=32, resize=32, bgr=False, shift=True)
+    sizes = dict(crop=cfg["TRAIN.IM_SIZE"], resize=max(cfg["TEST.IM_SIZE"], cfg["TRAIN.IM_SIZE"]))
+    return STYLE | sizes | dict(bgr=cfg["DATA_LOADER.MODE"] != "ffcv")
+
+
+def read_stored(text: str, source: str) -> tuple[Record, Record]:
+    """The model and the style that the config in a .pyth file states."""
+    cfg = parse_yaml(text, source)
+    if cfg.get("MODEL.TYPE") == "effnet":  # older files lack this key
+        cfg.setdefault("MODEL.ACTIVATION_FUN", "silu")
+    return model_of_config(DEFAULTS | cfg, source), style_of_config(DEFAULTS | cfg)
+
+
+def translate_flags(typed: Record) -> tuple[Record, Record]:
+    """What was typed, with the flags of ours that pycls's stand for; and the flag values of --cfg, if it is given."""
+    if typed.get("mode") not in (None, "train", "test"):
+        fix = "the log gives the model's size, --profile times a few steps, and --network sets another size"
+        raise UserError(f"--mode {typed['mode']} is not supported, only train and test; {fix}")
+    if "overrides" in typed and "config" not in typed:
+        raise UserError(f"{typed['overrides'][0]}: KEY VALUE overrides need --cfg; flags start with --")
+
+    implied = {"test": typed.get("mode") == "test", "profile": typed.get("profperf")}
+    typed = {flag: True for flag, is_implied in implied.items() if is_implied} | typed
+    return typed, read_config(typed) if "config" in typed else {}
+
+
+def read_config(typed: Record) -> Record:
+    """The flag values that --cfg and its KEY VALUE overrides stand for."""
+    path, overrides = typed["config"], typed.get("overrides", [])
+    if len(overrides) % 2:
+        raise UserError(f"{overrides[-1]} has no value: overrides come in pairs, KEY VALUE")
+
+    given = parse_yaml(common.read_text(path), path)
+    for key, value in zip(overrides[::2], overrides[1::2], strict=True):
+        given[key] = literal(key, value)
+    cfg = complete(given, path)
+
+    flags = as_flags(cfg, training=not typed.keys() & {"test", "predict"}) | dict(sizes=style_of_config(cfg))
+    if "model" not in typed:
+        flags["network"] = model_of_config(cfg, path)
+    if "rank_id" in typed:  # one command a GPU, as in the Ascend port
+        flags["world_size"] = cfg["NUM_GPUS"]
+    return flags
