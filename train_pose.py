@@ -1,31 +1,26 @@
-"""Keypoints of any skeleton with CenterNet (multi_pose), on COCO-style json and CenterNet's checkpoints.
+"""Keypoints of any skeleton with CenterNet (multi_pose), from COCO, DeepLabCut or YOLO labels.
 
 python train_pose.py                                        # demo on generated stick figures
-python train_pose.py -n small --data my_set --checkpoint hf:timm/resnet18.a1_in1k
-torchrun --nproc_per_node 8 train_pose.py --data coco --arch dla_34 --pretrained
-python train_pose.py --test --results results.json --val_json person_keypoints_val2017.json
+python train_pose.py -n small --data my_set --pretrained    # a small set, on a CPU
+torchrun --nproc_per_node 8 train_pose.py --data coco --pretrained
 python train_pose.py --checkpoint best.pth --predict video.mp4
 """
 
-import argparse
 import collections
 import functools
-import inspect
 import itertools
+import json
 import math
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
-if TYPE_CHECKING or not __package__:  # first: it sets what torch and OpenCV read as they load
-    import common
-    from common import Args, Record, UserError, log
-else:  # installed from the wheel
-    from . import common
-    from .common import Args, Record, UserError, log
+import common  # first: it sets what torch and OpenCV read as they load
+from common import Args, Record, UserError, log
 
+# isort: split
 import cv2
 import numpy as np
 import torch
@@ -58,56 +53,29 @@ LIGHTING *= [0.21418, 0.01818, 0.00342]  # principal colours, each times its wei
 COCO_PARTS = dict(eye=0.25, ear=0.35, shoulder=0.79, elbow=0.72, wrist=0.62, hip=1.07, knee=0.87, ankle=0.89)
 COCO_NAMES = ["nose"] + [f"{side}_{part}" for part in COCO_PARTS for side in ("left", "right")]
 COCO_SIGMAS = [0.26 / 10] + [sigma / 10 for sigma in COCO_PARTS.values() for _ in ("left", "right")]
-COCO_EDGES = [[0, 1], [0, 2], [1, 3], [2, 4], [5, 6], [5, 11], [6, 12], [11, 12]]  # head and torso
-COCO_EDGES += [[joint, joint + 2] for joint in (5, 6, 7, 8, 11, 12, 13, 14)]  # limbs
 
-# ---- reading COCO files. An image becomes a record: "id", "file", "size" and the arrays of `read_objects`.
+# ---- COCO's files. An image becomes a record: "id", "file", "size" and the arrays of `read_objects`.
 # A skeleton has the joints' "names", the "edges" between them, and the ids of the "categories" that have them.
 
 
-def read_json(path: str | Path, lazy: bool = False) -> Any:
-    """With `lazy`, each list of keypoints becomes an array as it is read, which takes a quarter of the memory."""
-
-    def compact(item: Record) -> Record:
-        return item | {"keypoints": np.array(item.get("keypoints", []))}
-
-    return common.read_json(path, object_hook=compact if lazy else None)
-
-
-def read_skeleton(coco: Record, source: str) -> Record:
-    """The one skeleton that the file's annotations use."""
+def read_skeleton(coco: Record) -> Record:
     jointed = [annotation for annotation in coco["annotations"] if annotation.get("keypoints")]
     if not jointed:
-        what = "boxes but no keypoints" if coco["annotations"] else "no annotations"
-        raise UserError(f"{source} has {what}; export it as COCO keypoints")
+        raise ValueError("boxes but no keypoints" if coco["annotations"] else "no annotations")
 
-    ids = {annotation["category_id"] for annotation in jointed}
-    used = [category for category in coco["categories"] if category["id"] in ids]
-    names = read_names(jointed, used, source)
+    ids = {int(annotation["category_id"]) for annotation in jointed}  # some tools write numbers as text
+    categories = {int(category["id"]): category for category in coco.get("categories", [])}
+    used = [categories[i] for i in categories if i in ids] or [{}]
+    namings = {tuple(category["keypoints"]) for category in used if category.get("keypoints")}
+    names = list(min(namings, default=range(len(jointed[0]["keypoints"]) // 3)))
+    if len(namings) > 1 or any(len(annotation["keypoints"]) != 3 * len(names) for annotation in jointed):
+        raise ValueError("it mixes skeletons, or its names and x, y, v triples disagree")
+    ids |= {i for i in categories if categories[i].get("keypoints") == names}  # classes with no object in this file
 
-    # A category with these joints is a class even if this file has no object of it.
-    for category in coco["categories"]:
-        if category.get("keypoints") == names:
-            ids.add(category["id"])
-    return {"names": list(map(str, names)), "edges": read_edges(used, len(names)), "categories": sorted(ids)}
-
-
-def read_names(annotations: list[Record], categories: list[Record], source: str) -> list[Any]:
-    """The joints' names, or their numbers where no category names them."""
-    namings = {tuple(category["keypoints"]) for category in categories if category.get("keypoints")}
-    names = min(namings, default=range(len(annotations[0]["keypoints"]) // 3))
-    lengths = {len(annotation["keypoints"]) for annotation in annotations}
-    if len(namings) > 1 or lengths != {3 * len(names)}:
-        raise UserError(f"{source} mixes skeletons, or its names and x, y, v triples disagree; keep to one skeleton")
-    return list(names)
-
-
-def read_edges(categories: list[Record], count: int) -> list[list[int]]:
-    pairs = categories[0].get("skeleton") if categories else None
-    edges = np.array(pairs or [], int).reshape(-1, 2)
-    if edges.all():  # COCO counts from 1, but a few tools from 0
-        edges -= 1
-    return edges[((edges >= 0) & (edges < count)).all(1)].tolist()
+    edges = np.array(used[0].get("skeleton") or [], int).reshape(-1, 2)
+    edges -= edges.all()  # COCO counts from 1, but a few tools from 0
+    edges = edges[((edges >= 0) & (edges < len(names))).all(1)]
+    return {"names": list(map(str, names)), "edges": edges.tolist(), "categories": sorted(ids)}
 
 
 def read_objects(annotations: list[Record], count: int) -> Record:
@@ -115,53 +83,40 @@ def read_objects(annotations: list[Record], count: int) -> Record:
 
     def column(key: str, missing: Any) -> np.ndarray:
         values = [annotation.get(key) or missing for annotation in annotations]
-        return np.array(values, float).reshape(len(annotations), np.size(missing))
+        return np.array(values, float).reshape(len(annotations), *np.shape(missing))
 
     joints = column("keypoints", np.zeros(3 * count)).reshape(-1, count, 3)  # x, y, v
-    broken = ~np.isfinite(joints).all(2)
-    joints[broken] = 0
+    joints[~np.isfinite(joints).all(2)] = 0
     seen = joints[..., 2] > 0
 
     boxes = column("bbox", np.zeros(4))  # x, y, w, h
     boxes[~np.isfinite(boxes).all(1)] = 0
-    thin = np.zeros(len(boxes), bool)
     for i in np.flatnonzero(~boxes[:, 2:].any(1) & seen.any(1)):
         points = joints[i, seen[i], :2]
-        extent = np.ptp(points, axis=0)
-        boxes[i] = [*points.min(0), *extent.clip(1)]
-        thin[i] = extent.min() == 0
+        boxes[i] = [*points.min(0), *np.ptp(points, axis=0).clip(1)]
 
-    areas = column("area", 0)[:, 0]
-    crowd = column("iscrowd", 0)[:, 0] > 0
+    areas = column("area", 0)
+    crowd = column("iscrowd", 0) > 0
     stated_counts = np.array([annotation.get("num_keypoints") for annotation in annotations], float)
     return {
         "joints": joints,
         "boxes": boxes,
-        "areas": np.where(np.isfinite(areas) & (areas > 0), areas, boxes[:, 2] * boxes[:, 3]),
-        "categories": column("category_id", 0)[:, 0].astype(int),
+        "areas": np.where(np.isfinite(areas) & (areas > 0), areas, boxes[:, 2:].prod(1)),
+        "categories": column("category_id", 0).astype(int),
         "crowd": crowd,
         "ignored": crowd | ~seen.any(1) | (stated_counts == 0),  # neither learnt nor scored, nor background
-        "broken": broken.any(1),  # this and the next are only counted, for a warning
-        "thin": thin,
     }
 
 
-def read_records(coco: Record, skeleton: Record, source: str) -> list[Record]:
+def read_records(coco: Record, skeleton: Record, source: Any) -> list[Record]:
     by_image: dict[Any, list[Record]] = {image["id"]: [] for image in coco["images"]}
     if len(by_image) < len(coco["images"]):
         raise UserError(f"{source} gives several images the same id; number them again")
 
     wanted = set(skeleton["categories"])
     for annotation in coco["annotations"]:
-        if annotation["image_id"] not in by_image:
-            raise UserError(f"{source}: image {annotation['image_id']} is annotated but not listed; add it")
-        if annotation["category_id"] in wanted:
+        if int(annotation["category_id"]) in wanted:
             by_image[annotation["image_id"]].append(annotation)
-
-    check_limit(source, "joints", len(skeleton["names"]), common.MAX_JOINTS)
-    check_limit(source, "categories", len(wanted), common.MAX_CLASSES)
-    check_limit(source, "as a category id", max(map(abs, wanted)), 2**53)  # detections hold ids as floats
-    check_limit(source, "objects in one image", max(map(len, by_image.values())), MAX_OBJECTS)
 
     records = []
     for image in sorted(coco["images"], key=lambda image: image["id"]):
@@ -173,155 +128,38 @@ def read_records(coco: Record, skeleton: Record, source: str) -> list[Record]:
     return records
 
 
-def read_coco(path: str | Path) -> tuple[list[Record], Record]:
-    """A keypoint json -> one record an image, and the skeleton."""
-    coco = read_json(path)
+def read_coco(path: Any, coco: Any = None) -> tuple[list[Record], Record]:
+    """A keypoint json, or the `coco` that a reader has made of other labels -> the records and the skeleton."""
+    coco = coco or common.read_json(path)
     try:
-        for annotation in coco["annotations"]:  # some tools write numbers as text
-            annotation["category_id"] = int(annotation["category_id"])
-        for category in coco.setdefault("categories", []):
-            category["id"] = int(category["id"])
-        skeleton = read_skeleton(coco, str(path))
-        records = read_records(coco, skeleton, str(path))
+        skeleton = read_skeleton(coco) | coco.get("of_the_skeleton", {})
+        if common.has_folder("readers"):
+            from readers import keypoints
+
+            keypoints.check_annotations(coco, skeleton, path, MAX_OBJECTS)
+        return read_records(coco, skeleton, path), skeleton
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UserError(f"{path}: not COCO keypoint annotations ({error!r:.100}); see docs/pose.md") from None
 
-    warn_of_other_categories(coco, skeleton, path)
-    warn_of_poor_labels(records, skeleton, path)
-    return records, skeleton
+
+def locate_images(records: list[Record], path: Path) -> None:
+    """Make each file name a path. The images lie beside the json or one level up, perhaps in a folder of their own."""
+    split = path.stem.split("_")[-1]
+    tops = path.parent, path.absolute().parent.parent
+    folders = [top / name for top in tops for name in (split, f"images/{split}", "images", "image", "")]
+
+    folder = max(folders, key=lambda folder: sum((folder / record["file"]).is_file() for record in records[:20]))
+    for record in records:
+        record["file"] = str(folder / record["file"])
 
 
 def read_picture(record: Record) -> np.ndarray:
     if "pixels" in record:
         return record["pixels"]
-    # Some tools label a photo as it is stored, without the turn that its EXIF asks for.
-    for flags in (cv2.IMREAD_COLOR, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION):
-        image = common.read_image(record["file"], flags)
-        if not all(record["size"]) or image.shape[:2] == record["size"]:
-            return image
-    raise UserError(f"{record['file']} is {image.shape[:2]}, but its json says {record['size']}; mend one of them")
-
-
-def locate_images(records: list[Record], path: Path) -> None:
-    """Make each file name a path, and check now that all images are there and of the size that was labelled."""
-    split = path.stem.split("_")[-1]
-    tops = (path.parent, path.absolute().parent.parent)
-    folders = [top / name for top in tops for name in (split, f"images/{split}", "images", "image", "")]
-
-    def absent(folder: Path, some: list[Record]) -> list[Path]:
-        return [folder / record["file"] for record in some if not (folder / record["file"]).is_file()]
-
-    folder = min(folders, key=lambda folder: len(absent(folder, records[:20])))
-    if missing := absent(folder, records):
-        raise UserError(f"{path}: {len(missing)} images are missing, such as {missing[0]}; put them there")
-
-    for record in records:
-        record["file"] = str(folder / record["file"])
-        with common.open_file(record["file"]) as file:
-            if common.stated_size(file) != record["size"]:
-                record["size"] = read_picture(record).shape[:2]
-
-
-def list_json(root: Path) -> list[Path]:
-    """The json files in a folder and one level down, less the other annotations that COCO's folder holds."""
-    files = sorted([*root.glob("[!.]*.[jJ][sS][oO][nN]"), *root.glob("[!._]*/[!.]*.[jJ][sS][oO][nN]")])
-    if not files:
-        raise UserError(f"{root}: no such folder, or no json in it; give --data, or --train_json and --val_json")
-    if any("keypoint" in file.name for file in files):
-        files = [file for file in files if not re.match("captions_|instances_|image_info_", file.name)]
-    return files
-
-
-def files_of_split(files: list[Path], root: Path, split: str | None) -> list[Path]:
-    """Those that have `split` in their name, or else in their folder's. Of several, the likeliest."""
-
-    def split_of(file: Path) -> str | None:
-        return common.split_of(file.stem) or common.split_of(file.parent.relative_to(root).name)
-
-    def prefer(files: list[Path], pattern: str) -> list[Path]:
-        return [file for file in files if re.search(pattern, file.name.lower())] or files
-
-    found = prefer([file for file in files if split in (split_of(file), None)], "keypoint")
-    return prefer(found, "^(?!.*train.?val)")  # a trainval file holds the validation images too
-
-
-def find_json(args: Args) -> tuple[Path | None, Path | None]:
-    """The training and the validation file: as the flags name them, or else as found in --data."""
-    train = args.train_json and Path(args.train_json)
-    val = args.val_json and Path(args.val_json)
-    root = Path(args.data or "data/coco")
-    if (train or val) and not args.data:
-        return train, val
-    if root.is_file():
-        return train or root, val
-    return choose_json(root, train, val, args.test)
-
-
-def choose_json(root: Path, train: Path | None, val: Path | None, testing: bool) -> tuple[Path | None, Path | None]:
-    files = list_json(root)
-    for_training = files_of_split(files, root, "train") or files_of_split(files, root, None)
-    for_validation = files_of_split(files, root, "val") or files_of_split(files, root, "test")
-
-    if not val:
-        val = min(for_validation, default=None)
-        if len(for_validation) > 1:
-            log(f"warning: {listed(for_validation)} all look like validation files; --val_json chooses among them")
-    if not train and len(for_training) == 1:
-        train = for_training[0]
-    if not train and not (testing and val):
-        raise UserError(f"{root} holds {listed(for_training)}; choose with --train_json and --val_json")
-
-    roles = {val: "validation", train: "training"}
-    uses = listed(f"{file} ({roles.get(file, 'unused')})" for file in files)
-    log(f"json files, judged by their names: {uses}; --train_json and --val_json overrule that")
-    return train, val
-
-
-# ---- checks of the annotations
-
-
-def listed(items: Iterable[Any]) -> str:
-    words = list(map(str, items))
-    return ", ".join(words[:8]) + (f" and {len(words) - 8} more" if len(words) > 8 else "")
-
-
-def check_limit(source: str, what: str, count: int, limit: int) -> None:
-    if count > limit:
-        raise UserError(f"{source} has {count:,} {what}, over the limit of {limit:,}; reduce that")
-
-
-def warn_of_other_categories(coco: Record, skeleton: Record, source: str | Path) -> None:
-    counts = collections.Counter(annotation["category_id"] for annotation in coco["annotations"])
-    names = {category["id"]: category.get("name", category["id"]) for category in coco["categories"]}
-    if others := sorted(counts.keys() - set(skeleton["categories"])):
-        log(
-            f"warning: {source}: {sum(counts[i] for i in others)} objects count as background, since their categories "
-            f"have no joints ({listed(names.get(i, i) for i in others)}); give each object's box with its joints"
-        )
-
-
-def warn_of_poor_labels(records: list[Record], skeleton: Record, source: str | Path) -> None:
-    """Count what will teach nothing, and say so."""
-    joints = stacked(records, "joints")  # (objects, J, 3)
-    seen = joints[..., 2] > 0
-    sizes = np.repeat([record["size"] for record in records], [len(record["boxes"]) for record in records], axis=0)
-    limits = np.where(sizes > 0, sizes, np.inf)[:, None, ::-1]  # (objects, 1, 2): width, height
-    outside = ((joints[..., :2] < 0) | (joints[..., :2] > limits)).any(2)
-    ignored = stacked(records, "ignored")
-
-    faults = {
-        "have NaN or infinite joints, which count as unlabelled": stacked(records, "broken"),
-        "are ignored: crowds, or num_keypoints 0, or v = 0 for every joint": ignored,
-        "have a box with a side of 0, and are not learnt; give real boxes": ~ignored & ~usable(records),
-        "have no box and joints in one point or line, so OKS forgives no error; give boxes": stacked(records, "thin"),
-        "have labelled joints outside the image, which are not learnt": (seen & outside).any(1),
-        "lie within the first pixel; give coordinates in pixels": ~ignored & (joints[..., :2] <= 1).all((1, 2)),
-    }
-    for fault, objects in faults.items():
-        if objects.any():
-            log(f"warning: {source}: {objects.sum()} of {len(objects)} objects {fault}")
-    if never := [skeleton["names"][joint] for joint in np.flatnonzero(~seen.any(0))]:
-        log(f"warning: {source}: no object has a label for {listed(never)}")
+    image = common.read_image(record["file"], record.get("flags", cv2.IMREAD_COLOR))
+    if all(record.get("size", [0])) and image.shape[:2] != record["size"]:
+        raise UserError(f"{record['file']} is {image.shape[:2]} upright, but labelled as {record['size']}; mend one")
+    return image
 
 
 def stacked(records: Sequence[Record], key: str) -> np.ndarray:
@@ -330,95 +168,6 @@ def stacked(records: Sequence[Record], key: str) -> np.ndarray:
 
 def usable(records: list[Record]) -> np.ndarray:
     return ~stacked(records, "ignored") & stacked(records, "boxes")[:, 2:].all(1)
-
-
-def check_usable(records: list[Record], what: str) -> None:
-    if not usable(records).any():
-        causes = "each is a crowd, has v = 0 or NaN in all joints, or has a box with a side of 0"
-        raise UserError(f"{what} has no usable object: {causes}; mend the labels")
-
-
-# ---- left and right
-
-SIDES = r"(?i:left|right)|(?<![A-Za-z])[lr](?![a-z])|(?<![A-Z])[LR](?![a-z])"  # left_eye, Right Hip, l_ear, legL1
-
-
-def plain_twins(names: list[str]) -> list[int]:
-    """For each joint, the one whose name has the other of SIDES; or itself."""
-    other = {"left": "right", "right": "left", "l": "r", "r": "l"}
-    known = [name.lower() for name in names]
-    order = []
-    for joint, name in enumerate(names):
-        twin = re.sub(SIDES, lambda side: other[side[0].lower()], name).lower()
-        order.append(known.index(twin) if twin in known and twin != known[joint] else joint)
-    return order
-
-
-def mirror_order(names: list[str]) -> list[int]:
-    """For each joint, its twin on the other side; or itself."""
-    twins = plain_twins(names)
-    order = [twin if twins[twin] == joint else joint for joint, twin in enumerate(twins)]
-
-    # Names that are still single pair up if they differ in one l and r: lhip and rhip, FL_paw and FR_paw, or
-    # LKnee and right-knee.
-    single = {}
-    for joint, name in enumerate(names):
-        if order[joint] == joint:
-            short = name.lower().replace("left", "l").replace("right", "r")
-            single[re.sub(r"[\W_]", "", short)] = joint
-    for name, joint in single.items():
-        for letter in re.finditer("l", name):
-            twin = single.get(name[: letter.start()] + "r" + name[letter.end() :])
-            if twin is not None and (order[joint], order[twin]) == (joint, twin):
-                order[joint], order[twin] = twin, joint
-    return order
-
-
-def choose_mirror(args: Args, names: list[str]) -> list[int]:
-    """The order of the joints in a mirror image. A joint with a side but no twin would be learnt on both sides."""
-    order = mirror_order(names)
-    doubtful = [name for joint, name in enumerate(names) if order[joint] == joint and re.search(SIDES, name)]
-    if not doubtful:
-        return order
-
-    log(f"warning: no clear twin on the other side for {listed(doubtful)}; rename the joints, or decide with --flip")
-    return order if args.flip else list(range(len(names)))
-
-
-def mirror_of(spec: Record) -> list[int]:
-    return spec.get("mirror") or plain_twins(spec["names"])  # older runs did not store it
-
-
-def flip_share(args: Args, spec: Record) -> float:
-    if args.flip is not None:
-        return args.flip
-    return 0.0 if mirror_of(spec) == sorted(mirror_of(spec)) else 0.5
-
-
-def log_mirroring(args: Args, spec: Record, records: list[Record]) -> None:
-    """Say what is swapped, and check that against the labels, since names can be in any language."""
-    names = spec["names"]
-    order = np.array(mirror_of(spec))
-    if not flip_share(args, spec):
-        return log("no mirroring: --flip is 0, or the names do not pair left and right; --flip 0.5 turns it on")
-    firsts = np.flatnonzero(order > np.arange(len(order)))
-    log(f"mirroring is on, and swaps {listed(f'{names[j]}/{names[order[j]]}' for j in firsts) or 'no joints'}")
-    if not len(firsts):
-        return
-
-    # A joint without a twin should be as often nearer to one joint of a pair as to the other.
-    joints = stacked(records[:2000], "joints")
-    ends = joints[:, [firsts[0], order[firsts[0]]]]  # (objects, 2, 3)
-    seen = (joints[..., 2] > 0) & (ends[..., 2] > 0).all(1, keepdims=True)
-    distances = np.linalg.norm(joints[:, :, None, :2] - ends[:, None, :, :2], axis=3)  # (objects, J, 2)
-    lean = (np.sign(distances[..., 0] - distances[..., 1]) * seen).sum(0) / seen.sum(0).clip(5)
-    lean[order != np.arange(len(order))] = 0
-    if lean.min() < -0.8 and lean.max() > 0.8:
-        sided = listed(itertools.compress(names, abs(lean) > 0.8))
-        log(f"warning: {sided} keep to one side but are not swapped; name them left and right, or give --flip 0")
-
-
-# ---- samples
 
 
 def generate_figures(numbers: range, size: int = 96) -> tuple[list[Record], Record]:
@@ -454,6 +203,9 @@ def generate_figures(numbers: range, size: int = 96) -> tuple[list[Record], Reco
     return records, {"names": names, "edges": edges, "categories": [1]}
 
 
+# ---- a sample: a window of the picture, and the targets in it
+
+
 def affine(centre: Any, scale: float, size: Sequence[int], angle: float = 0) -> np.ndarray:
     """The 2x3 map that takes `centre` to the middle of an input of `size` (height, width)."""
     height, width = size
@@ -466,9 +218,7 @@ def input_size(args: Args) -> tuple[int, int]:
     return args.input_h or args.input_res, args.input_w or args.input_res
 
 
-def test_window(
-    args: Args, image: np.ndarray, zoom: float | None, multiple: int = 32
-) -> tuple[np.ndarray, Sequence[int]]:
+def test_window(args: Args, image: np.ndarray, zoom: float | None, multiple: int = 32) -> tuple[np.ndarray, Any]:
     """The map and the input size for a whole image: fitted into the input, or with --keep_res only padded."""
     height, width = image.shape[:2]
     if not args.keep_res:
@@ -477,7 +227,8 @@ def test_window(
         return affine((width / 2, height / 2), scale, size), size
 
     scale = min(zoom, 2048 / max(height, width)) if zoom else 1
-    check_limit("with --keep_res, an image", "pixels a side", int(max(height, width) * scale), common.MAX_SIDE)
+    if max(height, width) * scale > common.MAX_SIDE:
+        raise UserError(f"--keep_res takes {common.MAX_SIDE:,} pixels a side, not {max(height, width):,}; shrink it")
     padded = [(int(side * scale) // multiple + 1) * multiple for side in (height, width)]
     return affine((width // 2, height // 2), scale, padded), padded
 
@@ -643,19 +394,17 @@ def to_input(run: common.Run, pixels: Tensor, colours: Tensor | None = None) -> 
 class Poses(torch.utils.data.Dataset):
     """Samples of image (H, W, 3) uint8, the "matrix" that led there from the picture, and the targets."""
 
-    def __init__(self, records: list[Record], spec: Record, args: Args, train: bool) -> None:
+    def __init__(self, records: list[Record], spec: Record, args: Args, train: bool, split: Any = None) -> None:
         self.records = common.Packed(records)
         self.spec = spec
         self.args = args
         self.train = train
-        self.mirror = mirror_of(spec)
-        self.flip = flip_share(args, spec)
+        self.split = split  # which images are learnt and which held out, for the checkpoint
+        self.checksum = checksum_of(records) if train else None
+        self.mirror = spec["mirror"]
+        self.flip = 0.0 if self.mirror == sorted(self.mirror) else 0.5
         self.counts = np.array([len(record["boxes"]) for record in records], int)
         self.slots = int(self.counts.max(initial=1))  # rows of targets in each sample
-
-        labels = (record[key] for record in records for key in ("joints", "boxes", "categories", "ignored"))
-        files = [record["file"] for record in records if "pixels" not in record]
-        self.checksum = common.data_checksum(labels, files) if train else None
 
     def __len__(self) -> int:
         return len(self.records)
@@ -672,7 +421,7 @@ class Poses(torch.utils.data.Dataset):
                 record["joints"] = record["joints"][:, self.mirror]
             sample["colours"] = draw_colours()
         else:
-            matrix, size = test_window(self.args, image, self.spec["zoom"], self.spec.get("multiple", 32))
+            matrix, size = test_window(self.args, image, self.spec["zoom"], self.spec["multiple"])
 
         sample["image"] = cv2.warpAffine(image, matrix, size[::-1])
         sample["matrix"] = matrix.astype(np.float32)
@@ -689,71 +438,64 @@ class Poses(torch.utils.data.Dataset):
         return batch | {name: batch[name][:, :slots] for name in rows}
 
 
-# ---- the training and validation sets
+# ---- the sets
 
 
-def read_set(path: Path) -> tuple[list[Record], Record]:
-    records, skeleton = read_coco(path)
-    check_usable(records, str(path))
-    locate_images(records, path)
-    return records, skeleton
+def checksum_of(records: list[Record]) -> str:
+    labels = (record[key] for record in records for key in ("joints", "boxes", "categories", "ignored"))
+    return common.data_checksum(labels, [record["file"] for record in records if "pixels" not in record])
 
 
-def hold_out(records: list[Record], path: Path) -> tuple[list[Record], list[Record]]:
-    """Split one file into four fifths to train on and a fifth to score, the same at every seed."""
-    if len(records) < 2:
-        raise UserError(f"{path} has one image, too few to hold one out; add images, or give it as --val_json too")
-    order = np.random.default_rng(0).permutation(len(records))
-    count = max(1, len(records) // 5)
-    train = [records[i] for i in sorted(order[count:])]
-    val = [records[i] for i in sorted(order[:count])]
+def find_labels(args: Args) -> dict[str, tuple[Path, Any]]:
+    """The arguments of `read_coco`, by split."""
+    files = {"train": args.train_json, "val": args.val_json}
+    if not any(files.values()):
+        files = {split: f"{args.data or 'data/coco'}/annotations/person_keypoints_{split}2017.json" for split in files}
+    if args.test:
+        del files["train"]
+    if all(file and Path(file).is_file() for file in files.values()):
+        return {split: (Path(file), None) for split, file in files.items()}
 
-    log(f"a fixed, random fifth of {path} is held out for validation; --val_json names a file instead")
-    check_usable(train, f"the training part of {path}")
-    if not usable(val).any():
-        log("warning: the held-out images have no labelled object, so there will be no AP; give --val_json")
-    return train, val
+    from readers import keypoints  # COCO's form as tools export it, DeepLabCut's and YOLO's
 
-
-def read_training_sets(args: Args) -> tuple[list[Record], list[Record], Record]:
-    train_path, val_path = find_json(args)
-    if not train_path:
-        raise UserError("--val_json alone gives nothing to train on; add --train_json, or --test")
-    train, skeleton = read_set(train_path)
-    if val_path in (None, train_path) and not args.val_json:
-        return *hold_out(train, train_path), skeleton
-
-    assert val_path
-    val, other = read_set(val_path)
-    if other["names"] != skeleton["names"]:
-        raise UserError(f"{train_path} and {val_path} name different joints; give both the same skeleton")
-    unknown = set(other["categories"]) - set(skeleton["categories"])
-    if len(unknown) == len(other["categories"]):
-        raise UserError(f"{train_path} and {val_path} have no category id in common; number them alike")
-    if unknown:
-        log(f"warning: {val_path} has the category ids {listed(sorted(unknown))}, which {train_path} lacks")
-    if shared := {record["file"] for record in train} & {record["file"] for record in val}:
-        log(f"warning: {len(shared)} images of {val_path} are also trained on, so its figures will be too high")
-    return train, val, skeleton
+    return keypoints.find_labels(args)
 
 
-def has_learnt(args: Args, checkpoint: Record | None) -> bool:
-    """Whether the checkpoint's run had the data that the flags name."""
-    settings = (checkpoint or {}).get("settings", {})
-    names = ("data", "train_json", "val_json")
-    return all(common.resolved(settings.get(name)) == common.resolved(getattr(args, name)) for name in names)
+def read_sets(args: Args, checkpoint: Record | None, continues: bool) -> tuple[Record, Record, Any]:
+    """The records by split, their skeleton, and what the checkpoint is to store of the hold-out."""
+    if args.recipe == "demo" and not any((args.data, args.train_json, args.val_json)):
+        log("the data is generated stick figures; --data names your own")
+        train, skeleton = generate_figures(range(0) if args.test else range(200, 2200))
+        return {"train": train, "val": generate_figures(range(200))[0]}, skeleton, None
+
+    sets, skeletons, paths = {}, {}, {}
+    for split, (path, coco) in find_labels(args).items():
+        paths[split] = path
+        sets[split], skeletons[split] = read_coco(path, coco)
+        locate_images(sets[split], path)
+    skeleton = next(iter(skeletons.values()))
+    if not common.has_folder("readers"):
+        return sets, skeleton, None
+
+    from readers import keypoints
+
+    keypoints.check_sets(args, sets, skeletons, paths)
+    if args.recipe == "coco" and skeleton["names"] == COCO_NAMES and len(sets.get("val", [])) == 5000:
+        return sets, skeleton, None  # the benchmark's own protocol
+    sets, held_out = keypoints.divide(args, sets, paths, checkpoint, continues, checksum_of)
+    return sets, skeleton, held_out
 
 
-def read_test_set(args: Args, checkpoint: Record | None) -> tuple[list[Record], Record]:
-    train_path, val_path = find_json(args)
-    path = val_path or train_path
-    assert path
-    records, skeleton = read_set(path)
+def choose_mirror(args: Args, skeleton: Record, records: list[Record]) -> list[int]:
+    """The order of the joints in a mirror image. If it swaps none, there is no mirroring."""
+    if common.has_folder("readers"):
+        from readers import sides  # knows more spellings, and checks them against the labels
 
-    # A run that held out a fifth of this file is scored on that fifth, not on what it has learnt.
-    if has_learnt(args, checkpoint) and path == train_path and not args.val_json:
-        _, records = hold_out(records, path)
-    return records, skeleton
+        return sides.choose_mirror(args, skeleton, stacked(records[:2000], "joints"))
+
+    names = skeleton["names"]
+    twins = [re.sub("left|right", lambda side: "left" if side[0] == "right" else "right", name) for name in names]
+    return [names.index(twin) for twin in twins] if set(twins) == set(names) else list(range(len(names)))
 
 
 def choose_sigmas(args: Args, names: list[str]) -> list[float]:
@@ -776,33 +518,28 @@ def choose_zoom(args: Args, records: list[Record]) -> float | None:
     return min(2.0, args.object_size / float(np.median(sizes)))
 
 
-def load_data(args: Args, checkpoint: Record | None, stored: Record | None = None) -> tuple[Poses, Poses, Record]:
-    """The training and validation sets, and the `spec` of a model for them. A run that continues has `stored` it."""
-    if args.recipe == "demo" and not any((args.data, args.train_json, args.val_json)):
-        log("the data is generated stick figures; --data names your own")
-        train, skeleton = generate_figures(range(0) if args.test else range(200, 2200))
-        val, _ = generate_figures(range(200))
-    elif args.test:
-        train = []
-        val, skeleton = read_test_set(args, checkpoint)
-    else:
-        train, val, skeleton = read_training_sets(args)
-    train = [record for record in train if len(record["boxes"])]
-    log(f"data: {len(train)} images to train on, {len(val)} to score")
+def load_data(args: Args, checkpoint: Record | None, continued: Record | None = None) -> tuple[Poses, Record, Record]:
+    """The training set, the sets to score, and the `spec` of a model for them: `continued`, if a saved run goes on."""
+    sets, skeleton, split = read_sets(args, checkpoint, bool(continued))
+    train = [record for record in sets.pop("train", []) if len(record["boxes"])]
+    log(f"data: {len(train)} images to train on, {sum(map(len, sets.values()))} to score")
     log(f"skeleton: {len(skeleton['names'])} joints, {len(skeleton['categories'])} categories")
 
-    if args.test:
-        spec = describe(args, checkpoint, skeleton)
+    if continued:
+        spec = continued
+        if any(spec[key] != skeleton[key] for key in ("names", "categories")):
+            raise common.DataChanged("the data has other joints or categories than this run; add --fresh")
+    elif checkpoint and args.test:
+        spec = describe_trained(args, checkpoint, skeleton)
         spec["sigmas"] = choose_sigmas(args, spec["names"])
-    elif stored:
-        check_joints(stored["names"], skeleton["names"])
-        spec = stored
     else:
         spec = describe(args, checkpoint, skeleton)
         spec["sigmas"] = choose_sigmas(args, spec["names"])
         spec["zoom"] = choose_zoom(args, train)
-        log_mirroring(args, spec, train)
-    return Poses(train, spec, args, train=True), Poses(val, spec, args, train=False), spec
+        spec["mirror"] = choose_mirror(args, skeleton, train)
+
+    scored = {name: Poses(records, spec, args, train=False) for name, records in sets.items()}
+    return Poses(train, spec, args, train=True, split=split), scored, spec
 
 
 # ---------------------------------------------------------------- model
@@ -1142,152 +879,61 @@ def stacks(output: Any) -> list[dict[str, Tensor]]:
     return [output] if isinstance(output, dict) else list(output)
 
 
-def is_built_in(arch: str, model_file: Any) -> bool:
-    return arch in MODELS and not model_file
-
-
 def build_model(options: Record, model_file: Any = None) -> nn.Module:
     """The model for spec["model"]: one of MODELS, or what a file in models/pose/ or `model_file` builds."""
-    if is_built_in(options["arch"], model_file):
+    if options["arch"] in MODELS and not model_file:
         return CenterNet(**options)
 
-    options = dict(options)
-    arch = options.pop("arch")
-    heads = head_channels(options.pop("joints"), options.pop("classes"))
-    build = common.import_model("pose", arch, model_file).build
+    keywords = dict(options)
+    arch = keywords.pop("arch")
+    heads = head_channels(keywords.pop("joints"), keywords.pop("classes"))
     try:
-        inspect.signature(build).bind(heads=heads, **options)
-    except TypeError as error:
-        raise UserError(f"--model {arch}: {error}; check --network, --head_conv and the model's file") from None
-    try:
-        model = build(heads=heads, **options)
-    except ValueError as error:
+        model = common.import_model("pose", arch, model_file).build(heads=heads, **keywords)
+    except (TypeError, ValueError) as error:
+        if isinstance(error, TypeError) and "keyword argument" not in str(error):
+            raise
         raise UserError(f"--model {arch}: {error}; check --network and --head_conv") from None
 
     side = side_multiple(arch, model_file)
     with torch.no_grad():
-        output = model.eval()(torch.zeros(1, 3, side, side))
+        maps = stacks(model.eval()(torch.zeros(1, 3, side, side)))[-1]
     for name, channels in heads.items():
         shape = (1, channels, side // STRIDE, side // STRIDE)
-        if not all(isinstance(maps, dict) and np.shape(maps.get(name, 0)) == shape for maps in stacks(output)):
+        if name not in list(maps) or maps[name].shape != shape:
             raise UserError(f"--model {arch} must give a dict whose {name} is {shape} for {side} px; see docs/pose.md")
     return model.train()
 
 
 def side_multiple(arch: str, model_file: Any) -> int:
-    if is_built_in(arch, model_file):
+    if arch in MODELS and not model_file:
         return 32
     return getattr(common.import_model("pose", arch, model_file), "SIDE_MULTIPLE", 32)
 
 
-# ---- what a checkpoint holds
+# ---- the spec: what a checkpoint stores to rebuild the model and its input
 
 
-def head_weights(state: Record, head: str) -> list[Tensor]:
-    """The kernels of the modules with this name, at any depth, in order."""
-    return [value for name, value in state.items() if head in name.split(".") and name.endswith(".weight")]
+def read_checkpoint(source: Any, args: Args | None = None) -> Record:
+    """Ours as it is. CenterNet's, or an ImageNet trunk, gets our names and a spec."""
+    checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
+    if checkpoint["ours"]:
+        common.check_task(checkpoint, "pose")
+        return upgraded(checkpoint)
+
+    from compat import centernet
+
+    return centernet.translate(checkpoint, args, MODELS)
 
 
-def with_our_names(checkpoint: Record) -> Record:
-    """`checkpoint`; but an ImageNet ResNet or DLA gets CenterNet's names, and a first layer for BGR in place of RGB."""
-    state = dict(checkpoint["state_dict"])
-    if head_weights(state, "hm") or "spec" in checkpoint:
+def upgraded(checkpoint: Record) -> Record:
+    """The first release stored neither the mirror order nor the multiple of an input's sides."""
+    spec = checkpoint["spec"]
+    if "mirror" in spec:
         return checkpoint
-    if "base_layer.0.weight" in state:
-        state = {f"base.{name}": value for name, value in state.items()}
-    for stem in state.keys() & {"conv1.weight", "base.base_layer.0.weight"}:
-        state[stem] = state[stem].flip(1)
-    return checkpoint | {"state_dict": state}
 
+    from readers import sides
 
-def read_backbone(state: Record) -> str | None:
-    """Which of MODELS these weights are for, if any."""
-    parts = {name.split(".")[0] for name in state}
-    if state.keys() & {"base.base_layer.0.weight", "base_layer.0.weight"}:
-        return "dla_34" if "ida_up" in parts or "dla_up" not in parts else None  # dlav0_34 has the same trunk
-
-    stages = [name[:6] for name in state if re.fullmatch(r"layer\d\.\d+\.conv1\.weight", name)]
-    counts = [stages.count(f"layer{stage}") for stage in (1, 2, 3, 4)]
-    bottleneck = "layer1.0.conv3.weight" in state
-    for depth, blocks in RESNETS.items():
-        if blocks == counts and (depth >= 50) == bottleneck:
-            return f"resdcn_{depth}" if "deconv_layers.0.bias" in state else f"res_{depth}"
-    return None
-
-
-def recognise(state: Record, source: str) -> Record:
-    """The name and keywords of the model, of MODELS or in models/pose/, that these weights are for."""
-    if arch := read_backbone(state):
-        heads = {"head_conv": len(state.get("hm.0.weight", ()))} if head_weights(state, "hm") else {}
-        return {"arch": arch} | heads
-
-    for name in common.model_files("pose"):
-        reader = getattr(common.import_model("pose", name), "read_architecture", None)
-        if reader and (keywords := reader(state)) is not None:
-            return {"arch": name} | keywords
-
-    if head_weights(state, "landmarks"):
-        raise UserError(f"{source} holds CenterFace; use projects/train_faces.py")
-    known = ", ".join(["ResNet", "dla_34", *common.model_files("pose")])
-    fix = "copy its model's file, such as hourglass.py or dlav0_34.py, into models/pose/, or give it as --model FILE.py"
-    raise UserError(f"{source} holds no {known}; check --checkpoint, {fix}")
-
-
-def read_architecture(checkpoint: Record, arch: str | None = None, model_file: Any = None) -> Record:
-    """The model's arguments, as far as a checkpoint tells. `arch` names a model file that is to take the weights."""
-    if "spec" in checkpoint:
-        return dict(checkpoint["spec"]["model"])
-
-    state = checkpoint["state_dict"]
-    if arch:
-        reader = getattr(common.import_model("pose", arch, model_file), "read_architecture", lambda state: None)
-        options = {"arch": arch} | (reader(state) or {})
-    else:
-        options = recognise(state, checkpoint["source"])
-
-    if centres := head_weights(state, "hm"):  # a bare trunk has none
-        joints = head_weights(state, "hm_hp")  # nor has a detector these
-        options["classes"] = len(centres[-1])
-        options["joints"] = len(joints[-1]) if joints else 17
-    return options
-
-
-def choose_model(args: Args, checkpoint: Record | None) -> Record:
-    """The model's arguments: the checkpoint's, or else the recipe's; and over those the typed ones."""
-    found = {}
-    if checkpoint:
-        named = None if is_built_in(args.model, args.model_file) else args.model
-        found = read_architecture(checkpoint, named, args.model_file)
-    arch = args.model if "model" in args.typed else found.get("arch", args.model)
-
-    options = found | {"arch": arch}
-    if "joints" not in found:
-        options |= recipe_sizes(args, arch)
-    elif arch != found["arch"] and not args.model_file:
-        raise UserError(f"--model {arch} does not fit the checkpoint's {found['arch']}; leave it out")
-
-    if "network" in args.typed:
-        check_network(args, arch)
-        options |= args.network
-    if args.head_conv >= 0:
-        options["head_conv"] = args.head_conv
-    return options
-
-
-def recipe_sizes(args: Args, arch: str) -> Record:
-    """A recipe's `network` is written for a ResNet. Other models take only its head_conv."""
-    if is_built_in(arch, args.model_file) and arch.startswith("res"):
-        return dict(args.network)
-    return {name: value for name, value in args.network.items() if name not in NARROWING}
-
-
-def check_network(args: Args, arch: str) -> None:
-    if not is_built_in(arch, args.model_file):
-        return
-    limits = {"head_conv": 4096} | (NARROWING if arch.startswith("res") else {})
-    for name, value in args.network.items():
-        if not isinstance(value, int) or not 1 <= value <= limits.get(name, 0):
-            raise UserError(f"--network: {arch} takes no {name} of {value}; it takes from 1 up to {limits}")
+    return checkpoint | {"spec": spec | {"mirror": sides.plain_twins(spec["names"]), "multiple": 32}}
 
 
 def check_input_size(args: Args, multiple: int) -> None:
@@ -1296,77 +942,65 @@ def check_input_size(args: Args, multiple: int) -> None:
         raise UserError(f"the input is {input_size(args)}: give {flags} multiples of {multiple}")
 
 
-def check_joints(trained: list[str], labelled: list[str]) -> None:
-    if len(trained) != len(labelled):
-        raise UserError(f"the checkpoint has {len(trained)} joints, the data {len(labelled)}; check both")
-    if trained != labelled and sorted(trained) == sorted(labelled):
-        raise UserError(f"the data has the checkpoint's joints in another order; export them as {listed(trained)}")
+def describe(args: Args, checkpoint: Record | None, skeleton: Record) -> Record:
+    """`skeleton`, with the model's arguments and what the input's sides must be a multiple of."""
+    stated = checkpoint["spec"]["model"] if checkpoint else {}
+    arch = args.model if "model" in args.typed else stated.get("arch", args.model)
+    trained = stated if "joints" in stated else None  # a bare trunk tells only its kind
+    if trained and arch != trained["arch"] and not args.model_file:
+        raise UserError(f"--model {arch} does not fit the checkpoint's {trained['arch']}; leave it out")
+    options = dict(common.choose_model(args, stated | {"arch": arch}, trained))
 
+    is_built_in = arch in MODELS and not args.model_file
+    limits = {"head_conv": 4096} | (NARROWING if is_built_in and arch.startswith("res") else {})
+    for name, value in args.network.items():
+        if "network" not in args.typed and name not in limits | stated:  # a recipe's sizes are a ResNet's
+            options.pop(name, None)
+        elif "network" in args.typed and is_built_in and value not in range(1, limits.get(name, 0) + 1):
+            raise UserError(f"--network: {arch} takes no {name} of {value}; it takes from 1 up to {limits}")
+    if args.head_conv >= 0:
+        options["head_conv"] = args.head_conv
+    options |= {"joints": len(skeleton["names"]), "classes": len(skeleton["categories"])}
 
-def category_ids(trained: list[int], labelled: list[int]) -> list[int]:
-    """The id that each of the model's classes has in the data."""
-    if set(labelled) <= set(trained):
-        return trained
-    if len(labelled) == len(trained):
-        log(f"warning: the checkpoint's category ids {listed(trained)} are taken to be the data's {listed(labelled)}")
-        return labelled
-    if set(trained) < set(labelled):
-        log(f"warning: of the data's category ids {listed(labelled)}, the checkpoint finds only {listed(trained)}")
-        return trained
-    raise UserError(f"the checkpoint has the category ids {listed(trained)}, the data {listed(labelled)}; check both")
-
-
-def trained_skeleton(checkpoint: Record, options: Record, labelled: Record | None) -> Record:
-    """What the checkpoint's outputs mean, in the terms of the `labelled` data if there is any."""
-    if "joints" not in options:
-        raise UserError(f"{checkpoint['source']} holds no trained heads; train from it first")
-    joints = options["joints"]
-    classes = list(range(1, options["classes"] + 1))
-    if "spec" in checkpoint:
-        skeleton = checkpoint["spec"]
-    elif labelled and len(labelled["names"]) == joints:  # CenterNet's checkpoints hold no names
-        skeleton = labelled | {"categories": classes}
-    elif joints == 17:
-        skeleton = {"names": COCO_NAMES, "edges": COCO_EDGES, "categories": classes}
-    else:
-        skeleton = {"names": list(map(str, range(joints))), "edges": [], "categories": classes}
-
-    if not labelled:
-        return skeleton
-    check_joints(skeleton["names"], labelled["names"])
-    return skeleton | {"categories": category_ids(skeleton["categories"], labelled["categories"])}
-
-
-def describe(args: Args, checkpoint: Record | None, skeleton: Record | None) -> Record:
-    """`spec`: the model's arguments, the skeleton, and the zoom at which the model sees pictures (None: whole)."""
-    options = choose_model(args, checkpoint)
-    multiple = side_multiple(options["arch"], args.model_file)
+    multiple = side_multiple(arch, args.model_file)
     check_input_size(args, multiple)
+    return skeleton | {"model": options, "multiple": multiple}
 
-    if checkpoint and (args.test or not skeleton):
-        if "object_size" in args.typed and args.object_size != checkpoint.get("settings", {}).get("object_size"):
-            raise UserError("--object_size sets the scale of a new run, and trained weights keep theirs; leave it out")
-        skeleton = trained_skeleton(checkpoint, options, skeleton)
-    assert skeleton
 
-    options["joints"] = len(skeleton["names"])
-    options["classes"] = len(skeleton["categories"])
-    spec: Record = {"zoom": None} | skeleton | {"model": options, "multiple": multiple}
-    if "mirror" not in spec:
-        spec["mirror"] = choose_mirror(args, spec["names"])
+def describe_trained(args: Args, checkpoint: Record, labelled: Record | None = None) -> Record:
+    """The spec of weights that are tested or predict, in the terms of the `labelled` data if there is any."""
+    if "names" not in checkpoint["spec"]:
+        raise UserError(f"{checkpoint['source']} holds no trained heads; train from it first")
+    if "object_size" in args.typed and args.object_size != checkpoint.get("settings", {}).get("object_size"):
+        raise UserError("--object_size sets the scale of a new run, and trained weights keep theirs; leave it out")
+
+    spec = checkpoint["spec"]
+    if labelled and any(spec[key] != labelled[key] for key in ("names", "categories")):
+        from readers import keypoints
+
+        spec = keypoints.in_terms_of(labelled, spec, checkpoint["ours"])
     if args.flip_test and spec["mirror"] == sorted(spec["mirror"]):
         log("warning: --flip_test swaps no joints, which is right only if none of them has a side")
-    return spec
+    return describe(args, checkpoint, spec)
 
 
-def fresh_tensors(checkpoint: Record | None, spec: Record) -> str:
-    """What may be reinitialised in training: the heads, and after a bare trunk all that a trunk does not have."""
-    names = r"(.*\.)?(hm|wh|hps|reg|hm_hp|hp_offset)"
-    if checkpoint and not head_weights(checkpoint["state_dict"], "hm"):
-        names += r"|fc|deconv_layers|dla_up|ida_up|base\.(fc|level[34]\.project)"
-        for stage in range(spec["model"].get("stages", 4), 4):  # a shallower ResNet leaves these out
-            names += f"|layer{stage + 1}"
-    return rf"({names})\."
+def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
+    """The model with its weights on the device, and the same wrapped for training."""
+    fresh = r"(.*\.)?(hm|wh|hps|reg|hm_hp|hp_offset)\."  # what may be reinitialised: the heads,
+    if run.checkpoint and "names" not in run.checkpoint["spec"]:  # and all that a bare trunk lacks or has spare
+        fresh += r"|(fc|deconv_layers|dla_up|ida_up|base\.fc|base\.level[34]\.project)\."
+        fresh += rf"|layer[^1-{spec['model'].get('stages', 4)}]\."
+
+    model = build_model(spec["model"], run.args.model_file)
+    return model, run.prepare(model, spec, fresh, probe, large=run.args.input_res >= 256)
+
+
+def probe(model: nn.Module, spec: Record) -> Record:
+    """The answer to a fixed picture. Checkpoints store it, so that a fork's weights are not run by other code."""
+    side = max(64, spec["multiple"])
+    pixels = torch.from_numpy(255 * common.pattern(1, 3, side, side)).to(next(model.parameters()).device)
+    maps = stacks(model(normalise(pixels)))[-1]
+    return {name: maps[name][..., ::4, ::4] for name in head_channels(1, 1)}
 
 
 def load_model(source: str, model_file: Any = None) -> nn.Module:
@@ -1552,39 +1186,44 @@ def keypoint_ap(records: Any, detections: Iterable[np.ndarray], sigmas: Sequence
     return figures
 
 
-def as_rows(results: list[Record], joints: int, boxed: bool) -> np.ndarray:
-    """One image's COCO results as detection rows. Without boxes, the joints' extent gives their size."""
-    rows = np.zeros((len(results), JOINTS + 3 * joints))
-    if results:
-        rows[:, SCORE] = [result["score"] for result in results]
-        rows[:, CATEGORY] = [result["category_id"] for result in results]
-        rows[:, JOINTS:] = [result["keypoints"] for result in results]
-        if boxed:
-            rows[:, :4] = [result["bbox"] for result in results]
-        else:
-            rows[:, 2:4] = np.ptp(rows[:, JOINTS:].reshape(-1, joints, 3)[..., :2], axis=1)
-    return rows
+def pixel_errors(records: Any, detections: Iterable[np.ndarray]) -> np.ndarray:
+    """(objects, J) distances, NaN where a joint has no label. An image's N objects share its N best detections."""
+    errors = []
+    for record, rows in zip(records, detections, strict=True):
+        rows = rows[np.argsort(-rows[:, SCORE], kind="stable")[: len(record["boxes"])]]
+        joints = record["joints"][~record["ignored"], None]  # (objects, 1, J, 3)
+        distances = np.hypot(rows[:, JOINTS::3] - joints[..., 0], rows[:, JOINTS + 1 :: 3] - joints[..., 1])
+        seen = joints[..., 2] > 0
+
+        # Pair them off, nearest first. An object that is left over is off by its box's diagonal.
+        found = np.hypot(*record["boxes"][~record["ignored"], 2:].T)[:, None] * seen[:, 0]
+        costs = (distances * seen).sum(2) / seen.sum(2)  # (objects, detections)
+        for _ in range(min(costs.shape)):
+            k, d = np.unravel_index(costs.argmin(), costs.shape)
+            found[k] = distances[k, d]
+            costs[k] = costs[:, d] = np.inf
+        errors.append(np.where(seen[:, 0], found, np.nan))
+    return np.concatenate(errors)
+
+
+def score(records: Any, detections: Iterable[np.ndarray], spec: Record, by_joint: bool = True) -> Record:
+    """COCO's figures, and the mean error in pixels over the labelled joints."""
+    errors = pixel_errors(records, detections)
+    columns = {"pixel_error": errors}
+    if by_joint:
+        columns |= {f"pixel_error_{name}": column for name, column in zip(spec["names"], errors.T, strict=True)}
+    means = {name: None if np.isnan(values).all() else float(np.nanmean(values)) for name, values in columns.items()}
+    return keypoint_ap(records, detections, spec["sigmas"]) | means
 
 
 def score_results(args: Args) -> Record:
-    """The figures of an existing COCO results file."""
-    train_path, val_path = find_json(args)
-    records, skeleton = read_coco(val_path or train_path or "")
-    sigmas = choose_sigmas(args, skeleton["names"])
+    """The figures of --results, a file of detections in COCO's form."""
+    from compat import coco_results
 
-    by_image: dict[Any, list[Record]] = {record["id"]: [] for record in records}
-    try:
-        results = read_json(args.results, lazy=True)
-        for result in results:
-            by_image[result["image_id"]].append(result)
-        boxed = bool(results and results[0].get("bbox"))  # as in pycocotools, the first result decides
-        detections = [as_rows(found, len(sigmas), boxed) for found in by_image.values()]
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{args.results}: not COCO results for these images and joints ({error!r:.100})") from None
-
-    if unknown := {int(result["category_id"]) for result in results} - set(skeleton["categories"]):
-        log(f"warning: {args.results} has the category ids {listed(sorted(unknown))}, which match no object")
-    return keypoint_ap(records, detections, sigmas) | {"weights": args.results}
+    *_, labels = find_labels(args).values()
+    records, skeleton = read_coco(*labels)
+    spec = skeleton | {"sigmas": choose_sigmas(args, skeleton["names"])}
+    return score(records, coco_results.read_rows(args.results, records, skeleton), spec) | {"weights": args.results}
 
 
 class Detections:
@@ -1612,26 +1251,25 @@ class Detections:
 
 
 def write_results(run: common.Run, records: Any, detections: Detections, name: str) -> None:
-    def results() -> Iterator[Record]:
-        for record, rows in zip(records, detections, strict=True):
-            for row in rows:
-                yield {"image_id": record["id"]} | as_result(row)
+    """In COCO's form, a row a line."""
+    pairs = zip(records, detections, strict=True)
+    lines = (json.dumps({"image_id": record["id"]} | as_result(row)) for record, rows in pairs for row in rows)
+    if run.rank > 0:
+        collections.deque(detections, 0)  # this hands our rows to rank 0
+        return
 
-    if run.rank == 0:
-        common.write_json_list(run.dir / name, results())
-    else:
-        for _ in detections:  # this hands our rows to rank 0
-            pass
+    with common.replacing(run.dir / name) as file:
+        file.write(b"[" + next(lines, "").encode())
+        file.writelines(b",\n" + line.encode() for line in lines)
+        file.write(b"]\n")
 
 
 def write_preview(run: common.Run, records: Any, detections: Detections, spec: Record) -> None:
     tiles = []
     for record, rows in zip(records, itertools.islice(detections, 4), strict=False):
         image = read_picture(record)
-        labelled = np.where(record["joints"][..., 2:] > 0, record["joints"], 0)
-        found = rows[rows[:, SCORE] >= run.args.vis_thresh, JOINTS:]
-        tiles.append((draw(image, labelled, spec), "truth"))
-        tiles.append((draw(image, found, spec), "predicted"))
+        tiles.append((draw(image, record["joints"], spec), "truth"))
+        tiles.append((draw(image, rows[rows[:, SCORE] >= run.args.vis_thresh, JOINTS:], spec), "predicted"))
     run.preview(tiles, width=384)
 
 
@@ -1644,8 +1282,9 @@ def sample_losses(maps: Record, batch: Record, args: Args) -> Iterator[tuple[int
 
 
 @torch.no_grad()
-def evaluate(run: common.Run, model: nn.Module, dataset: Poses, spec: Record, ending: str = "") -> Record:
-    """COCO's figures. Also writes preview.png, and in a test or at a run's end results{ending}.json."""
+def evaluate(run: common.Run, model: nn.Module, dataset: Poses, spec: Record, name: str = "val") -> Record:
+    """The figures of the set `name`. Also writes preview.png, and in a test or at a run's end the detections."""
+    is_last = run.args.test or run.step == run.total_steps
     losses: dict[int, float] = {}
     run.dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=run.dir) as scratch:
@@ -1658,9 +1297,9 @@ def evaluate(run: common.Run, model: nn.Module, dataset: Poses, spec: Record, en
                 losses.update(sample_losses(maps, dataset.trimmed(batch), run.args))
 
         write_preview(run, dataset.records, detections, spec)
-        if run.args.test or run.step == run.total_steps:
-            write_results(run, dataset.records, detections, f"results{ending}.json")
-        figures = keypoint_ap(dataset.records, detections, spec["sigmas"])
+        if is_last:
+            write_results(run, dataset.records, detections, f"results_{name}.json".replace("_val", ""))
+        figures = score(dataset.records, detections, spec, by_joint=is_last)
 
     if run.args.metric == "loss":
         figures["loss"] = float(np.mean(run.gather(losses)))
@@ -1740,9 +1379,7 @@ def to_picture(rows: np.ndarray, matrix: np.ndarray, categories: list[int]) -> n
     return rows
 
 
-def detect(
-    model: nn.Module, images: Tensor, matrices: Any, spec: Record, args: Args, lazy: bool = False
-) -> tuple[list, Record]:
+def detect(model: nn.Module, images: Tensor, matrices: Any, spec: Record, args: Args, lazy: bool = False) -> Any:
     """Each input's detection rows, and the raw maps."""
 
     def maps_of(view: Tensor) -> Record:
@@ -1755,7 +1392,7 @@ def detect(
     raw = maps_of(images)
     maps = as_probabilities(raw)
     if args.flip_test:
-        maps = average_mirrored(maps, as_probabilities(maps_of(images.flip(3))), mirror_of(spec))
+        maps = average_mirrored(maps, as_probabilities(maps_of(images.flip(3))), spec["mirror"])
 
     decoded = decode(maps, args.K, args.snap_margin).cpu().numpy()
     return [to_picture(rows, matrix, spec["categories"]) for rows, matrix in zip(decoded, matrices, strict=True)], raw
@@ -1789,7 +1426,7 @@ def draw(image: np.ndarray, people: np.ndarray, spec: Record) -> np.ndarray:
 
     for joints in people.reshape(-1, count, 3):
         points = ((joints[:, :2] + 0.5) * scale).clip(-1e5, 1e5).astype(int).tolist()
-        shown = joints[:, :2].any(1)  # an unlabelled joint is at (0, 0)
+        shown = joints[:, 2] >= 0.05  # neither unlabelled, nor a guess with no sign of it in the heat map
         for a, b in spec["edges"]:
             if shown[a] and shown[b]:
                 cv2.line(image, points[a], points[b], (0, 255, 0), thickness, cv2.LINE_AA)
@@ -1800,13 +1437,12 @@ def draw(image: np.ndarray, people: np.ndarray, spec: Record) -> np.ndarray:
 
 def settings_of(checkpoint: Record, model_file: Any, changes: Record, args: Args) -> Args:
     """The flags that --predict would have with this checkpoint, laid over the paper's in `args`."""
-    if checkpoint["ours"]:
-        common.check_origin(checkpoint, args.task)
+    known = common.settings_of(args, "data", "model", "training", "testing")
     if unknown := changes.keys() - vars(args).keys():
-        raise TypeError(f"Predictor has no setting {listed(unknown)}")
+        raise TypeError(f"Predictor has no setting {min(unknown)}")
 
-    vars(args).update(checkpoint.get("settings", {}) | checkpoint.get("testing", {}) | changes)
-    args.model_file = model_file
+    stored = checkpoint.get("settings", {}) | checkpoint.get("testing", {})
+    vars(args).update({name: stored[name] for name in known if name in stored} | changes, model_file=model_file)
     return args
 
 
@@ -1819,14 +1455,19 @@ class Predictor:
     def __init__(
         self, source: Any, device: Any = "auto", model_file: Any = None, args: Args | None = None, **settings: Any
     ) -> None:
-        checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
-        self.args = args or settings_of(checkpoint, model_file, settings, parse_args(["--recipe", "coco"]))
-        self.spec = describe(self.args, checkpoint, None)
+        self.args = args or parse_args(["--recipe", "coco"])
+        self.args.model_file = model_file
+        checkpoint = read_checkpoint(source, self.args)
+        if not args:
+            settings_of(checkpoint, model_file, settings, self.args)
+
+        self.spec = describe_trained(self.args, checkpoint)
         self.device = common.choose_device(device)
         self.precision: Callable[[], Any] = functools.partial(common.full_float32, self.device)
-        self.model = build_model(self.spec["model"], self.args.model_file)
+        self.model = build_model(self.spec["model"], model_file).eval()
         common.load_weights(self.model, checkpoint)
-        common.for_prediction(self.model, self.device).eval()
+        common.check_answer(self.model, checkpoint, probe)
+        common.to_device(self.model, self.device)
 
     def __call__(self, picture: Any) -> list[Record]:
         """`picture` is a path, or a BGR uint8 array."""
@@ -1855,95 +1496,14 @@ class Predictor:
         return draw(image, np.array([detection["keypoints"] for detection in found]), self.spec)
 
 
-def in_original(found: Record, frame: common.Frame) -> Record:
-    """A detection in the pixels that its frame had before --max_side."""
-    growth = np.flip(np.divide(frame.size, frame.image.shape[:2]))  # x, y
-    box = np.reshape(found["bbox"], (2, 2)) * growth
-    joints = np.reshape(found["keypoints"], (-1, 3))
-    joints[:, :2] *= growth
+def predict(run: common.Run) -> None:
+    from prediction import poses  # over folders and videos, with the results stored as they come
 
-    shift = (growth - 1) / 2  # a pixel's middle is that of the block which it was made of
-    box[0] += shift
-    joints[:, :2] += shift
-    return found | {"bbox": box.round(2).flatten().tolist(), "keypoints": joints.round(3).flatten().tolist()}
-
-
-def predict(run: common.Run, kind: Any = Predictor) -> None:
-    predictor = kind(run.checkpoint, run.device, args=run.args)
-    predictor.precision = run.autocast  # for a typed --amp
-    log(f"model: {predictor.spec['model']['arch']}, on {run.device}")
-
-    def within_limits(frame: common.Frame) -> bool:
-        try:
-            test_window(run.args, frame.image, predictor.spec["zoom"])
-        except UserError as error:
-            out.skip(UserError(f"{frame.name}: {error}"))
-            return False
-        return True
-
-    with run.predictions() as out:
-        batches = out.batches(filter(within_limits, out.frames()), run.args.test_batch_size)
-        for frames, answers in out.answers(lambda frames: predictor.batch([frame.image for frame in frames]), batches):
-            for frame, found in zip(frames, answers, strict=True):
-                path = out.dir / f"{frame.index:06d}_{common.stem(frame.name)}.jpg"
-                common.write_image(path, predictor.draw(frame.image, found))
-
-                height, width = frame.size
-                found = [in_original(detection, frame) for detection in found]
-                row = {"input": frame.name, "picture": str(path), "height": height, "width": width}
-                out.add(frame.index, [row | {"edges": predictor.spec["edges"], "detections": found}], (frame, path))
-                if frame.index < 10:
-                    scores = listed(f"{detection['score']:.2f}" for detection in found)
-                    log(f"{frame.name}: {len(found)} found" + (f", with scores {scores}" if found else ""))
+    predictor = Predictor(run.checkpoint, run.device, run.args.model_file, run.args)
+    poses.predict(run, predictor, test_window)
 
 
 # ---------------------------------------------------------------- flags
-
-# Flags of CenterNet and its Ascend port that we leave out: what to do instead, and their names. One that is written
-# with its default, as debug=0, is accepted at that value.
-LEFT_OUT = {
-    "look at preview.png, or use --predict": "debug=0 debugger_theme=white",
-    "use --predict": "demo= output_video",
-    "leave it out: train.log has the loss and the timing": "print_iter=0 hide_data_time",
-    "leave it out: all GPUs get equal shares of --batch_size": "master_batch_size=-1 master_batch=-1",
-    "use --total_iter": "num_iters=-1",
-    "name the files with --train_json and --val_json": "trainval",
-    "leave it out: the maps have a stride of 4": "down_ratio=4",
-    "leave it out: there is one test scale, which --input_res or --keep_res sets": "test_scales=1 nms fix_res",
-    "use --workers 0": "not_prefetch_test",
-    "edit train_window or draw_colours": "shift=0.1 scale=0.4 not_rand_crop no_color_aug",
-    "edit compute_loss": "reg_loss=l1 mse_loss dense_hp",
-    "all six heads are trained; weigh them with --hm_hp_weight, --off_weight and --wh_weight": "not_hm_hp "
-    "not_reg_offset not_reg_hp_offset not_reg_bbox",
-    "use --hp_weight, or for CenterFace projects/train_faces.py": "lm_weight",
-    "use --profile": "profiling start_step=90 stop_step=100",
-    "score your own detections with --test --results": "eval_oracle_hm eval_oracle_wh eval_oracle_offset "
-    "eval_oracle_kps eval_oracle_hmhp eval_oracle_hp_offset eval_oracle_dep",
-    "leave it out: the only task here is multi_pose": "task=multi_pose norm_wh dense_wh cat_spec_wh aug_ddd=0.5 "
-    "rect_mask kitti_split=3dop dep_weight=1 dim_weight=1 rot_weight=1 peak_thresh=0.2 agnostic_ex "
-    "scores_thresh=0.1 center_thresh=0.1 aggr_weight=0.0",
-}
-
-
-def add_centernet_flags(parser: common.Parser, left_out: dict[str, str]) -> None:
-    add = parser.group("CenterNet and its Ascend port")
-    add("--save_all", "keep a checkpoint at each validation", False)
-    add("--distributed_launch", "implied by --world_size", False)
-    parser.alias(arch="model", exp_id="name", num_workers="workers", num_epochs="epochs", val_intervals="eval_every")
-    parser.alias(load_model="checkpoint", pretrained_weight_path="checkpoint", device_list="gpus")
-
-    def only(default: str, advice: str, text: str) -> None:
-        if text != default:
-            raise argparse.ArgumentTypeError(f"only '{default}' is supported; {advice}")
-
-    for advice, flags in left_out.items():
-        for flag in flags.split():
-            name, has_default, default = flag.partition("=")
-            if has_default:
-                check = functools.partial(only, default, advice)
-                parser.add_hidden(f"--{name}", {"dest": name, "type": check})
-            else:
-                parser.refuse(**{name: advice})
 
 
 def input_side(text: str) -> int | None:
@@ -1958,6 +1518,8 @@ def make_parser() -> common.Parser:
     add = parser.group("data")
     add("--train_json", "the training annotations; otherwise found in --data")
     add("--val_json", "the validation annotations")
+    add("--group_by", "a regular expression: samples whose path gives the same match stay on one side of the hold-out")
+    add("--exif", "how photos with an EXIF turn were labelled, if unclear", None, ["upright", "stored"], older="stored")
 
     add = parser.group("model")
     add("--head_conv", "width of the heads; -1 is 64 for a ResNet, else 256", -1, common.number(int, -1, 4096))
@@ -1980,7 +1542,7 @@ def make_parser() -> common.Parser:
     add("--aug_rot", "share of the samples that it applies to", 1.0, common.SHARE)
     add("--flip", "share that is mirrored; otherwise 0.5 if joint names have left and right", None, common.SHARE)
     add("--sigmas", "OKS tolerance: one value, or one a joint", None, common.number(float, 1e-6), nargs="+")
-    add("--metric", "what best.pth follows", "AP", ["AP", "loss"])
+    add("--metric", "what best.pth follows", "AP", ["AP", "pixel_error", "loss"])
 
     add = parser.group("testing")
     add("--K", "detections an image", 100, common.number(int, 1, MAX_OBJECTS))
@@ -1989,52 +1551,39 @@ def make_parser() -> common.Parser:
     add("--results", "with --test: score this COCO results file; needs no images or model")
     parser.add_video_flags()
 
-    add = parser.group("CenterNet and its Ascend port")
-    add("centernet_task", "the only task here", None, ["multi_pose"], nargs="?", metavar="multi_pose")
-    add("--dataset", "the recipe coco", None, ["coco_hp", "coco"])
+    add = parser.group("others' weights")
     add("--pretrained", "start the trunk from timm's ImageNet weights", False)
-    add_centernet_flags(parser, LEFT_OUT)
+    if common.has_folder("compat"):
+        from compat import centernet
+
+        centernet.add_pose_flags(parser)
 
     parser.show("train_json", "val_json", "input_res", "sigmas", "pretrained", "vis_thresh")
     return parser
 
 
-def imagenet_weights(args: Args) -> str:
-    if is_built_in(args.model, args.model_file):
-        kind, _, depth = args.model.rpartition("_")
-        return "hf:timm/dla34.in1k" if kind == "dla" else f"hf:timm/resnet{depth}.a1_in1k"
-    if not args.model_file and (source := getattr(common.import_model("pose", args.model), "PRETRAINED", None)):
-        return source
-    raise UserError(f"--pretrained knows no weights for --model {args.model}; leave it out, or give --checkpoint")
-
-
-def results_folder(args: Args) -> str:
-    """Scoring a file gets a folder of its own: the default folder's test.json is about a run's own weights."""
-    if not args.test:
-        raise UserError("--results scores an existing file; add --test")
-    return args.name or f"pose_{Path(args.results).stem}"
-
-
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     parser = make_parser()
-    command = " ".join(parser.argv if argv is None else argv)
-    if faces := re.search(r"--(arch|model|dataset)[ =](mobilev2_\d+|facehp)(?!\S)", command):
-        raise UserError(f"{faces[0]} is CenterFace's; give this command to projects/train_faces.py")
+    if common.has_folder("compat"):
+        from compat import centernet
 
-    typed = parser.typed(argv)
-    typed = {name: value for name, value in typed.items() if value not in (None, "")}  # CenterNet's "not given"
-    if typed.keys() & {"dataset", "centernet_task"}:
-        typed.setdefault("recipe", "coco")
+        typed = centernet.typed(parser, argv)
+    else:
+        typed = parser.typed(argv)
     if typed.get("object_size"):  # crops at one scale need a test at that scale
         typed.setdefault("keep_res", True)
+
     args = parser.resolve(typed, "coco")
     check_input_size(args, 32)
-
     if args.pretrained and not any((args.checkpoint, args.resume, args.test, args.predict)):
-        args.checkpoint = imagenet_weights(args)
+        from compat import centernet
+
+        args.checkpoint = centernet.imagenet_weights(args, MODELS)
     if args.results:
-        args.name = results_folder(args)
-    if args.save_all:
+        if not args.test:
+            raise UserError("--results scores an existing file; add --test")
+        args.name = args.name or f"pose_{Path(args.results).stem}"  # a run's test.json is about its own weights
+    if getattr(args, "save_all", False):
         args.keep_every = args.keep_every or args.eval_every
     return args
 
@@ -2045,22 +1594,22 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 @common.command()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    with common.Run(args, needs_weights=not args.results) as run:
+    with common.Run(args, lambda source: read_checkpoint(source, args), needs_weights=not args.results) as run:
         if args.results:
             return run.write_test({"val": score_results(args)})
         if args.predict:
             return predict(run)
 
-        train_set, val_set, spec = load_data(args, run.checkpoint, run.spec)
-        model = build_model(spec["model"], args.model_file)
-        if run.checkpoint and not args.model_file:
-            run.checkpoint = with_our_names(run.checkpoint)
-        net = run.prepare(model, spec, fresh=fresh_tensors(run.checkpoint, spec), name=spec["model"]["arch"])
+        train_set, sets, spec = load_data(args, run.checkpoint, run.spec if run.continues else None)
+        model, net = prepare_model(run, spec)
         if args.test:
-            return run.write_test({"val": evaluate(run, model, val_set, spec)})
+            return run.write_test({name: evaluate(run, model, sets[name], spec, name) for name in sets})
 
+        if "individuals" in spec:  # DeepLabCut's labels have no boxes, by which AP measures
+            run.adopt({"metric": "pixel_error"})
         optimizer = run.optimizer(common.Muon if args.optimizer == "muon" else torch.optim.Adam, model.parameters())
-        for batches in run.rounds(train_set, optimizer, score_start=True):
+
+        for batches in run.rounds(train_set, optimizer, score_start=True):  # from one validation to the next
             for batch in map(train_set.trimmed, batches):
                 images = to_input(run, batch["image"], batch["colours"])
                 cells = batch["ind"], batch["hp_ind"].flatten(1)  # all that the loss reads of the regression maps
@@ -2069,8 +1618,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 loss, terms = compute_loss(maps, batch, args)
                 run.update(loss, **terms)
 
-            results = {"val" + end: evaluate(run, scored, val_set, spec, end) for end, scored in run.models.items()}
-            run.report(results, args.metric, lower=args.metric == "loss")
+            results = {}
+            for name, ending in itertools.product(sets, run.models):
+                results[name + ending] = evaluate(run, run.models[ending], sets[name], spec, name + ending)
+            run.report(results, args.metric, lower=args.metric != "AP")
 
 
 if __name__ == "__main__":
