@@ -1618,7 +1618,7 @@ def pattern(*shape: int) -> np.ndarray:
 
 
 @torch.no_grad()
-def answer_of(model: nn.Module, spec: Record, probe: Any) -> Tensor:
+def answer_of(model: nn.Module, spec: Record, probe: Any) -> list[float]:
     """Up to 256 of the numbers that `probe` gets from the model, in eval mode and full float32."""
     modes = {module: module.training for module in model.modules()}
     found: list[Tensor] = []
@@ -1628,7 +1628,7 @@ def answer_of(model: nn.Module, spec: Record, probe: Any) -> Tensor:
         module.training = training
 
     values = torch.cat([tensor.float().flatten().cpu() for tensor in found]).nan_to_num()
-    return values[:: math.ceil(len(values) / 256)].clone()
+    return values[:: math.ceil(len(values) / 256)].tolist()
 
 
 def check_answer(model: nn.Module, checkpoint: Record, probe: Any) -> None:
@@ -1639,7 +1639,7 @@ def check_answer(model: nn.Module, checkpoint: Record, probe: Any) -> None:
     found = answer_of(model, checkpoint["spec"], probe)
     devices = {checkpoint["chosen"]["device"], next(model.parameters()).device.type}
     tolerance = 1e-3 if devices <= {"cpu", "cuda"} else 0.05  # an NPU's float32 is partly half precision
-    if found.shape != stored.shape or (found - stored).abs().max() > tolerance * stored.abs().max() + 1e-6:
+    if len(found) != len(stored) or not np.allclose(found, stored, 0, tolerance * np.abs(stored).max() + 1e-6):
         raise UserError(
             f"{checkpoint['source']} was trained by other code, and answers differently here; use the script that is "
             "kept in its run folder (a tool takes it as --script), or add --edited if your change is intended"

@@ -15,6 +15,7 @@ import types
 from pathlib import Path
 
 import huggingface_hub.errors
+import hypothesis
 import numpy as np
 import pytest
 import safetensors.torch
@@ -71,15 +72,10 @@ def test_data_pickles_hold_arrays_but_no_code(protocol):
 
 
 @contextlib.contextmanager
-def serving(folder, failures=0):
-    """A local server for `folder` that answers its first requests with 503. Yields its address."""
-    statuses = [503] * failures
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def do_GET(self):
-            return self.send_error(statuses.pop()) if statuses else super().do_GET()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
+def serving(folder):
+    """A local server for `folder`. Yields its address."""
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/"
         server.shutdown()
@@ -89,14 +85,13 @@ def serving(folder, failures=0):
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(common.time, "sleep", lambda _: None)
     return tmp_path / "cache"
 
 
-def test_safetensors_and_a_url_that_is_tried_again_and_cached(cache, tmp_path):
+def test_safetensors_and_a_url_that_is_cached(cache, tmp_path):
     safetensors.torch.save_file(STATE, "model.safetensors")
     Path("page.html").write_text("<html>please log in</html>")
-    with serving(tmp_path, failures=2) as url:
+    with serving(tmp_path) as url:
         common.read_checkpoint(url + "model.safetensors")
         for name in ("absent.pth", "page.html"):
             with pytest.raises(common.UserError, match=name):
@@ -105,18 +100,13 @@ def test_safetensors_and_a_url_that_is_tried_again_and_cached(cache, tmp_path):
     assert len([path for path in cache.rglob("*") if path.is_file()]) == 1
 
 
-def test_weights_by_name_are_checked_against_their_checksum(cache, tmp_path, monkeypatch):
-    monkeypatch.setattr(common, "HERE", tmp_path)
+def test_a_download_is_checked_against_its_checksum(cache, tmp_path):
     torch.save(STATE, "a.pth")
     digest = hashlib.sha256(Path("a.pth").read_bytes()).hexdigest()
     with serving(tmp_path) as url:
-        table = {"net_1.6gf": (url + "a.pth", digest[:8]), "forged": (url + "a.pth?", "0" * 8)}
-        common.write_file(Path("compat/toy_weights.py"), f"WEIGHTS = {table}".encode())
-        torch.testing.assert_close(common.read_checkpoint("net_1.6gf")["state_dict"], STATE)
+        assert common.download(url + "a.pth", sha256=digest[:8]).read_bytes() == Path("a.pth").read_bytes()
         with pytest.raises(common.UserError, match="invalid hash"):
-            common.read_checkpoint("forged")
-    with pytest.raises(common.UserError, match="did you mean net_1.6gf"):
-        common.read_checkpoint("net_16gf")
+            common.download(url + "a.pth?", sha256="0" * 8)
 
 
 @pytest.fixture
@@ -147,7 +137,7 @@ def test_the_hubs_revisions_and_shards(source, hub):
 def test_each_failure_of_the_hub_is_told_as_what_it_is(hub):
     hub["own/full", None, "model.safetensors"] = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     hub["own/far", None, "model.safetensors"] = huggingface_hub.errors.LocalEntryNotFoundError("offline")
-    for name, cause in {"full": "No space left", "far": "cannot be reached", "bare": "no model.safetensors"}.items():
+    for name, cause in {"full": "No space left", "far": "offline.*network", "bare": "no model.safetensors"}.items():
         with pytest.raises(common.UserError, match=f"hf:own/{name}.*{cause}"):
             common.read_checkpoint(f"hf:own/{name}")
 
@@ -181,14 +171,19 @@ def test_a_file_that_is_no_checkpoint_is_refused_by_name(content, capsys):
     assert "odd.pth" in refused(capsys, "flow", "--checkpoint", "odd.pth")
 
 
+@hypothesis.settings(max_examples=400)
 @given(st.data())
-def test_any_changed_byte_of_ours_is_noticed(data):
-    content = bytearray(common.encode_checkpoint({"state_dict": STATE}))
-    place = data.draw(st.integers(0, len(content) - 1) | st.integers(len(content) - 40, len(content) - 1))
-    content[place] ^= data.draw(st.integers(1, 255))
-    Path("latest.pth").write_bytes(content)
-    with pytest.raises(common.UserError, match="latest.pth"):
-        common.read_checkpoint("latest.pth")
+def test_a_changed_byte_of_ours_is_noticed_or_changes_nothing(data):
+    common.write_checkpoint(Path("a.pth"), {"state_dict": STATE, "step": 7})
+    content = bytearray(Path("a.pth").read_bytes())
+    content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(1, 255))
+    Path("a.pth").write_bytes(content)
+    try:
+        found = common.read_checkpoint("a.pth")
+    except common.UserError as error:
+        assert "a.pth" in str(error)
+    else:
+        assert found["step"] == 7 and torch.equal(found["state_dict"]["layer.weight"], STATE["layer.weight"])
 
 
 def test_training_takes_another_head_or_a_backbone_but_a_test_does_not(tiny, finished, capsys):

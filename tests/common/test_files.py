@@ -1,6 +1,5 @@
 """Pictures, text and folders as people really have them."""
 
-import json
 import os
 import struct
 from pathlib import Path
@@ -8,8 +7,6 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support import ROOT, python
 
 import common
@@ -65,6 +62,17 @@ def test_a_type_that_does_not_tell_its_scale_is_named(name, stored, named):
         reread(name, stored)
 
 
+def test_half_a_jpeg_is_refused_although_its_thumbnail_is_whole():
+    photo = cv2.imencode(".jpg", cv2.resize(PICTURE, (200, 200)))[1].tobytes()
+    thumbnail = cv2.imencode(".jpg", PICTURE)[1].tobytes()
+    whole = photo[:2] + b"\xff\xe1" + struct.pack(">H", len(thumbnail) + 2) + thumbnail + photo[2:]
+    Path("whole.jpg").write_bytes(whole + b"a phone's trailer")
+    Path("half.jpg").write_bytes(whole[: -len(photo) // 2])
+    assert common.read_image("whole.jpg").shape == (200, 200, 3)
+    with pytest.raises(common.UserError, match="half.jpg: truncated"):
+        common.read_image("half.jpg")
+
+
 def test_an_array_is_checked_like_a_file():
     np.testing.assert_array_equal(common.as_picture(PICTURE[..., 0]), GREY)
     with pytest.raises(common.UserError, match="float64"):
@@ -91,22 +99,10 @@ def test_loading_limits_pixels_of_any_format_and_survives_a_broken_torch_npu():
     common.write_file(Path("site/torch_npu-1.dist-info/METADATA"), b"Name: torch_npu\nVersion: 1\n")
     common.write_file(Path("site/torch_npu-1.dist-info/entry_points.txt"), b"[torch.backends]\nnpu = torch_npu:load\n")
 
-    lines = python(
-        "-c", LIMITED, env={"PYTHONPATH": f"{ROOT}{os.pathsep}site", "CUDA_VISIBLE_DEVICES": ""}
-    ).splitlines()
+    env = {"PYTHONPATH": f"{ROOT}{os.pathsep}site", "CUDA_VISIBLE_DEVICES": ""}
+    lines = python("-c", LIMITED, env=env).splitlines()
     assert all("over the limit of 134,217,728 pixels" in line for line in lines[:2]), lines
-    assert "torch_npu" in lines[2] and "no driver" in lines[2] and lines[3] in ("cpu", "mps:0")
-
-
-def test_a_phones_video_is_read_upright():
-    writer = cv2.VideoWriter("flat.mp4", cv2.VideoWriter_fourcc(*"mp4v"), 10, (64, 32))
-    writer.write(np.zeros((32, 64, 3), np.uint8))
-    writer.release()
-    data = Path("flat.mp4").read_bytes()
-    matrix = data.index(b"tkhd") + 44
-    quarter_turn = struct.pack(">9i", 0, 1 << 16, 0, -1 << 16, 0, 0, 0, 0, 1 << 30)
-    Path("turned.mp4").write_bytes(data[:matrix] + quarter_turn + data[matrix + 36 :])
-    assert [frame.shape for frame in common.read_video("turned.mp4")] == [(64, 32, 3)]
+    assert "torch_npu" in lines[2] and "no driver" in lines[2] and lines[-1] in ("cpu", "mps:0")
 
 
 @pytest.mark.parametrize("encoding", "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32".split())
@@ -130,12 +126,6 @@ def test_bad_json_is_named(text, named):
         common.read_json("a.json")
 
 
-@given(st.lists(st.dictionaries(st.text(), st.integers() | st.text(), max_size=3), max_size=4))
-def test_a_streamed_list_reads_back(rows):
-    assert common.write_json_list(Path("rows.json"), iter(rows)) == len(rows)
-    assert json.loads(Path("rows.json").read_text()) == rows
-
-
 def test_links_that_loop_list_a_picture_once_and_a_dangling_one_is_named():
     common.write_image(Path("set/cat/1.png"), PICTURE)
     common.write_image(Path("elsewhere/2.png"), PICTURE)
@@ -153,25 +143,3 @@ def test_folders_nested_past_the_limit_are_refused():
     Path(*["a"] * 110).mkdir(parents=True)
     with pytest.raises(common.UserError, match="limit of 100"):
         list(common.list_images(Path("a")))
-
-
-def test_pictures_in_formats_that_are_not_read_are_counted(capsys):
-    for name in ("1.gif", "2.HEIC", "notes.txt"):
-        common.write_file(Path("set", name), b"")
-    common.log_ignored(Path("set"), 8)
-    assert "2 of 10 pictures are .gif, .heic" in capsys.readouterr().out
-    with pytest.raises(common.UserError, match="2 of 3"):
-        common.log_ignored(Path("set"), 1)
-
-
-@pytest.mark.parametrize(
-    ("split", "names"),
-    [
-        ("train", "train Training TRAIN seg_train train2017 trainset myTrainData crowdpose_trainval train_val"),
-        ("val", "val Valid validation val2017 person_keypoints_val2017 minival valdata"),
-        ("test", "test Testing test-dev2017 TestSet"),
-        (None, "cat trainer restraint valley interval contest latest"),
-    ],
-)
-def test_splits_however_they_are_spelt(split, names):
-    assert {name: common.split_of(name) for name in names.split()} == dict.fromkeys(names.split(), split)

@@ -70,7 +70,7 @@ def test_help_opens_with_examples_is_short_and_gives_the_values_that_apply(task,
 def test_every_setting_of_a_recipe_has_a_flag_and_none_clashes_with_torchrun(task, capsys):
     text = help_of(task, capsys, "--help_all")
     settings = {name for recipe in importlib.import_module(f"train_{task}").RECIPES.values() for name in recipe}
-    assert {f"--{name}" for name in settings - {"max_cards"}} <= flags_in(text)
+    assert {f"--{name}" for name in settings} <= flags_in(text)
     for flag in set(re.findall(r"(?<![\w-])--?[a-zA-Z]\w*", text.split("options:")[1])) - {"-h", "--help"}:
         assert get_args_parser().parse_args(["script.py", flag]).training_script_args == [flag]
 
@@ -78,13 +78,14 @@ def test_every_setting_of_a_recipe_has_a_flag_and_none_clashes_with_torchrun(tas
 def test_switches_aliases_refusals_and_the_originals_defaults():
     parser = common.Parser("toy", "", {"demo": dict(mirror=True, test_batch_size=7)})
     parser.group("training")("--mirror", "", False)
-    parser.group("training")("--ema", "a fork's own", "yes")
+    parser.group("training")("--warmup", "a fork's own", "yes")
     parser.alias(num_steps="total_iter")
     parser.refuse(debug="use --profile")
 
-    words = "--no-mirror --num_steps 3 --local_rank -1 --test_batch_size -1 --ema no".split()
+    words = "--no-mirror --num_steps 3 --local_rank -1 --test_batch_size -1 --warmup no".split()
     args = parser.resolve(parser.typed(words), "demo")
-    assert (args.mirror, args.total_iter, args.local_rank, args.test_batch_size, args.ema) == (False, 3, None, 7, "no")
+    assert (args.mirror, args.total_iter, args.warmup) == (False, 3, "no")
+    assert (args.local_rank, args.test_batch_size) == (None, 7)
     with pytest.raises(common.UserError, match="--debug is not supported: use --profile"):
         parser.typed(["--debug=4"])
     with pytest.raises(common.UserError, match="--total is not a flag"):
@@ -133,6 +134,7 @@ def cards(monkeypatch):
             raise StopIteration(value)
 
         monkeypatch.setattr(common, "tune_device", lambda args, device: stop(device))
+        monkeypatch.setattr(torch.cuda, "set_device", stop)
         monkeypatch.setattr(common, "spawn_ranks", lambda count, *_: stop(count))
         with pytest.raises(StopIteration) as stopped:
             common.Run(train_flow.parse_args(flags))

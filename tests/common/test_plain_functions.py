@@ -1,14 +1,9 @@
 """The five functions that work pasted alone, and the sampler."""
 
-import hashlib
 import inspect
-import math
-import os
 import random
 import re
 import types
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pytest
@@ -20,11 +15,15 @@ from support import free_port, python
 import common
 
 
+def with_imports(name):
+    """The function's text, after the imports that it says it needs."""
+    source = inspect.getsource(getattr(common, name))
+    return re.search("# needs: (.*)", source)[1] + "\n" + source
+
+
 def pasted(name):
-    """The function's text alone, run with nothing of ours in sight."""
-    scope = {module.__name__: module for module in (hashlib, math, os, random, re, torch)}
-    scope |= dict(np=np, Any=Any, Sequence=Sequence, Tensor=torch.Tensor)
-    exec(inspect.getsource(getattr(common, name)), scope)
+    """Run with nothing of ours in sight."""
+    exec(with_imports(name), scope := {})
     return scope[name]
 
 
@@ -66,6 +65,11 @@ def test_short_runs_have_a_rate_at_every_step(name, total):
     assert all(0 < common.lr_schedule(name, step, total)[0] <= 1 for step in range(total))
 
 
+@given(st.sampled_from(["onecycle", "onecycle_linear", "step", "cosine"]), st.integers(1, 99), st.integers(0, 999))
+def test_a_schedule_stays_at_its_last_rate_past_its_end(name, total, past):
+    assert common.lr_schedule(name, total + past, total) == common.lr_schedule(name, total - 1, total)
+
+
 def test_warm_up_is_linear():
     assert [common.lr_schedule("step", step, 9, warmup=3)[0] for step in range(5)] == [0.25, 0.5, 0.75, 1, 1]
 
@@ -88,17 +92,23 @@ def test_the_idle_scaler_has_the_whole_interface():
     assert pasted("grad_scaler")(torch.device("cpu"), fp16=True).get_scale() > 1
 
 
-@pytest.mark.parametrize("key", [None, "model", "model_state_dict", "state_dict", "model_state"])
+@pytest.mark.parametrize("key", [None, "model", "model_state_dict", "state_dict", "model_state", "net"])
 def test_prefixes_are_stripped_as_prefixes_only(key):
     state = {"module._orig_mod.module.a": torch.ones(1), "b.module.c": torch.ones(1), "submodule.d": torch.ones(1)}
+    state["trunk._orig_mod.e"] = torch.ones(1)
     torch.save({key: state, "epoch": 3} if key else state, "file.pth")
-    assert list(pasted("load_state")("file.pth")) == ["a", "b.module.c", "submodule.d"]
+    assert list(pasted("load_state")("file.pth")) == ["a", "b.module.c", "submodule.d", "trunk.e"]
+
+
+@pytest.mark.parametrize("state", [{"epoch": 3}, {"teacher": {"a": torch.ones(1)}, "student": {"a": torch.ones(1)}}])
+def test_weights_that_cannot_be_told_are_an_error(state):
+    with pytest.raises(ValueError, match=next(iter(state))):
+        pasted("load_state")(state)
 
 
 def test_distributed_init():
-    imports = "import os, socket, torch, torch.distributed as dist\n"
     use = f"print(init_distributed(torch.device('cpu'), 0, 1, 'tcp://127.0.0.1:{free_port()}'), dist.get_world_size())"
-    assert "gloo 1" in python("-c", imports + inspect.getsource(common.init_distributed) + use)
+    assert "gloo 1" in python("-c", with_imports("init_distributed") + use)
 
 
 @pytest.mark.parametrize(("other_card", "backend"), [("mine", "gloo"), ("another", "nccl")])
@@ -112,15 +122,20 @@ def test_nccl_is_used_unless_ranks_share_a_physical_card(other_card, backend, mo
     assert common.init_distributed(torch.device("cuda", 0)) == backend
 
 
+def jobs(count, size, total, first=0, rank=0, world=1, accum=1):
+    run = types.SimpleNamespace(step=first, total_steps=total, batch_size=size, epoch_steps=-(-count // size))
+    vars(run).update(rank=rank, world=world, args=types.SimpleNamespace(seed=7, accum=accum))
+    return list(common.Run._jobs(run, count))
+
+
 @given(st.integers(1, 40), st.integers(1, 12), st.integers(1, 5), st.integers(1, 3), st.integers(0, 30))
 def test_any_layout_from_any_step_draws_the_same_batches(count, size, world, accum, first):
-    epoch_steps = math.ceil(count / size)
-    alone = list(common.Plan(size, 1, epoch_steps, first + epoch_steps).jobs(count, 7, 0))
+    epoch_steps = -(-count // size)
+    alone = jobs(count, size, first + epoch_steps)
     assert sorted(index for _, indices, _ in alone[:epoch_steps] for index in indices) == list(range(count))
-    plan = common.Plan(size, world * accum, epoch_steps, first + epoch_steps)
-    ranks = [list(plan.jobs(count, 7, first, rank, world)) for rank in range(world)]
+    ranks = [jobs(count, size, first + epoch_steps, first, rank, world, accum) for rank in range(world)]
     for i, (position, indices, _) in enumerate(alone[first:]):
-        parts = [job for jobs in ranks for job in jobs[i * accum : (i + 1) * accum]]
+        parts = [job for mine in ranks for job in mine[i * accum : (i + 1) * accum]]
         assert sorted(index for _, part, share in parts if share for index in part) == sorted(indices)
         assert sum(share for *_, share in parts) == pytest.approx(1)
         assert all(part and where == position for where, part, _ in parts)

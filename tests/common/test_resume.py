@@ -79,7 +79,7 @@ def test_the_same_data_is_told_by_its_content_not_by_its_path(capsys):
     stopped_at(3, "--data", write_files("first"), *RUN)
     assert "other samples" in refused(capsys, "toy", "--data", write_files("other", b"diff"), *RUN)
     call("toy", "--data", write_files("staged/first"), *RUN)
-    assert "warning" not in capsys.readouterr().out and load("run/latest.pth")["step"] == 12
+    assert "changed" not in capsys.readouterr().out and load("run/latest.pth")["step"] == 12
 
 
 def test_a_papers_batch_per_gpu_sets_the_micro_steps_and_keeps_the_batch():
@@ -110,7 +110,7 @@ def test_a_buffer_may_hold_infinity_but_a_parameter_may_not(monkeypatch, capsys)
     ("sample", "named"),
     [
         (lambda index: (np.zeros(3), 1), "is a tuple; return a dict"),
-        (lambda index: {"y": 0, "x": np.zeros(3 + index)}, "must have one size, but 'x' is ("),
+        (lambda index: {"y": 0, "x": np.zeros(3 + index)}, "differ in size; resize"),
     ],
 )
 def test_a_sample_of_the_wrong_kind_is_named(sample, named, monkeypatch, capsys):
@@ -131,7 +131,7 @@ def test_a_forks_own_os_error_keeps_its_traceback_and_a_users_file_gets_a_line(w
 
 def test_run_works_in_a_notebook_cell(capsys):
     cell = {"__name__": "__main__", "__spec__": None}
-    source = (ROOT / "tests/toy.py").read_text().split("# isort: split")[1].split("if __name__")[0]
+    source = (ROOT / "tests/support/toy.py").read_text().split("# isort: split")[1].split("if __name__")[0]
     exec(compile("import os, common\nfrom pathlib import Path" + source, "/no/such/cell123.py", "exec"), cell)
     cell["main"](["--work_dir", "run"])
     assert load("run/latest.pth")["step"] == 12
@@ -153,7 +153,7 @@ print("the caller goes on")
 @pytest.mark.skipif(sys.platform != "linux", reason="several processes have run on Linux only")
 def test_ranks_run_the_script_and_not_the_program_that_calls_it():
     Path("sweep.py").write_text(CALLER)
-    output = python("sweep.py", env={"PYTHONPATH": str(ROOT / "tests")})
+    output = python("sweep.py", env={"PYTHONPATH": str(ROOT / "tests/support")})
     assert output.count("the caller starts") == 1 and output.endswith("the caller goes on\n")
     assert load("run/latest.pth")["chosen"]["world"] == 2
 
@@ -221,3 +221,125 @@ def test_a_run_that_is_just_starting_keeps_its_folder():
     with common.locked(Path("work_dirs/toy_demo/.lock")):
         call("toy", "--lr", 0.2)
     assert Path("work_dirs/toy_demo_lr0.2/best.pth").exists()
+
+
+# ---------------------------------------------------------------- results belong to their data and their code
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_the_same_command_on_added_data_learns_it_and_keeps_the_old_run(finished):
+    flags = ["--data", write_files("data"), *RUN]
+    call("toy", *flags) if finished else stopped_at(11, *flags)
+    old = Path("run/latest.pth").read_bytes()
+
+    write_files("more", count=4)
+    for path in Path("more").iterdir():
+        path.rename(f"data/new{path.name}")
+    call("toy", *flags)
+    call("toy", *flags, "--work_dir", "anew")
+    assert_same_run(Path("run"), Path("anew"))
+    assert Path("run.old1/latest.pth").read_bytes() == old
+
+
+@pytest.mark.slow
+def test_two_ranks_start_over_on_added_data_together():
+    flags = ["--data", write_files("data"), *RUN]
+    call("toy", *flags)
+    Path("data/new.bin").write_bytes(b"new")
+    python(toy.__file__, *flags, "--nprocs", 2)
+    assert [load(f"{run}/latest.pth")["checksums"]["data"][0] for run in ("run.old1", "run")] == [8, 9]
+
+
+def test_a_run_under_way_goes_on_without_a_removed_file(capsys):
+    stopped_at(6, "--data", write_files("data"), *RUN)
+    Path("data/3.bin").unlink()
+    call("toy", "--data", "data", *RUN)
+    assert "resuming from step 6" in capsys.readouterr().out and not Path("run.old1").exists()
+
+
+def test_resume_never_starts_over_and_never_calls_changed_data_learnt(capsys):
+    call("toy", "--data", write_files("data"), *RUN)
+    Path("data/new.bin").write_bytes(b"new")
+    assert "--fresh" in refused(capsys, "toy", "--resume", "--work_dir", "run")
+    call("toy", "--resume", "--work_dir", "run", "--total_iter", 14)
+    assert "resuming from step 12" in capsys.readouterr().out and not Path("run.old1").exists()
+
+
+def test_starting_over_never_moves_the_data(capsys):
+    call("toy", "--data", write_files("run/data"), *RUN)
+    Path("run/data/new.bin").write_bytes(b"new")
+    assert "holds --data" in refused(capsys, "toy", "--data", "run/data", *RUN)
+
+
+class Doubled(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("use", [["--test"], ["--total_iter", 13]])
+def test_weights_are_refused_by_an_edited_network_with_the_same_tensors(use, monkeypatch, capsys):
+    call("toy", *RUN)
+    monkeypatch.setattr(toy, "build_model", lambda: Doubled(3, 2))
+    assert "--edited" in refused(capsys, "toy", *RUN, *use)
+    call("toy", *RUN, *use, "--edited")
+    call("toy", "--checkpoint", "run/best.pth", "--work_dir", "tuned")  # any network may start from them
+
+
+def test_a_resume_keeps_the_code_that_ran_before():
+    call("toy", *RUN)
+    Path("run/toy.py").write_text("# the only copy of an edit")
+    call("toy", *RUN, "--total_iter", 13)
+    assert Path("run/toy.py.old1").read_text() == "# the only copy of an edit"
+    assert Path("run/toy.py").read_bytes() == Path(toy.__file__).read_bytes()
+
+
+@pytest.mark.parametrize("use", [["--test"], ["--total_iter", 13]])
+def test_a_checkpoint_decides_no_code_and_no_place_to_write(use, monkeypatch):
+    call("toy", *RUN)
+    for name in ("latest", "best"):
+        saved = load(f"run/{name}.pth")
+        for part in ("settings", "testing"):
+            saved[part] |= {"model_file": "theirs.py", "work_dir": "elsewhere", "fresh": True}
+        torch.save(saved, f"run/{name}.pth")
+
+    seen = []
+    monkeypatch.setattr(toy, "evaluate", lambda run, *_: seen.append(run.args) or {"error": 0.0})
+    call("toy", *RUN, *use)
+    assert {(args.model_file, args.work_dir, args.fresh) for args in seen} == {(None, "run", False)}
+
+
+@pytest.mark.parametrize(
+    ("metric", "lower", "step"),
+    [("pixel_error", None, 4), ("val_MAE", None, 4), ("accuracy", None, 12), ("repeats", None, 12), ("odd", True, 4)],
+)
+def test_best_follows_an_error_down_and_a_score_up(metric, lower, step, monkeypatch):
+    def report(run, *_, real=common.Run.report):
+        real(run, {"val": {metric: run.step}}, metric, lower)
+
+    monkeypatch.setattr(common.Run, "report", report)
+    call("toy", *RUN)
+    assert load("run/best.pth")["step"] == step
+
+
+def test_a_teacher_stays_in_eval_mode_and_a_learning_module_follows_the_model(monkeypatch):
+    norm = torch.nn.BatchNorm1d
+    modules = {"in_eval": norm(3).eval(), "frozen": norm(3).requires_grad_(False), "learning": norm(3)}
+    modes = set()
+
+    def rounds(run, *args, real=common.Run.rounds, **options):
+        return real(run, *args, modules=modules, **options)
+
+    monkeypatch.setattr(common.Run, "rounds", rounds)
+    monkeypatch.setattr(toy, "before_update", lambda _: modes.add(tuple(one.training for one in modules.values())))
+    call("toy", *RUN)
+    assert modes == {(False, False, True)} and not modules["learning"].training
+
+
+def test_a_test_records_its_settings_and_keeps_other_figures():
+    call("toy", *RUN)
+    call("toy", *RUN, "--test")
+    earlier = read_json(Path("run/test.json"))
+    call("toy", *RUN, "--test", "--amp", "bf16")
+    assert earlier["val"]["settings"] == {"precision": "float32"}
+    assert read_json(Path("run/test.json"))["val"]["settings"] == {"precision": "bf16"}
+    assert earlier in [read_json(path) for path in Path("run").glob("test.json.old*")]

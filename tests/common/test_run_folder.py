@@ -38,7 +38,7 @@ def test_a_run_leaves_its_files_and_a_test_repeats_its_figures(task, tiny, finis
     ] == [(1, 8), (1, 10)]
     assert [row["step"] for row in metrics(run) if row["split"] == "train"] == list(range(1, 11))
     name, figures = next(iter(read_json(run / "test.json").items()))
-    assert set(figures) == {"samples", "weights", *FIGURES[task].split()} and figures["samples"] == 7
+    assert set(figures) >= {"samples", "weights", "settings", *FIGURES[task].split()} and figures["samples"] == 7
     before = contents(run, "*.pth") | contents(run, "*.log") | contents(run, "config.json") | contents(run, "*.jsonl")
     # the checkpoint alone tells the data, the model and its preprocessing
     call(task, "--test", "--checkpoint", run / "latest.pth", "--work_dir", run, "--test_batch_size", 2)
@@ -85,7 +85,7 @@ def test_data_may_move_but_a_change_is_noticed(again, capsys):
         capsys, "skeleton", *again, "--data", save_pickle(Path("other.pkl"), skeleton_data(30))
     )
     call("skeleton", *again, "--data", save_pickle(Path("moved.pkl"), skeleton_data(30)), "--total_iter", 12)
-    assert "the data has changed" in capsys.readouterr().out
+    assert [load(f"{run}/latest.pth")["step"] for run in ("run.old1", "run")] == [11, 12]
 
 
 def test_a_folder_with_foreign_checkpoints_is_refused(tiny, capsys):

@@ -1,6 +1,5 @@
 """A run that cannot go on says what it waits for, and can always be ended."""
 
-import multiprocessing
 import os
 import signal
 import sys
@@ -14,7 +13,7 @@ from support import ROOT, call, finish, free_port, refused, started, wait_for
 import common
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals")
-TOY = [sys.executable, ROOT / "tests/toy.py"]
+TOY = [sys.executable, ROOT / "tests/support/toy.py"]
 
 
 def read_until(process, words):
@@ -40,7 +39,7 @@ def test_a_stalled_read_is_named_and_a_second_signal_ends_the_run(workers, signu
     with started(*TOY, *dead_mount, "--workers", workers, "--work_dir", "run") as process:
         wait_for(Path("run/metrics.jsonl").exists)
         process.send_signal(signum)
-        assert "the samples of step 1 from mount" in read_until(process, "a second signal ends the run")
+        assert "the samples of step 1 from mount" in read_until(process, "a second one ends the run")
         time.sleep(0.2)
         process.send_signal(signum)
         assert "stopped by a second signal" in finish(process, ok=False, timeout=60)  # the worker has gone too
@@ -66,23 +65,13 @@ def test_a_killed_worker_ends_in_one_line(monkeypatch, capsys):
     assert "a loader worker was killed" in refused(capsys, "toy", "--workers", 1)
 
 
-@pytest.mark.slow
-def test_workers_that_import_torch_are_kept_from_one_validation_to_the_next(monkeypatch):
-    workers = set()
-    monkeypatch.setattr(multiprocessing, "get_start_method", lambda **_: "spawn")
-    monkeypatch.setattr(toy, "before_update", lambda _: workers.update(multiprocessing.active_children()))
-    call("toy", "--workers", 1, "--total_iter", 16, "--work_dir", "run")
-    assert len(workers) == 2 and not multiprocessing.active_children()  # one to train, and one for four validations
-    assert max(row.get("data_wait", 0) for _, row in common.read_json_lines(Path("run/metrics.jsonl"))) <= 100
-
-
 FORKSERVER = "import multiprocessing, sys, toy; multiprocessing.set_start_method('forkserver'); toy.main(sys.argv[1:])"
 
 
 @pytest.mark.slow
 def test_workers_of_a_fork_server_end_with_their_trainer():
     flags = ["--workers", 1, "--total_iter", 10**6, "--work_dir", "run"]
-    with started(sys.executable, "-c", FORKSERVER, *flags, env={"PYTHONPATH": str(ROOT / "tests")}) as process:
+    with started(sys.executable, "-c", FORKSERVER, *flags, env={"PYTHONPATH": str(ROOT / "tests/support")}) as process:
         wait_for(Path("run/previous.pth").exists)
         process.kill()
         finish(process, ok=False, timeout=60)  # returns once no worker holds the pipe

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this file is also the script under test
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # this file is also the script under test
 import common
 
 SAMPLES, STEPS, LR, DECAY = 12, 6, 0.2, 0.01

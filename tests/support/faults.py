@@ -42,11 +42,11 @@ def eval_batches(run, *args, real=common.Run.eval_batches, **options):
         yield batch
 
 
-def write_file(path, data, *rest, real=common.write_file):
-    if path.suffix == ".pth" and due("write"):
-        path.with_name(path.name + ".partial").write_bytes(data[: len(data) // 2])
+def write_checkpoint(path, checkpoint, real=common.write_checkpoint):
+    if due("write"):
+        path.with_name(path.name + ".partial").write_bytes(b"PK\3\4 cut short")
         strike()
-    real(path, data, *rest)
+    real(path, checkpoint)
 
 
 def replace(source, target, real=os.replace):
@@ -55,23 +55,17 @@ def replace(source, target, real=os.replace):
         strike()
 
 
-def install():
-    common.Run.update = update
-    common.Run.eval_batches = eval_batches
-    common.write_file = write_file
-    common.run_rank = run_rank
-    os.replace = replace
-    if os.environ.get("RANK", RANK) == RANK:  # one rank's clock decides for all
-        common.SAVE_SECONDS = float(os.environ.get("SAVE_SECONDS", common.SAVE_SECONDS))
-
-
-def run_rank(rank, *job, real=common.run_rank):
-    os.environ["RANK"] = str(rank)
-    install()
-    real(rank, *job)
+def spawn_ranks(count, words, real=common.spawn_ranks):
+    real(count, sys.argv)  # this file again, not the script alone
 
 
 if __name__ == "__main__":
+    common.Run.update = update
+    common.Run.eval_batches = eval_batches
+    common.write_checkpoint = write_checkpoint
+    common.spawn_ranks = spawn_ranks
+    os.replace = replace
+    if os.environ.get("RANK", RANK) == RANK:  # one rank's clock decides for all
+        common.SAVE_SECONDS = float(os.environ.get("SAVE_SECONDS", common.SAVE_SECONDS))
     multiprocessing.set_start_method(os.environ.get("START_METHOD"))
-    importlib.import_module("faults").install()  # by its name, under which spawned ranks find it too
     importlib.import_module("toy" if sys.argv[1] == "toy" else f"train_{sys.argv[1]}").main(sys.argv[2:])
