@@ -8,24 +8,20 @@ python train_flow.py --checkpoint raft_large_C_T_V2 --data my_pairs   # fine-tun
 python train_flow.py --checkpoint raft_large_C_T_V2 --predict video.mp4
 """
 
-import contextlib
+import inspect
 import itertools
 import math
 import os
 import re
 import struct
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING or not __package__:  # first: it sets what torch and OpenCV read as they load
-    import common
-    from common import Args, Record, UserError, log
-else:  # installed from the wheel
-    from . import common
-    from .common import Args, Record, UserError, log
+import common  # first: it sets what torch and OpenCV read as they load
+from common import Args, Record, UserError, log
 
+# isort: split
 import cv2
 import numpy as np
 import torch
@@ -109,9 +105,33 @@ MAX_CROP_PIXELS = 2048 * 2048  # the correlation volume grows with its square, a
 
 # ---------------------------------------------------------------- data
 
-Pair = tuple[str, str, str]  # the files of frame 1, frame 2 and the truth
+Pair = tuple[str, ...]  # the files of frame 1, frame 2 and the truth; a user's own may have a mask too
 
-# ---- flow files
+
+def read_floats(path: str | Path) -> np.ndarray:
+    """The (H, W, 2) float32 of a .flo or .pfm. Its header is checked before the rest is read."""
+    with open(path, "rb") as file:
+        header = file.read(256)
+
+    if pfm := re.match(rb"PF\s+(\d+)\s+(\d+)\s+(-?)[\d.]+(?:[eE][-+]?\d+)? *\r?\n", header):
+        width, height = map(int, pfm.group(1, 2))
+        channels, start = 3, pfm.end()
+    elif header.startswith(b"PIEH") and len(header) >= 12:
+        width, height = struct.unpack("<ii", header[4:12])
+        channels, start = 2, 12
+    else:
+        raise UserError(f"{path}: neither a .flo nor a three-channel .pfm; replace it")
+
+    if height * width > common.MAX_PIXELS:
+        raise UserError(f"{path}: {width}x{height} is over the limit of {common.MAX_PIXELS:,} pixels; shrink it")
+    if min(width, height) < 1 or os.path.getsize(path) != start + 4 * height * width * channels:
+        raise UserError(f"{path}: its size does not fit the {width}x{height} of its header; copy it again")
+
+    dtype = ">f4" if pfm and not pfm[3] else "<f4"  # a pfm with a positive scale is big-endian
+    flow = np.fromfile(path, dtype, offset=start).reshape(height, width, channels)
+    if pfm:  # stored bottom row first, with a third channel that is not used
+        flow = np.dstack([flow[::-1, :, 0], flow[::-1, :, 1]])
+    return flow.astype(np.float32, copy=False)
 
 
 def read_flow(path: str | Path) -> tuple[np.ndarray, np.ndarray]:
@@ -132,73 +152,21 @@ def read_flow(path: str | Path) -> tuple[np.ndarray, np.ndarray]:
     return flow, valid
 
 
-def read_floats(path: str | Path) -> np.ndarray:
-    """The (H, W, 2) float32 of a .flo or .pfm. Its header is checked before the rest is read."""
-    with common.open_file(path) as file:
-        header = file.read(256)
-
-    if pfm := re.match(rb"PF\s+(\d+)\s+(\d+)\s+(-?)[\d.]+(?:[eE][-+]?\d+)? *\r?\n", header):
-        width, height = map(int, pfm.group(1, 2))
-        channels = 3
-        start = pfm.end()
-        dtype = "<f4" if pfm[3] else ">f4"  # a negative scale means little-endian
-    elif header.startswith(b"PIEH") and len(header) >= 12:
-        width, height = struct.unpack("<ii", header[4:12])
-        channels = 2
-        start = 12
-        dtype = "<f4"
-    else:
-        raise UserError(f"{path}: neither a .flo nor a three-channel .pfm; replace it")
-
-    shape = (height, width, channels)
-    size = os.path.getsize(path)
-    if min(shape) < 1 or size != start + 4 * math.prod(shape):
-        raise UserError(f"{path}: its header says {width}x{height}, but it has {size:,} bytes; copy it again")
-    if height * width > common.MAX_PIXELS:
-        raise UserError(f"{path}: {width}x{height} is over the limit of {common.MAX_PIXELS:,} pixels; shrink it")
-
-    flow = np.fromfile(path, dtype, offset=start).reshape(shape)
-    if pfm:  # stored bottom row first, with a third channel that is not used
-        flow = np.dstack([flow[::-1, :, 0], flow[::-1, :, 1]])
-    return flow.astype(np.float32, copy=False)
-
-
-def write_flow(path: Path, flow: np.ndarray) -> None:
-    height, width, _ = flow.shape
-    common.write_file(path, b"PIEH" + struct.pack("<ii", width, height) + flow.astype("<f4").tobytes())
-
-
-def mask_files(pair: Pair) -> list[str]:
-    """The NAME_valid.png beside a NAME_flow file, if there is one."""
-    named = re.fullmatch(r"(.*)_flow\.\w+", pair[2])
-    candidates = [f"{named[1]}_valid.png", f"{named[1]}_valid.PNG"] if named else []
-    return list(filter(os.path.exists, candidates))[:1]
-
-
-def read_mask(path: str) -> np.ndarray:
-    """(H, W) bool: whatever is neither black nor transparent, at any bit depth."""
-    pixels = np.atleast_3d(common.read_image(path, cv2.IMREAD_UNCHANGED)) > 0
-    coloured = pixels[..., :3].max(2)
-    if pixels.shape[2] < 4 or pixels[..., 3].all():
-        return coloured
-
-    opaque = pixels[..., 3]
-    return coloured & opaque if coloured[opaque].any() else opaque  # the latter: black on a transparent ground
-
-
 def read_pair(pair: Pair) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
     """Two BGR frames, flow (H, W, 2) and valid (H, W)."""
     frames = [common.read_image(path) for path in pair[:2]]
     flow, valid = read_flow(pair[2])
-    masks = [read_mask(path) for path in mask_files(pair)]
+    if any(frame.shape[:2] != valid.shape for frame in frames):
+        raise UserError(f"{pair[0]}: its frames and truth differ in size; mend or remove the pair")
 
-    sizes = {array.shape[:2] for array in (*frames, flow, *masks)}
-    if len(sizes) > 1:
-        raise UserError(f"{pair[0]}: its frames and truth differ in size, {sorted(sizes)}; mend or remove the pair")
-    return frames, flow, valid & masks[0] if masks else valid
+    for mask in pair[3:]:
+        from readers import pairs
+
+        valid = pairs.masked(valid, mask)
+    return frames, flow, valid
 
 
-# ---- layouts. Each list_ function takes a set's folder and a part: "train", "val", "test", or a pass such as "clean".
+# ---- RAFT's five sets. A list_ function takes a set's folder and a part: "train", "val", "test", or a render pass.
 
 
 def names_in(folder: Path, pattern: str = "(.*)") -> list[str]:
@@ -212,57 +180,27 @@ def numbers_in(*folders: Path) -> list[int]:
     return sorted({int(n) for folder in folders for n in names_in(folder, r"\D*(\d+)(?:_L)?\.(?:png|flo|pfm)")})
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return [folder / name for name in names_in(folder) if (folder / name).is_dir()]
-
-
-def list_named(folder: Path) -> list[Pair]:
-    """Chairs, Chairs2 and a user's own: NAME_img1, NAME_img2 and NAME_flow, with any extensions."""
-    files = {Path(name).stem: name for name in names_in(folder)}
-    for name in names_in(folder, r"(?i)(.*\.(?:flo|pfm))"):
-        files[Path(name).stem] = name  # a png of the same name is its colour picture
-    if masks := names_in(folder, r"(.*_valid\.(?!png$|PNG$)\w+)"):
-        raise UserError(f"{folder / masks[0]}: a mask must be a png; save it as NAME_valid.png")
-
-    pairs = []
-    for endings in (("_img1", "_img2", "_flow"), ("-img_0", "-img_1", "-flow_01")):
-        names = {stem.removesuffix(end) for stem in files for end in endings if stem.endswith(end)}
-        for name in sorted(names):  # a missing file is listed as NAME_img2.*, for list_sources to report
-            first, second, truth = (f"{folder}/{files.get(name + end, name + end + '.*')}" for end in endings)
-            pairs.append((first, second, truth))
-    return pairs
-
-
-def read_chairs_split(root: Path) -> list[str] | None:
-    """For each pair, "1" (training) or "2" (validation). RAFT keeps this file in the current folder."""
-    names = ("FlyingChairs_train_val.txt", "chairs_split.txt")
-    for folder, name in itertools.product((root, root.parent, Path()), names):
-        if (folder / name).exists():
-            marks = common.read_text(folder / name).split()
+def chairs_in(root: Path, folder: Path, part: str) -> list[str]:
+    """The names of a part's pairs. RAFT keeps the split's file in the current folder."""
+    for path in itertools.product((root, root.parent, "."), ("FlyingChairs_train_val.txt", "chairs_split.txt")):
+        if Path(*path).exists():
+            marks = common.read_text(Path(*path)).split()
             if not marks or set(marks) - {"1", "2"}:
-                raise UserError(f"{folder / name}: each line must be 1 (training) or 2 (validation); copy it again")
-            return marks
-    return None
+                raise UserError(f"{Path(*path)}: each line must be 1 (training) or 2 (validation); copy it again")
+            return [f"{n:05d}" for n, mark in enumerate(marks, 1) if (mark == "1") == (part == "train")]
 
-
-def list_chairs(root: Path, part: str) -> list[Pair]:
-    pairs = list_named(root / "data" if (root / "data").is_dir() else root)
-
-    if marks := read_chairs_split(root):
-        wanted = "1" if part == "train" else "2"
-        names = [f"{number:05d}" for number, mark in enumerate(marks, 1) if mark == wanted]
-        by_name = {Path(pair[0]).name.split("_")[0]: pair for pair in pairs}
-        return [by_name.get(name, (f"{root}/data/{name}_img1.ppm",) * 3) for name in names]
-
+    names = sorted(set(names_in(folder, r"(.*)_(?:img\d\.ppm|flow\.flo)")))
     if part == "train":
-        del pairs[::36]
-        return pairs
-    warning = f"warning: {root} has no FlyingChairs_train_val.txt, so this is not the official split"
-    if part == "val":
-        log(f"{warning}: every 36th pair is held out")
-        return pairs[::36]
-    log(f"{warning}: all pairs are scored, training pairs too")
-    return pairs
+        del names[::36]
+        return names
+    log(f"warning: {root} has no FlyingChairs_train_val.txt, so this is not the official split")
+    return names[::36] if part == "val" else names
+
+
+def list_chairs(root: Path, part: str) -> Iterator[Pair]:
+    folder = root / "data" if (root / "data").is_dir() else root
+    for name in chairs_in(root, folder, part):
+        yield f"{folder}/{name}_img1.ppm", f"{folder}/{name}_img2.ppm", f"{folder}/{name}_flow.flo"
 
 
 def list_things(root: Path, part: str) -> Iterator[Pair]:
@@ -306,70 +244,29 @@ def list_hd1k(root: Path, part: str) -> Iterator[Pair]:
             yield f"{frames}/{name}.png", f"{frames}/{sequence}_{int(number) + 1:04d}.png", f"{truths}/{name}.png"
 
 
-def list_middlebury(root: Path, part: str) -> Iterator[Pair]:
-    for name in names_in(root / "other-gt-flow", r"([^.]*)"):
-        frames = root / "other-data" / name
-        yield f"{frames}/frame10.png", f"{frames}/frame11.png", f"{root}/other-gt-flow/{name}/flow10.flo"
-
-
-def list_split(folder: Path) -> list[Pair]:
-    """The pairs in a split's folder, or else in its subfolders."""
-    return list_named(folder) or [pair for scene in subfolders(folder) for pair in list_named(scene)]
-
-
-def has_truth(pairs: list[Pair]) -> bool:
-    return any(os.path.exists(truth) for _, _, truth in pairs)
-
-
-def find_splits(root: Path) -> dict[str, Path]:
-    """The subfolders with pairs that are named for "train", "val" or "test", however that is spelt."""
-    splits: dict[str, Path] = {}
-    for folder in subfolders(root):
-        split = common.split_of(folder.name)
-        if not split or not list_split(folder):
-            continue
-        if folder.name != split and (root / split).is_dir():
-            continue  # train/ wins over train_old/
-        if split in splits:
-            raise UserError(f"{splits[split]} and {folder} both look like the {split} split; rename one")
-        splits[split] = folder
-    return splits
-
-
-def list_own(root: Path, part: str) -> list[Pair]:
-    """Pairs in one folder or in splits. Without val/, test/ is scored; without both, the training pairs are."""
-    splits = find_splits(root)
-    if "test" in splits and not has_truth(list_split(splits["test"])):
-        del splits["test"]
-
-    for split in ("train",) if part == "train" else ("val", "test", "train"):
-        if split in splits:
-            return list_split(splits[split])
-    return list_named(root)
-
-
 LAYOUTS: Record = {  # what lists each one, and what it is recognised by, in this order
     "chairs": (list_chairs, ["data/*_img1.ppm", "[0-9][0-9][0-9][0-9][0-9]_img1.ppm"]),
-    "chairs2": (list_own, ["train/*-img_0.png", "val/*-img_0.png"]),
     "things": (list_things, ["frames_*pass", "optical_flow"]),
     "sintel": (list_sintel, ["training/clean", "training/final", "training/flow"]),
     "kitti": (list_kitti, ["training/image_2"]),
     "kitti2012": (list_kitti, ["training/colored_0", "training/image_0"]),
     "hd1k": (list_hd1k, ["hd1k_input", "hd1k_flow_gt"]),
-    "middlebury": (list_middlebury, ["other-data", "other-gt-flow"]),
-    "own": (list_own, ["*_img1.*", "*-img_0.*", "train/*_img1.*", "val/*_img1.*"]),
 }
 
 
+def layouts() -> Record:
+    if not common.has_folder("readers"):
+        return LAYOUTS
+
+    from readers import pairs  # a user's own, Chairs2 and Middlebury
+
+    return LAYOUTS | pairs.LAYOUTS
+
+
 def layout_of(folder: Path) -> str | None:
-    for kind, (_, patterns) in LAYOUTS.items():
+    for kind, (_, patterns) in layouts().items():
         if any(any(folder.glob(pattern)) for pattern in patterns):
             return kind
-
-    # Splits of another spelling, unless they stand among other sets, as in datasets/{Sintel,my_test_pairs}.
-    others = [other for other in subfolders(folder) if not common.split_of(other.name)]
-    if find_splits(folder) and not any(map(layout_of, others)):
-        return "own"
     return None
 
 
@@ -381,15 +278,16 @@ def find_sets(data: str) -> dict[str, Path]:
     if kind := layout_of(root):
         return {kind: root}
 
-    sets: dict[str, Path] = {}
-    for folder in subfolders(root):
-        kind = layout_of(folder)
-        if kind in sets:
-            raise UserError(f"{sets[kind]} and {folder} have the same layout; give --data one of them")
-        if kind:
-            sets[kind] = folder
-    if not sets:
-        raise UserError(f"{data}: no flow data in a known layout; name your own NAME_img1, NAME_img2 and NAME_flow")
+    found = [(kind, root / name) for name in common.list_subfolders(root) if (kind := layout_of(root / name))]
+    sets = dict(found)
+    if sets.keys() <= {"own"}:
+        from readers import pairs
+
+        return pairs.as_one_set(root)
+
+    for kind, folder in found:
+        if sets[kind] != folder:
+            raise UserError(f"{folder} and {sets[kind]} have the same layout; give --data one of them")
     return sets
 
 
@@ -402,68 +300,22 @@ def list_sources(sets: dict[str, Path], name: str, part: str) -> dict[str, list[
     if passes and not render_pass:
         return list_sources(sets, f"{kind}_clean", part) | list_sources(sets, f"{kind}_final", part)
 
-    list_pairs, _ = LAYOUTS[kind]
+    list_pairs, _ = layouts()[kind]
     pairs = list(list_pairs(sets[kind], render_pass or part))
-    if not pairs:
-        raise UserError(f"{sets[kind]} has no pairs for '{part}'; add them, or finish the download")
-    return {name: with_truth(name, pairs)}
+    return {name: with_truth(sets[kind], pairs)}
 
 
-# ---- checks
-
-
-def with_truth(name: str, pairs: list[Pair]) -> list[Pair]:
+def with_truth(source: str | Path, pairs: list[Pair]) -> list[Pair]:
     """The pairs whose truth is there. A missing frame is an error."""
-    absent = [frame for pair in pairs for frame in pair[:2] if not os.path.exists(frame)]
-    if absent:
-        raise UserError(f"{name} lacks {len(set(absent))} frames, such as {absent[0]}; finish the download")
+    if absent := {frame for pair in pairs for frame in pair[:2] if not os.path.exists(frame)}:
+        raise UserError(f"{source} lacks {len(absent)} frames, such as {min(absent)}; finish the download")
 
     whole = [pair for pair in pairs if os.path.exists(pair[2])]
-    if not whole:
-        raise UserError(f"{name} has no pair with truth; finish the download, and look at {pairs[0][2]}")
     if lost := set(pairs) - set(whole):
-        log(f"warning: {name} lacks the truth of {len(lost)} pairs, which are left out, such as {min(lost)[2]}")
+        log(f"warning: {source} lacks the truth of {len(lost)} pairs, which are left out, such as {min(lost)[2]}")
+    if not whole:
+        raise UserError(f"{source} has no pair with truth for this split; add some, or finish the download")
     return whole
-
-
-def warn_of_ignored_pairs(root: Path) -> None:
-    splits = find_splits(root)
-    for folder in subfolders(root):
-        if folder not in splits.values() and list_split(folder):
-            log(f"warning: {folder} is ignored; only the folders for train, val and test are read")
-    if "train" in splits and list_named(root):
-        log(f"warning: the pairs in {root} itself are ignored, as there is {splits['train']}")
-
-
-def spread_over(pairs: list[Pair]) -> list[Pair]:
-    """All of a small set, and at most 64 evenly spaced pairs of a large one."""
-    return pairs[:: math.ceil(len(pairs) / 64)]
-
-
-def check_truth(name: str, pairs: list[Pair], args: Args) -> None:
-    """Read some pairs now, so that a fault that they share shows before training, and say what they can teach."""
-    looked_at = spread_over(pairs)
-    empty = []
-    still = sparse = 0
-    for pair in looked_at:
-        _, flow, valid = read_pair(pair)
-        usable = valid & (cv2.magnitude(flow[..., 0], flow[..., 1]) < MAX_FLOW)
-        if not usable.any():
-            empty.append(pair[2])
-        elif not flow.any():
-            still += 1
-        sparse += is_sparse(name, pair, valid, args.truth)
-
-    of_them = f"of the {len(looked_at)} pairs of {name} that were checked"
-    if empty:
-        problem = f"{len(empty)} {of_them} have no valid vector under {MAX_FLOW} px, such as {empty[0]}"
-        if len(empty) == len(looked_at):
-            raise UserError(f"{problem}; check the truth's encoding, and that masks are not black where it is known")
-        log(f"warning: {problem}; they teach nothing")
-    if still:
-        log(f"warning: {still} {of_them} have a truth of zero everywhere")
-    if sparse and not args.test:
-        log(f"data: {sparse} {of_them} have sparse truth, which is resized vector by vector (--truth)")
 
 
 # ---- augmentation
@@ -587,18 +439,22 @@ def augment(
     }
 
 
+def add_noise(frames: list[Tensor]) -> list[Tensor]:
+    sigma = np.random.uniform(0, 5)
+    return [(frame + sigma * torch.randn_like(frame)).clamp(0, 255) for frame in frames]
+
+
 # ---- data sets
 
 
-def checksum_of(sources: dict[str, list[Pair]], repeats: Record) -> Any:
+def checksum_of(sources: dict[str, list[Pair]], repeats: Record) -> str:
     """What tells these pairs from others, wherever they are stored."""
     facts: list[Any] = []
-    files = []
+    files: list[str] = []
     for name, pairs in sources.items():
         facts += [name, repeats.get(name, 1)]
-        facts += [(os.path.basename(truth), os.path.getsize(truth)) for _, _, truth in pairs]
-        for pair in spread_over(pairs):
-            files += [*pair, *mask_files(pair)]
+        facts += [(os.path.basename(pair[2]), os.path.getsize(pair[2])) for pair in pairs]
+        files += itertools.chain(*pairs[:: math.ceil(len(pairs) / 64)])
     return common.data_checksum(facts, files)
 
 
@@ -611,8 +467,9 @@ class Pairs(torch.utils.data.Dataset):
         self.pairs = common.Packed(named_pairs)
         self.order = np.repeat(np.arange(len(named_pairs)), [repeats.get(name, 1) for name, _ in named_pairs])
         self.args = args
-        self.mixed = len(sources) > 1
+        self.zooms = ZOOM_IN_MIX if len(sources) > 1 else {}
         self.checksum = checksum_of(sources, repeats)
+        self.split: Any = None  # what the hold-out records for the checkpoint
 
     def __len__(self) -> int:
         return len(self.order)
@@ -624,8 +481,7 @@ class Pairs(torch.utils.data.Dataset):
             return {"frames": np.stack(frames)[..., ::-1].copy(), "flow": flow, "valid": valid}
 
         sparse = is_sparse(name, pair, valid, self.args.truth)
-        zoom = ZOOM_IN_MIX.get(name, self.args.zoom) if self.mixed else self.args.zoom
-        return augment(frames, flow, valid, sparse, zoom, self.args)
+        return augment(frames, flow, valid, sparse, self.zooms.get(name, self.args.zoom), self.args)
 
 
 def generate_texture(rng: np.random.Generator, h: int, w: int) -> np.ndarray:
@@ -691,93 +547,60 @@ class GeneratedPairs(torch.utils.data.Dataset):
         return {"frames": frames, "flow": flow, "valid": np.ones((h, w), bool)}
 
 
-def generate_sets(args: Args) -> tuple[GeneratedPairs, GeneratedPairs]:
-    if unused := args.typed & {"validation", "mix", "truth", "zoom", "flip"}:
-        raise UserError(f"--{min(unused)} does not apply to generated pairs; give --data too")
-    log("data: generated pairs of layered textures, 100000 to train on and 48 others to validate")
-    return GeneratedPairs(range(48, 100_048), args.crop_size), GeneratedPairs(range(48), args.crop_size)
+def choose_sets(args: Args, sets: dict[str, Path]) -> tuple[Record, list[str]]:
+    """The sets to train on with their repeats, and those to score: as typed, else the recipe's, else all."""
+    alone = len(sets) == 1 and (args.data or len(args.mix or ()) < 2)
+
+    def applies(flag: str) -> bool:
+        """A single set stands in for the recipe's own, so that any recipe fine-tunes on it."""
+        names = getattr(args, flag)
+        return flag in args.typed or (names and (not alone or all(name.partition("_")[0] in sets for name in names)))
+
+    everything = [name for name in sets if name != "things" or alone]  # its 80,000 pairs would take hours
+    if args.test:
+        return {}, args.validation if "validation" in args.typed else everything
+    return args.mix if applies("mix") else dict.fromkeys(sets, 1), args.validation if applies(
+        "validation"
+    ) else everything
 
 
-def is_among(names: Any, sets: dict[str, Path]) -> bool:
-    """Whether there are `names`, such as "kitti" or "sintel_final", and `sets` has them all."""
-    return bool(names) and all(name.partition("_")[0] in sets for name in names)
-
-
-def training_pairs(args: Args, sets: dict[str, Path], alone: bool) -> tuple[dict[str, list[Pair]], Record]:
-    """The pairs of each source in --mix, and how often an epoch repeats them."""
-    mix = args.mix or dict.fromkeys(sets, 1)
-    if alone and "mix" not in args.typed and not is_among(mix, sets):
-        mix = dict.fromkeys(sets, 1)
-
-    sources = {}
-    repeats = {}
-    for name, times in mix.items():
-        for source, pairs in list_sources(sets, name, "train").items():
-            often = f", {times} times an epoch" if times > 1 else ""
-            log(f"data: {len(pairs)} pairs of {source} to train on{often}, such as {pairs[0][0]}")
-            check_truth(source, pairs, args)
-            sources[source] = pairs
-            repeats[source] = times
-    return sources, repeats
-
-
-def validation_names(args: Args, sets: dict[str, Path], alone: bool) -> list[str]:
-    """The sets to score: those that were typed, else in training the recipe's, else all that are there."""
-    if "validation" in args.typed:
-        return args.validation
-    if args.validation and not args.test and (not alone or is_among(args.validation, sets)):
-        return args.validation
-    return [name for name in sets if name != "things" or alone]  # 80,000 training pairs would take hours
-
-
-def scored_pairs(args: Args, sets: dict[str, Path], alone: bool) -> dict[str, list[Pair]]:
-    sources: dict[str, list[Pair]] = {}
-    for name in validation_names(args, sets, alone):
-        sources |= list_sources(sets, name, "test" if args.test else "val")
-
-    if "own" in sources:
-        warn_of_ignored_pairs(sets["own"])
-        sources |= held_out_pairs(sets["own"], args.test)
-    return sources
-
-
-def held_out_pairs(root: Path, testing: bool) -> dict[str, list[Pair]]:
-    """A test/ beside val/ stays unseen in training, and --test scores both."""
-    splits = find_splits(root)
-    if "test" not in splits:
-        return {}
-    pairs = list_split(splits["test"])
-    if not has_truth(pairs):
-        log(f"data: {splits['test']} has no truth, and is ignored")
-    elif "val" in splits and testing:
-        return {"own_test": with_truth("own_test", pairs)}
-    elif "val" in splits:
-        log(f"data: {splits['test']} is left for --test")
-    return {}
-
-
-def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, Record, Record]:
-    """The training set, the validation sets by name, and the description of a model for them."""
+def load_data(args: Args, checkpoint: Record | None, continues: bool = False) -> tuple[Any, Record, Record]:
+    """The training set, the validation sets by name, and the `spec` of a model for them."""
     spec = describe(args, checkpoint)
-
     if not args.data and args.recipe in ("demo", "small"):
-        train_set, val_set = generate_sets(args)
-        return train_set, {"generated": val_set}, spec
+        if unused := args.typed & {"validation", "mix", "truth", "zoom", "flip", "group_by"}:
+            raise UserError(f"--{min(unused)} does not apply to generated pairs; give --data too")
+        log("data: generated pairs of layered textures, 100000 to train on and 48 others to validate")
+        val_sets = {"generated": GeneratedPairs(range(48), args.crop_size)}
+        return GeneratedPairs(range(48, 100_048), args.crop_size), val_sets, spec
 
-    # A single set stands in for the recipe's own, so that any recipe fine-tunes on it.
     sets = find_sets(args.data or "datasets")
-    alone = len(sets) == 1 and bool(args.data or len(args.mix or ()) < 2)
-    sources, repeats = ({}, {}) if args.test else training_pairs(args, sets, alone)
+    mix, validation = choose_sets(args, sets)
+    train, repeats, scored = {}, {}, {}
+    for name, times in mix.items():
+        sources = list_sources(sets, name, "train")
+        train |= sources
+        repeats |= dict.fromkeys(sources, times)
+    for name in validation:  # where Chairs lacks its split, only another project's weights are scored on all of it
+        scored |= list_sources(sets, name, "test" if args.test and not (checkpoint or {}).get("ours") else "val")
 
-    val_sets = {}
-    for source, pairs in scored_pairs(args, sets, alone).items():
-        log(f"data: {len(pairs)} pairs of {source} to score, such as {pairs[0][0]}")
-        if pairs[0] in sources.get(source, ()):
-            log(f"data: the score of {source} is on training data")
-        else:
-            check_truth(source, pairs, args)
-        val_sets[source] = Pairs({source: pairs})
-    return Pairs(sources, repeats, args), val_sets, spec
+    split = None
+    if common.has_folder("readers"):
+        from readers import pairs
+
+        published = RECIPES[args.recipe].get("mix", ())
+        train, scored, split = pairs.hold_out(args, checkpoint, continues, sets, train, scored, published, checksum_of)
+        pairs.check_truth(args, [train, scored], read_pair, is_sparse, MAX_FLOW)
+
+    for name, files in train.items():
+        log(f"data: {len(files)} pairs of {name} to train on, {repeats[name]} times an epoch, such as {files[0][0]}")
+    for name, files in scored.items():
+        purpose = "score on training data" if files == train.get(name) else "score"
+        log(f"data: {len(files)} pairs of {name} to {purpose}, such as {files[0][0]}")
+
+    train_set = Pairs(train, repeats, args)
+    train_set.split = split
+    return train_set, {name: Pairs({name: files}) for name, files in scored.items()}, spec
 
 
 # ---------------------------------------------------------------- model
@@ -794,17 +617,14 @@ def conv(c_in: int, c_out: int, kernel: Any = 3, stride: int = 1) -> nn.Conv2d:
 
 class InstanceNorm(nn.InstanceNorm2d):
     def forward(self, x: Tensor) -> Tensor:
-        if x.device.type != "cpu":  # CUDA's autocast would run group_norm in float32, with activations twice as large
+        # CUDA's autocast would run group_norm in float32, and OpenCV cannot read its export.
+        if x.device.type != "cpu" or torch.jit.is_tracing():
             return super().forward(x)
 
         # The same sums in two ways that keep channels_last. In that layout, group_norm's backward is slow.
         if self.training and not x.is_contiguous():
             return torch.cat([F.batch_norm(sample, None, None, training=True) for sample in x.split(1)])
         return F.group_norm(x, self.num_features)
-
-
-def instance_norm(channels: int) -> nn.Module:
-    return InstanceNorm(channels)
 
 
 class ResidualBlock(nn.Module):
@@ -1033,7 +853,7 @@ class RAFT(nn.Module):
         self.always_tile = False  # --alternate_corr
 
         # fnet gives the features to match; cnet, from frame 1 alone, the GRU's first state and its context.
-        self.fnet = Encoder(128 if small else 256, instance_norm, small)
+        self.fnet = Encoder(128 if small else 256, InstanceNorm, small)
         self.cnet = Encoder(self.hidden + context, nn.Identity if small else nn.BatchNorm2d, small)
 
         self.update_block: Any = nn.ModuleDict()
@@ -1124,75 +944,54 @@ def pad_frames(frames: Tensor) -> tuple[Tensor, int, int]:
     return frames, top, left
 
 
-def read_architecture(checkpoint: Record) -> Record:
-    """The model's keyword arguments. A model from a file of its own has its "name" among them."""
-    if "spec" in checkpoint and checkpoint.get("task") != "events":
-        return checkpoint["spec"]["model"]
-
-    state = checkpoint["state_dict"]
-    source = checkpoint["source"]
-    if "enet.conv1.weight" in state or "spec" in checkpoint:
-        raise UserError(f"{source} is for event cameras, as DCEIFlow is; use projects/train_events.py")
-    if "update_block.flow_head.conv1.weight" in state:  # torchvision's too
-        return {"small": len(state["update_block.flow_head.conv1.weight"]) == 128}
-
-    for name in common.model_files("flow"):
-        recognise = getattr(common.import_model("flow", name), "read_architecture", None)
-        if recognise and (found := recognise(state)):
-            return found
-    raise UserError(f"{source} is not a RAFT checkpoint; check --checkpoint, or give its model's file in --model")
-
-
-def renamed(checkpoint: Any, model: Any) -> Any:
-    """Another project's weights under the model's names."""
-    state = checkpoint["state_dict"] if checkpoint else {}
-    if state and hasattr(model, "rename"):
-        return checkpoint | {"state_dict": model.rename(state)}
-    if "feature_encoder.convnormrelu.0.weight" in state and isinstance(model, RAFT):
-        names = common.import_file("compat/flow_weights.py", "torchvision's RAFT")
-        return checkpoint | {"state_dict": names.from_torchvision(state)}
-    return checkpoint
-
-
-def is_own_model(args: Args) -> bool:
-    return bool(args.model_file) or args.model not in (None, *MODELS)
-
-
-def describe(args: Args, checkpoint: Record | None) -> Record:
-    """The model's arguments: from the checkpoint, else from the flags. What was typed overrules a checkpoint."""
-    chosen = {"name": args.model} if is_own_model(args) else MODELS[args.model or "raft"]
-    if not checkpoint or (is_own_model(args) and "spec" not in checkpoint):
-        return {"model": chosen | args.network}
-
-    options = read_architecture(checkpoint)
-    if "model" in args.typed:
-        same_kind = ("name" in options) == ("name" in chosen)
-        options = options | chosen if same_kind else chosen
-    if "network" in args.typed:
-        options = options | args.network
-    return {"model": options}
-
-
-def name_of(options: Record) -> str:
-    return options.get("name") or ("raft_small" if options.get("small") else "raft")
-
-
-def build_model(options: Record, model_file: Any = None) -> Any:
+def build_model(options: Record, model_file: str | None = None) -> Any:
+    """From a row of MODELS, or a model file's "name" and keyword arguments."""
     keywords = dict(options)
     if name := keywords.pop("name", None):
         module = common.import_model("flow", name, model_file)
-        if name in getattr(module, "NAMES", ()):  # a file with several sizes
-            keywords["name"] = name
-        return module.build(**keywords)
+        return module.build(**options if name in getattr(module, "NAMES", ()) else keywords)
 
-    allowed = {"small": (False, True), "levels": range(1, 9), "thin": range(1, 33), "relative": (False, True)}
-    for key, value in keywords.items():
-        if not isinstance(value, int) or value not in allowed.get(key, ()):
-            raise UserError(f"--network: RAFT takes levels (1 to 8), thin (1 to 32) and relative, not {key} = {value}")
-    return RAFT(**keywords)
+    for key, limit in (("levels", 8), ("thin", 32)):
+        if options.get(key, 1) not in range(1, limit + 1):
+            raise UserError(f"--network: {key} must be 1 to {limit}, not {options[key]}")
+    if unknown := options.keys() - inspect.signature(RAFT).parameters:
+        raise UserError(f"--network: RAFT takes {inspect.signature(RAFT)}, not {min(unknown)}")
+    return RAFT(**options)
 
 
-def model_settings(options: Record, recipe: str | None, model_file: Any) -> Record:
+# ---- the spec: what a checkpoint stores to rebuild the model
+
+
+def named_model(args: Args) -> Record:
+    """The options that --model stands for."""
+    return {"name": args.model} if args.model_file else MODELS.get(args.model or "raft", {"name": args.model})
+
+
+def read_checkpoint(source: str | Path | Record, args: Args | None = None) -> Record:
+    """Ours as it is. Another project's gets our names and a spec."""
+    if isinstance(source, str) and source.isidentifier() and not os.path.exists(source):
+        from compat import flow_weights
+
+        source = flow_weights.fetch(source)
+
+    checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
+    if checkpoint.get("ours"):
+        common.check_task(checkpoint, "flow")
+    if "spec" in checkpoint:
+        return checkpoint
+
+    from compat import flow_weights  # RAFT's, torchvision's and SEA-RAFT's
+
+    typed = named_model(args) | args.network if args and "model" in args.typed else {}
+    return flow_weights.translate(checkpoint, build_model, typed, args and args.model_file)
+
+
+def describe(args: Args, checkpoint: Record | None) -> Record:
+    stated = checkpoint["spec"]["model"] if checkpoint else None
+    return {"model": common.choose_model(args, named_model(args), stated)}
+
+
+def model_settings(options: Record, recipe: str | None, model_file: str | None) -> Record:
     """The values that a model's file puts in place of the recipe's."""
     module = common.import_model("flow", options["name"], model_file) if "name" in options else None
     return module.settings(recipe) if module and hasattr(module, "settings") else {}
@@ -1210,19 +1009,40 @@ def follow_model(run: common.Run) -> None:
     run.adopt(values)
 
 
-def set_tiling(model: nn.Module, args: Args) -> None:
-    if hasattr(model, "always_tile"):
-        model.always_tile = args.alternate_corr
-    elif args.alternate_corr:
-        raise UserError("--alternate_corr is an option of RAFT, not of this model; leave it out")
+def estimate(model: nn.Module, frames: Tensor, iters: int) -> Tensor:
+    """(N, 2, H, W, 3) RGB in 0..255 -> the last flow, (N, H, W, 2). All that does not train comes this way."""
+    device = next(model.parameters()).device
+    images = [common.to_images(frame, device) for frame in frames.unbind(1)]
+    with torch.no_grad():
+        return model(*images, iters=iters, last_only=True)["flows"][-1].permute(0, 2, 3, 1).float()
 
 
-def load_model(source: str | Path | Record, model_file: Any = None) -> Any:
+def probe(model: nn.Module, spec: Record) -> Tensor:
+    """A checkpoint stores this answer, which tells an edited network from the one that it was trained in."""
+    return estimate(model, 255 * torch.from_numpy(common.pattern(1, 2, 64, 64, 3)), iters=2)
+
+
+def load_model(source: str | Path | Record, model_file: str | None = None) -> Any:
     """A checkpoint of ours or of an original's, in eval mode. A model of your own needs its `model_file` again."""
-    checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
-    model = build_model(read_architecture(checkpoint), model_file)
-    common.load_weights(model, renamed(checkpoint, model))
+    checkpoint = read_checkpoint(source)
+    model = build_model(checkpoint["spec"]["model"], model_file)
+    common.load_weights(model, checkpoint)
+    common.check_answer(model, checkpoint, probe)
     return model.eval()
+
+
+def prepare_model(run: common.Run, spec: Record) -> tuple[Any, nn.Module]:
+    """The model with its weights on the device, and the same wrapped for training."""
+    args = run.args
+    model = build_model(spec["model"], args.model_file)
+    if args.alternate_corr:
+        if not hasattr(model, "always_tile"):
+            raise UserError("--alternate_corr is an option of RAFT, not of this model; leave it out")
+        model.always_tile = True
+
+    if run.checkpoint and run.checkpoint["spec"] != spec:  # --network has changed the answer
+        run.checkpoint.pop("answer", None)
+    return model, run.prepare(model, spec, getattr(model, "head_names", ""), probe, large=min(args.crop_size) >= 256)
 
 
 # ---------------------------------------------------------------- loss and metrics
@@ -1251,6 +1071,7 @@ def matching_loss(output: Record, truth: Tensor, mask: Tensor, gamma: float) -> 
     return -(at_match * known).mean()
 
 
+# A new loss goes here, and --loss names it. `output` is the model's, and also has the two "frames", (N, 3, H, W).
 LOSSES = {"l1": l1_loss, "matching": matching_loss}
 
 
@@ -1283,125 +1104,58 @@ def schedule(run: common.Run, step: int) -> tuple[float, float | None]:
     return common.lr_schedule(args.schedule, step, run.total_steps + args.spare_steps, args.warmup, drops)
 
 
-def count_errors(flow: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    """One pair's sums: valid pixels, EPE, zero flow's EPE, outliers, and errors under 1, 3 and 5 px."""
-    error = np.hypot(*(flow - truth)[valid].T.astype(np.float64))
-    length = np.hypot(*truth[valid].T.astype(np.float64))
-    outliers = (error > 3) & (error > 0.05 * length)  # KITTI's definition
-    close = [(error < pixels).sum() for pixels in (1, 3, 5)]
-    return np.array([len(error), error.sum(), length.sum(), outliers.sum(), *close])
+def freeze_batch_norm(model: nn.Module) -> None:
+    """Use the running statistics and leave them as they are. Scale and shift still learn."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.eval()
 
 
-def flow_metrics(counts: np.ndarray) -> Record:
-    """From a row of count_errors a pair. EPE is a mean over pairs; the shares are of all valid pixels together."""
-    names = ("epe", "zero_epe", "fl_all", "px1", "px3", "px5")
-    scored = counts[counts[:, 0] > 0]
-    if not len(scored):
-        return {"samples": len(counts)} | dict.fromkeys(names)
+def score_pair(flow: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> Record:
+    """One pair's metrics, or {} if no pixel is valid. A new one is a line here, and --metric can then name it."""
+    if not valid.any():
+        return {}
+    flow, truth = flow[valid].astype(np.float64), truth[valid].astype(np.float64)  # (pixels, 2)
+    error = np.hypot(*(flow - truth).T)
+    length = np.hypot(*truth.T)
 
-    pixels = scored[:, :1]
-    means = (scored[:, 1:3] / pixels).mean(0)
-    shares = 100 * scored[:, 3:].sum(0) / pixels.sum()
-    return {"samples": len(counts)} | dict(zip(names, [*means.tolist(), *shares.tolist()], strict=True))
-
-
-def preview_row(name: str, frame: Tensor, flow: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> list[Any]:
-    """Frame 1, the truth and the prediction, both on the truth's colour scale."""
-    scale = np.hypot(*truth[valid].T).max(initial=0)
-    pixels, error, *_ = count_errors(flow, truth, valid)
-    return [
-        (frame.flip(2).cpu().numpy(), name),
-        (colour_flow(truth, scale) * valid[..., None], "truth"),
-        (colour_flow(flow, scale), f"predicted, EPE {error / max(1, pixels):.2f}"),
-    ]
+    return {
+        "pixels": len(error),
+        "epe": error.mean(),
+        "zero_epe": length.mean(),
+        "fl_all": 100 * np.mean((error > 3) & (error > 0.05 * length)),  # KITTI's outliers
+        "px1": 100 * np.mean(error < 1),
+        "px3": 100 * np.mean(error < 3),
+        "px5": 100 * np.mean(error < 5),
+    }
 
 
-def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, Record]:
-    """The metrics of each set. Also writes preview.png."""
-    results = {}
-    tiles: list[Any] = []
-    shown = max(1, 4 // len(val_sets))
-
-    for name, dataset in val_sets.items():
-        counts = {}
-        rows = {}
-        for batch in run.eval_batches(dataset):
-            flows = infer(run, model, batch["frames"], name)
-            truths = batch["flow"].cpu().numpy()
-            valid = batch["valid"].cpu().numpy()
-            for i, index in enumerate(batch["index"]):
-                counts[index] = count_errors(flows[i], truths[i], valid[i])
-                if index < shown:
-                    rows[index] = preview_row(name, batch["frames"][i, 0], flows[i], truths[i], valid[i])
-
-        table = np.stack(run.gather(counts))
-        if unscored := np.count_nonzero(table[:, 0] == 0):
-            log(f"warning: {unscored} of the {len(table)} pairs of {name} have no valid truth, and are not scored")
-        results[name] = flow_metrics(table)
-        tiles += itertools.chain(*run.gather(rows))
-
-    run.preview(tiles, columns=3)
-    return results
+HIGHER_IS_BETTER = ("px1", "px3", "px5")  # every other metric is an error
+OVER_PIXELS = ("fl_all", "px1", "px3", "px5")  # every other is a mean over pairs
 
 
-# ---------------------------------------------------------------- prediction
+def flow_metrics(scores: list[Record]) -> Record:
+    """A set's metrics, from those of its pairs."""
+    columns = {name: [score[name] for score in scores] for name in scores[0]}
+    pixels = columns.pop("pixels")
+    return {
+        name: float(np.average(values, weights=pixels if name in OVER_PIXELS else None))
+        for name, values in columns.items()
+    }
 
 
 def iterations(args: Args, benchmark: str) -> int:
     """How many refinements to score with: unless a flag or the recipe says, as many as RAFT uses on that benchmark."""
-    if "iters" in args.typed and "eval_iters" not in args.typed and (args.test or args.predict):
-        return args.iters
     return args.eval_iters or (24 if benchmark.startswith(("chairs", "kitti")) else 32)
 
 
-@torch.no_grad()
 def infer(run: common.Run, model: nn.Module, frames: Tensor, benchmark: str = "") -> np.ndarray:
-    """(N, 2, H, W, 3) uint8 -> (N, H, W, 2), with the benchmark's own iterations and padding."""
+    """`estimate`, with the benchmark's own iterations and padding."""
     height = frames.shape[2]
-    images = [run.images(frame) for frame in frames.unbind(1)]
     if benchmark.startswith("kitti"):  # all at the bottom; the model itself pads both sides
-        images = [F.pad(image, (0, 0, 0, -height % 8), "replicate") for image in images]
-
-    with run.autocast():
-        output = model(*images, iters=iterations(run.args, benchmark), last_only=True)
-    return output["flows"][-1][:, :, :height].permute(0, 2, 3, 1).float().cpu().numpy()
-
-
-class Predictor:
-    """predict = Predictor("best.pth"); predict(picture1, picture2) is float32 (H, W, 2): right and down, in pixels.
-
-    A picture is a path or a BGR uint8 array. `iters` is by default that of the checkpoint's recipe or model, else 32.
-    """
-
-    def __init__(self, source: Any, device: Any = "auto", iters: int | None = None, model_file: Any = None) -> None:
-        checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
-        self.device = common.choose_device(device)
-        self.model = common.for_prediction(load_model(checkpoint, model_file), self.device)
-        settings = checkpoint.get("settings") or model_settings(read_architecture(checkpoint), None, model_file)
-        self.iters = iters or settings.get("eval_iters") or 32
-        self.autocast: Callable[[], Any] = contextlib.nullcontext
-
-    def __call__(self, picture1: Any, picture2: Any) -> np.ndarray:
-        return self.batch([(picture1, picture2)])[0]
-
-    @torch.no_grad()
-    def batch(self, pairs: Sequence[tuple[Any, Any]]) -> list[np.ndarray]:
-        """A flow for each pair of pictures. Neighbouring pairs of one size go through the model together."""
-        stacks = []
-        for pair in pairs:
-            first, second = map(common.as_picture, pair)
-            if first.shape != second.shape:
-                raise UserError(f"a pair is {first.shape[:2]} and {second.shape[:2]}; give frames of one size")
-            stacks.append(np.stack([first, second]))
-
-        flows: list[np.ndarray] = []
-        for _, alike in itertools.groupby(stacks, np.shape):
-            frames = torch.from_numpy(np.stack(list(alike))).flip(4)  # (N, 2, H, W, 3), RGB
-            images = [common.to_images(frame, self.device) for frame in frames.unbind(1)]
-            with common.full_float32(self.device), self.autocast():
-                output = self.model(*images, iters=self.iters, last_only=True)
-            flows.extend(output["flows"][-1].permute(0, 2, 3, 1).float().contiguous().cpu().numpy())
-        return flows
+        frames = torch.cat([frames, *[frames[:, :, -1:]] * (-height % 8)], 2)
+    with torch.no_grad(), run.autocast():
+        return estimate(model, frames, iterations(run.args, benchmark))[:, :height].cpu().numpy()
 
 
 def colour_flow(flow: np.ndarray, scale: float) -> np.ndarray:
@@ -1423,114 +1177,96 @@ def colour_flow(flow: np.ndarray, scale: float) -> np.ndarray:
     return (255 * np.where(length <= 1, 1 - length * (1 - colour), 0.75 * colour)).astype(np.uint8)
 
 
-def write_picture(path: Path, flow: np.ndarray, scale: float) -> None:
-    """The flow in colour. Where there is room, its key is in the top left corner: the wheel, and its rim in pixels."""
-    picture = colour_flow(flow, scale)
-    side = max(48, min(flow.shape[:2]) // 8)
-    if min(flow.shape[:2]) >= 2 * side:
-        vectors = np.dstack(np.meshgrid(*[np.linspace(-1.05, 1.05, side)] * 2))
-        vectors[np.linalg.norm(vectors, axis=2) > 1] = 0
-        picture[: side * 4 // 3, :side] = 255
-        picture[:side, :side] = colour_flow(vectors, 1)
-        text = f"{max(scale, 1):.3g} px"
-        cv2.putText(picture, text, (2, side * 5 // 4), cv2.FONT_HERSHEY_SIMPLEX, side / 140, (0, 0, 0), 1, cv2.LINE_AA)
-    common.write_image(path, picture)
+def preview_row(name: str, frame: Tensor, flow: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> list[Any]:
+    """Frame 1, the truth and the prediction, both on the truth's colour scale."""
+    scale = np.hypot(*truth[valid].T).max(initial=0)
+    return [
+        (frame.flip(2).cpu().numpy(), name),
+        (colour_flow(truth, scale) * valid[..., None], "truth"),
+        (colour_flow(flow, scale), f"predicted, EPE {score_pair(flow, truth, valid).get('epe', math.nan):.2f}"),
+    ]
 
 
-def longest_vector(flow: np.ndarray) -> float:
-    return float(np.hypot(flow[..., 0], flow[..., 1]).max())
+def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, Record]:
+    """The metrics of each set. Also writes preview.png."""
+    results = {}
+    tiles: list[Any] = []
+    for name, dataset in val_sets.items():
+        found = {}
+        rows = {}
+        for batch in run.eval_batches(dataset):
+            flows = infer(run, model, batch["frames"], name)
+            truths = batch["flow"].cpu().numpy()
+            valid = batch["valid"].cpu().numpy()
+            for i, index in enumerate(batch["index"]):
+                found[index] = score_pair(flows[i], truths[i], valid[i])
+                if index < max(1, 4 // len(val_sets)):
+                    rows[index] = preview_row(name, batch["frames"][i, 0], flows[i], truths[i], valid[i])
+
+        scores = list(filter(None, run.gather(found)))
+        if not scores:
+            raise UserError(f"no pair of {name} has a valid vector; check the truth's encoding")
+        results[name] = {
+            "samples": len(scores),
+            **flow_metrics(scores),
+            "settings": {"iters": iterations(run.args, name)},
+        }
+        tiles += itertools.chain(*run.gather(rows))
+
+    run.preview(tiles, columns=3)
+    return results
 
 
-def same_sequence(first: Any, second: Any) -> bool:
-    """Whether two neighbours among the frames of --predict are of one scene, by where they lie and their names."""
-    if first.source != second.source or os.path.dirname(first.name) != os.path.dirname(second.name):
-        return False
-    if first.name.startswith(f"{first.source}#"):  # a video
-        return not second.name.endswith("#0")
-    return numbered_alike(Path(first.name).stem, Path(second.name).stem)
+def validate(run: common.Run, val_sets: Record) -> None:
+    """Score the model, and with --ema its average."""
+    results: Record = {}
+    for ending, model in run.models.items():
+        results |= evaluate(run, model, {name + ending: pairs for name, pairs in val_sets.items()})
+    metric = run.args.metric[0]
+    run.report(results, metric, lower=metric not in HIGHER_IS_BETTER)
 
 
-def numbered_alike(*names: str) -> bool:
-    if any(re.search(r"(_flow|_valid|\d-(flow|mb|occ|oids)_\d+)$", name) for name in names):
-        return False  # truth that lies among the frames
-
-    one, other = (re.fullmatch(r"(.*[^\d.])(\d{1,30})", name) for name in names)  # what is counted, and the count
-    if not one or not other or one[1] == other[1]:
-        return True
-    if one[1].endswith(("_img", "-img_")):
-        return False  # NAME_img, before another NAME
-    return int(other[2]) >= int(one[2])  # the count starts again from 000045_11 to 000046_10, or a_99 to b_01
+# ---------------------------------------------------------------- prediction
 
 
-def pair_frames(out: Any, inputs: Sequence[str]) -> Iterator[tuple[Any, Any]]:
-    """The pairs of --predict that this process has yet to do: each frame with the next of its video or sequence."""
-    pairs = 0
-    breaks = []
-    for first, second in itertools.pairwise(out.frames(every=True)):
-        if second.index != first.index + 1:
-            continue  # an unreadable frame lies between them
-        named_as_a_pair = list(inputs) == [first.name, second.name]
-        if not named_as_a_pair and not same_sequence(first, second):
-            breaks.append(f"{first.name} and {second.name}")
-            continue
+class Predictor:
+    """predict = Predictor("best.pth"); predict(picture1, picture2) is float32 (H, W, 2): right and down, in pixels.
 
-        pairs += 1
-        if first.image.shape != second.image.shape:
-            sizes = f"{second.name} is {second.image.shape[:2]}, but {first.name} is {first.image.shape[:2]}"
-            out.skip(UserError(f"{sizes}; give frames of one size"))
-        elif out.wants(first.index):
-            yield first, second
+    A picture is a path or a BGR uint8 array. `iters` is by default that of the checkpoint's recipe or model, else 32.
+    """
 
-    if breaks:
-        log(f"{len(breaks)} neighbours are not frames of one video or sequence, and have no flow, such as {breaks[0]}")
-    if not pairs:
-        raise UserError("--predict needs two frames or more of one sequence: two pictures, a folder or a video")
+    def __init__(self, source: Any, device: Any = "auto", iters: int | None = None, model_file: Any = None) -> None:
+        checkpoint = read_checkpoint(source)
+        self.device = common.choose_device(device)
+        self.model = common.to_device(load_model(checkpoint, model_file), self.device)
+        settings = checkpoint.get("settings") or model_settings(checkpoint["spec"]["model"], None, model_file)
+        self.iters = iters or settings.get("eval_iters") or 32
 
+    def __call__(self, picture1: Any, picture2: Any) -> np.ndarray:
+        return self.batch([(picture1, picture2)])[0]
 
-def recolour_on_one_scale(run: common.Run, folder: Path) -> None:
-    run.gather({})  # waits until every process has written its flows
-    mine = sorted(folder.glob("*.flo"))[run.rank :: run.world]
-    longest = max((longest_vector(read_floats(path)) for path in mine), default=0)
-    longest = max(run.gather({run.rank: longest}))
-    for path in mine:
-        write_picture(path.with_suffix(".png"), read_floats(path), longest)
+    def batch(self, pairs: Sequence[tuple[Any, Any]]) -> list[np.ndarray]:
+        """A flow for each pair of pictures. Neighbouring pairs of one size go through the model together."""
+        stacks = []
+        for pair in pairs:
+            first, second = map(common.as_picture, pair)
+            if first.shape != second.shape:
+                raise UserError(f"a pair is {first.shape[:2]} and {second.shape[:2]}; give frames of one size")
+            stacks.append(np.stack([first, second]))
+
+        flows: list[np.ndarray] = []
+        for _, alike in itertools.groupby(stacks, np.shape):
+            frames = torch.from_numpy(np.stack(list(alike))).flip(4)  # (N, 2, H, W, 3), RGB
+            with common.full_float32(self.device):
+                flows.extend(estimate(self.model, frames, self.iters).contiguous().cpu().numpy())
+        return flows
 
 
 def predict(run: common.Run) -> None:
-    """--predict: a .flo and a colour picture for each pair, and an mp4 of each video's pictures."""
-    args = run.args
-    assert run.checkpoint
-    checkpoint = run.checkpoint | {"spec": describe(args, run.checkpoint)}
-    args.eval_iters = iterations(args, "")  # so that results of another number are not taken up after a kill
-    predictor = Predictor(checkpoint, run.device, args.eval_iters, args.model_file)
-    predictor.autocast = run.autocast
-    set_tiling(predictor.model, args)
+    from prediction import flows  # over folders and videos, with the results stored as they come
 
-    def estimate(pairs: list[tuple[common.Frame, common.Frame]]) -> list[np.ndarray]:
-        return predictor.batch([(first.image, second.image) for first, second in pairs])
-
-    flo_bytes = 0  # the largest size that the log has given
-    with run.predictions() as out:
-        for pairs, flows in out.answers(estimate, out.batches(pair_frames(out, args.predict), args.test_batch_size)):
-            for (first, second), flow in zip(pairs, flows, strict=True):
-                picture = out.dir / f"{first.index:06d}_{common.stem(first.name)}.png"
-                longest = longest_vector(flow)
-                write_picture(picture, flow, args.colour_scale or longest)
-                row: Record = {"input": [first.name, second.name], "picture": str(picture), "max_length": longest}
-
-                if args.flo:
-                    if flow.nbytes > flo_bytes:
-                        flo_bytes = flow.nbytes
-                        minute = f"{1800 * flo_bytes / 1e9:.2g} GB a minute at 30 pairs a second"
-                        log(f".flo files take {flo_bytes / 1e6:.3g} MB each, {minute}; --no_flo leaves them out")
-                    row["flow"] = str(picture.with_suffix(".flo"))
-                    write_flow(Path(row["flow"]), flow)
-
-                out.add(first.index, [row | {"scale": first.scale}], shown=(first, picture))
-                log(f"{first.name} -> {second.name}: up to {longest:.1f} px, {picture}", show=first.index < 10)
-
-        if args.same_scale:
-            recolour_on_one_scale(run, out.dir)
+    model, _ = prepare_model(run, describe(run.args, run.checkpoint))
+    flows.predict(run, lambda frames: infer(run, model.eval(), frames), colour_flow)
 
 
 # ---------------------------------------------------------------- flags
@@ -1549,13 +1285,14 @@ def make_parser() -> common.Parser:
     parser = common.Parser("flow", __doc__, RECIPES, MODELS)
     side = common.number(int, 1, common.MAX_SIDE)
     refinements = common.number(int, 1, 1000)
-    metrics = ["epe", "fl_all", "px1", "px3", "px5"]
+    _, *metrics = score_pair(np.ones((1, 2)), np.ones((1, 2)), np.ones(1, bool))  # their names
     truths = ["auto", "dense", "sparse", "by_format"]
 
     add = parser.group("data")
-    add("--validation", f"sets to score, the main one first: {', '.join(LAYOUTS)}", None, str, "--dataset", nargs="+")
+    add("--validation", f"sets to score, the main one first: {', '.join(layouts())}", nargs="+")
     add("--mix", "sets to train on and their repeats an epoch, as sintel=100,kitti=200", None, repeats_by_set)
     add("--truth", "whether to augment it as scattered points; by_format: if a png", "auto", truths, older="by_format")
+    add("--group_by", "a regular expression: pairs whose path gives the same match stay on one side of the hold-out")
 
     add = parser.group("model")
     add("--iters", "refinements in training; typed with --test or --predict, in those", 12, refinements)
@@ -1563,13 +1300,13 @@ def make_parser() -> common.Parser:
     add("--network", "the model's keyword arguments, as json", {}, common.json_object)
 
     add = parser.group("training")
-    add("--crop_size", "of training pairs", [368, 496], side, "--image_size", nargs=2, metavar=("H", "W"))
+    add("--crop_size", "of training pairs", [368, 496], side, nargs=2, metavar=("H", "W"))
     add("--zoom", "range of log2 scale", [-0.1, 1.0], common.number(float, -4, 4), nargs=2, metavar=("MIN", "MAX"))
     add("--flip", "mirror training pairs at random", True)
     add("--add_noise", "Gaussian noise on the frames", False)
     add("--loss", f"a weighted sum of: {', '.join(LOSSES)}", ["l1"], nargs="+")
     add("--loss_weights", "one a loss; otherwise 1 each", [1], common.AMOUNT, nargs="+")
-    add("--gamma", "each earlier iteration's loss counts this much less", 0.8, common.AMOUNT, "--loss_gamma")
+    add("--gamma", "each earlier iteration's loss counts this much less", 0.8, common.AMOUNT)
     add("--optimizer", "the optimiser", "adamw", ["adamw", "muon"])
     add("--epsilon", "AdamW's", 1e-8, common.AMOUNT)
     add("--freeze_bn", "keep batch norm's running statistics as they are", False)
@@ -1577,86 +1314,39 @@ def make_parser() -> common.Parser:
     add("--metric", "best.pth follows the first", ["epe"], metrics, nargs="+")
 
     add = parser.group("testing")
-    add("--same_scale", "--predict: colour all pairs on one scale", False)
     add("--alternate_corr", "evaluate tile by tile, in little memory; otherwise only where memory is short", False)
 
     parser.add_video_flags()
     add = parser.group("prediction")
     add("--flo", "--predict: write the flow itself, beside its picture", True)
+    add("--same_scale", "--predict: colour all pairs on one scale", False)
     add("--colour_scale", "--predict: the length in pixels that gets full colour", None, common.number(float, 1, 1e4))
+
+    parser.alias(stage="recipe")
     parser.show("validation", "iters", "crop_size", "same_scale", "flo", "max_side")
-
-    add = parser.group("RAFT and its descendants")
-    add("--small", "--model raft_small", False)
-    add("--mixed_precision", "--amp fp16", False)
-    add("--task", "test is --test", None, ["train", "test"], dest="mode")
-    add("--distributed", "either way, one process a GPU", None, ["ddp", "dp"])
-    add("--dropout", "only 0", None, float)
-    add("--pad", "only 8", None, int)
-    parser.alias(stage="recipe", restore_ckpt="checkpoint", wdecay="weight_decay", num_steps="total_iter")
-    parser.alias(epoch="epochs", jobs="workers", eval_feq="eval_every", save_feq="keep_every")
-    parser.refuse(
-        path="give the frames in --predict",
-        warm_start="use tools/flow_submission.py --warm_start",
-        log_path="the log is train.log in --work_dir",
-        not_save_log="leave it out; train.log is always written",
-        not_save_board="leave it out; TensorBoard is off unless --tensorboard is given",
-        debug="for a short run, use --total_iter 10",
-        **dict.fromkeys(["backbone", "corr", "decoder"], "give a model of your own in --model FILE.py"),
-        **dict.fromkeys(
-            ["isbi", "event_bins", "no_event_polarity", "skip_num", "skip_mode"],
-            "it is for event cameras; use projects/train_events.py",
-        ),
-    )
     return parser
-
-
-def in_our_flags(typed: Record) -> Record:
-    """What was typed, with the flags of RAFT and its descendants turned into ours."""
-    typed = dict(typed)
-    if typed.get("dropout", 0) != 0:
-        raise UserError("--dropout: RAFT's stages use none; leave it out, or add an nn.Dropout2d to Encoder")
-    if typed.get("pad", 8) != 8:
-        raise UserError("--pad: the model pads frames to multiples of 8 by itself; leave it out")
-
-    if typed.get("small"):
-        if typed.get("model", "raft") not in MODELS:
-            raise UserError(f"--small means RAFT-small, not {typed['model']}; leave one of them out")
-        typed["model"] = "raft_small"
-    if typed.get("mixed_precision"):
-        typed.setdefault("amp", "fp16")
-    if typed.get("mode") == "test":
-        typed["test"] = True
-    if "distributed" in typed:
-        typed["max_cards"] = 1024
-    if "loss" in typed:
-        typed["loss"] = [name.replace("L1Loss", "l1") for name in typed["loss"]]
-        typed.setdefault("loss_weights", [1] * len(typed["loss"]))
-    return typed
-
-
-def is_fine_tuning(parser: common.Parser, typed: Record) -> bool:
-    """Whether training starts from weights on named data, unless that command has begun a run of `chairs`."""
-    if typed.keys() & {"data", "checkpoint", "test", "predict", "resume"} != {"data", "checkpoint"}:
-        return False
-    begun = common.read_run_config(common.find_folder(parser.resolve(typed | {"fresh": True}, "chairs")))
-    return "fresh" in typed or (begun.get("recipe"), begun.get("checkpoint")) != ("chairs", typed["checkpoint"])
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     parser = make_parser()
-    words = sys.argv if argv is None else argv
-    if {("--model", "DCEIFlow"), ("--stage", "mvsec")} & set(itertools.pairwise(words)):
-        raise UserError("--model DCEIFlow and --stage mvsec are for event cameras; use projects/train_events.py")
-    typed = in_our_flags(parser.typed(argv))
-    args = parser.resolve(typed, "finetune" if is_fine_tuning(parser, typed) else "chairs")
+    if common.has_folder("compat"):
+        from compat import raft  # RAFT's and DCEIFlow's spellings
 
-    if is_own_model(args):  # `demo` and `small` set these for their variant of RAFT
-        for name in {"network", "loss", "loss_weights"} - args.typed:
-            setattr(args, name, parser.defaults[name])
+        typed = raft.read_flags(parser, argv)
+    else:
+        parser.refuse(small="RAFT's own flags need plainvision's folder compat/; or give --model raft_small")
+        typed = parser.typed(argv)
 
-    if args.same_scale and (args.colour_scale or not args.flo):
-        raise UserError("--same_scale reads its scale from the .flo files; with --no_flo, give only --colour_scale PX")
+    training = not typed.keys() & {"test", "predict"}
+    if "iters" in typed and not training:
+        typed.setdefault("eval_iters", typed["iters"])
+    if "loss" in typed:
+        typed.setdefault("loss_weights", [1] * len(typed["loss"]))
+
+    tunes = training and typed.keys() >= {"data", "checkpoint"} and "resume" not in typed
+    args = parser.resolve(typed, "finetune" if tunes else "chairs")
+    if "name" in named_model(args):  # `demo` and `small` set these for their variant of RAFT
+        vars(args).update({name: parser.defaults[name] for name in {"network", "loss", "loss_weights"} - args.typed})
     if math.prod(args.crop_size) > MAX_CROP_PIXELS:
         raise UserError(f"--crop_size {args.crop_size} is over the limit of {MAX_CROP_PIXELS:,} pixels; lower it")
     return args
@@ -1665,37 +1355,23 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 # ---------------------------------------------------------------- main
 
 
-def add_noise(frames: list[Tensor]) -> list[Tensor]:
-    sigma = np.random.uniform(0, 5)
-    return [(frame + sigma * torch.randn_like(frame)).clamp(0, 255) for frame in frames]
-
-
-def freeze_batch_norm(model: nn.Module) -> None:
-    """Use the running statistics and leave them as they are. Scale and shift still learn."""
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.eval()
-
-
 @common.command()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    with common.Run(args) as run:
+    with common.Run(args, lambda source: read_checkpoint(source, args)) as run:
         follow_model(run)
         if args.predict:
             return predict(run)
 
-        train_set, val_sets, spec = load_data(args, run.checkpoint)
-        model = build_model(spec["model"], args.model_file)
-        set_tiling(model, args)
-        run.checkpoint = renamed(run.checkpoint, model)
-        net = run.prepare(model, spec, fresh=getattr(model, "head_names", ""), name=name_of(spec["model"]))
+        train_set, val_sets, spec = load_data(args, run.checkpoint, run.continues)
+        model, net = prepare_model(run, spec)
         if args.test:
             return run.write_test(evaluate(run, model, val_sets))
 
         losses = losses_of(model, args)
         kind = common.Muon if args.optimizer == "muon" else torch.optim.AdamW
         optimizer = run.optimizer(kind, model.parameters(), eps=args.epsilon)
+
         for batches in run.rounds(train_set, optimizer, lambda step: schedule(run, step), score_start=True):
             # RAFT's only matrix products are the correlation and the upsampling, where TF32 rounds flow by 0.1 px.
             torch.backends.cuda.matmul.allow_tf32 = False
@@ -1704,17 +1380,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             for batch in batches:
                 frames = [run.images(frame) for frame in batch["frames"].unbind(1)]  # two of (N, 3, H, W)
-                if args.add_noise:
-                    frames = add_noise(frames)
+                inputs = add_noise(frames) if args.add_noise else frames
                 with run.autocast():
-                    output = net(*frames, iters=args.iters)
-                loss, terms = compute_loss(output, batch, args, losses)
+                    output = net(*inputs, iters=args.iters)
+                loss, terms = compute_loss(output | {"frames": frames}, batch, args, losses)
                 run.update(loss, **terms)
 
-            results: Record = {}
-            for ending, scored in run.models.items():  # the model, and with --ema its average
-                results |= evaluate(run, scored, {name + ending: pairs for name, pairs in val_sets.items()})
-            run.report(results, args.metric[0], lower=args.metric[0] in ("epe", "fl_all"))
+            validate(run, val_sets)
 
 
 if __name__ == "__main__":

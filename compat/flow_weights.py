@@ -1,9 +1,13 @@
-"""torchvision's RAFTs: where they are published, and their tensors under the names of RAFT's own code."""
+"""Other projects' flow weights: RAFT's, torchvision's, and those that a file in models/flow/ recognises."""
 
+import difflib
 import re
-from typing import Any
+from collections.abc import Callable
 
-# Each file's name ends in the first digits of its sha256. V1 are the authors' weights, V2 torchvision's retraining.
+import common
+from common import Record, UserError
+
+# torchvision's. Each file's name ends in the first digits of its sha256. V1 are the authors' weights, V2 its own.
 DIGESTS = {
     "raft_small_C_T_V1": "ad48884c",
     "raft_small_C_T_V2": "01064c6d",
@@ -38,7 +42,42 @@ def rename(name: str, small: bool) -> str:
     return re.sub(r"(gru\.conv\w)1", r"\1", name) if small else name
 
 
-def from_torchvision(state: dict[str, Any]) -> dict[str, Any]:
+def from_torchvision(state: Record) -> Record:
     small = "mask_predictor.conv.weight" not in state
     state = {rename(name, small): value for name, value in state.items()}
     return state | {name.replace("downsample.1", "norm3"): value for name, value in state.items()}  # stored twice
+
+
+def fetch(source: str) -> Record:
+    """Published weights, by their name in WEIGHTS."""
+    if source not in WEIGHTS:
+        close = difflib.get_close_matches(source, WEIGHTS) or WEIGHTS
+        raise UserError(f"{source}: no such file, and no weights of that name; try {', '.join(close)}")
+    url, digest = WEIGHTS[source]
+    return common.read_checkpoint(common.download(url, sha256=digest)) | {"source": source}
+
+
+def recognise(state: Record, source: str) -> Record:
+    """The options of `train_flow.build_model`."""
+    if "enet.conv1.weight" in state:
+        raise UserError(f"{source} is for event cameras, as DCEIFlow is; use projects/train_events.py")
+    if "update_block.flow_head.conv1.weight" in state:
+        return {"small": len(state["update_block.flow_head.conv1.weight"]) == 128}
+
+    for name in common.model_files("flow"):
+        module = common.import_model("flow", name)
+        if hasattr(module, "read_architecture") and (found := module.read_architecture(state)):
+            return found
+    raise UserError(f"{source} is not a RAFT checkpoint; check --checkpoint, or give its model's file in --model")
+
+
+def translate(checkpoint: Record, build: Callable, typed: Record, model_file: str | None) -> Record:
+    """The checkpoint with our names and a spec. `typed` are the options of --model, which only a model file needs."""
+    state = checkpoint["state_dict"]
+    options = typed if "name" in typed else recognise(state, checkpoint["source"])
+    if "name" in options:
+        model = build(options, model_file)
+        state = model.rename(state) if hasattr(model, "rename") else state
+    elif "feature_encoder.convnormrelu.0.weight" in state:
+        state = from_torchvision(state)
+    return checkpoint | {"state_dict": state, "spec": {"model": options}}

@@ -4,7 +4,6 @@ python tools/convert_torchvision_raft.py raft_large_C_T_V2.pth raft.pth
 """
 
 import argparse
-import io
 import sys
 from pathlib import Path
 
@@ -16,10 +15,6 @@ import torch
 
 import train_flow
 
-names = common.import_file("compat/flow_weights.py", "converting")
-RENAMES = names.RENAMES
-rename = names.rename
-
 
 @common.command()
 def main(argv: list[str] | None = None) -> None:
@@ -27,11 +22,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("source", help="torchvision's checkpoint: a file, a URL or a name")
     parser.add_argument("out", type=Path, help="the file to write")
     args = parser.parse_args(argv)
+    if args.out.exists():
+        raise common.UserError(f"{args.out} exists; give another name, or remove it")
 
     model = train_flow.load_model(args.source)  # checks every name and shape
-    buffer = io.BytesIO()
-    torch.save(model.state_dict(), buffer)
-    common.write_file(args.out, buffer.getvalue())
+    with common.replacing(args.out) as file:
+        torch.save(model.state_dict(), file)
     print(f"wrote {args.out}")
 
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 import train_flow
+from prediction import flows
 
 KITTI_FRAMES = ("image_2", "colored_0", "image_0")  # 2015; 2012 in colour and in grey
 
@@ -58,7 +59,7 @@ def write_sintel(run: common.Run, model: nn.Module, root: Path) -> int:
                 warm["start"] = project_forward(output["coarse"])
 
             flow = output["flows"][-1][0].permute(1, 2, 0).float().cpu().numpy()
-            train_flow.write_flow(run.dir / scene.relative_to(root) / f"frame{number:04d}.flo", flow)
+            flows.write_flow(run.dir / scene.relative_to(root) / f"frame{number:04d}.flo", flow)
             count += 1
     return count
 
@@ -86,7 +87,7 @@ def parse_args(argv: list[str] | None) -> common.Args:
     add("--alternate_corr", "tile by tile, in little memory; otherwise only where memory is short", False)
     add = parser.group("model")
     add("--eval_iters", "refinements; otherwise 24 on KITTI and 32 on Sintel", None, common.COUNT, "--iters")
-    parser.settings("model", network={})
+    parser.settings("model", network={}, crop_size=[0, 0])
     parser.show("warm_start", "eval_iters")
 
     args = parser.resolve(parser.typed(argv) | {"test": True}, "submission")
@@ -106,14 +107,13 @@ def main(argv: list[str] | None = None) -> None:
     if args.warm_start and not sintel.is_dir():
         raise common.UserError("--warm_start needs Sintel's sequences, and KITTI has single pairs; leave it out")
 
-    with common.Run(args) as run:
+    with common.Run(args, lambda source: train_flow.read_checkpoint(source, args)) as run:
         train_flow.follow_model(run)
-        model = train_flow.build_model(train_flow.describe(args, run.checkpoint)["model"], args.model_file).eval()
-        train_flow.set_tiling(model, args)
+        model, _ = train_flow.prepare_model(run, train_flow.describe(args, run.checkpoint))
+        model.eval()
         if args.warm_start and "start" not in inspect.signature(model.forward).parameters:
             raise common.UserError("--warm_start: this model takes no starting flow; leave it out")
-        run.checkpoint = train_flow.renamed(run.checkpoint, model)
-        run.prepare(model)
+
         count = write_sintel(run, model, sintel) if sintel.is_dir() else write_kitti(run, model, kitti)
         common.log(f"wrote {sum(run.gather({run.rank: count}))} flow files to {run.dir}")
 

@@ -5,7 +5,6 @@ the GRU, and a loss that lets the model say where it is unsure. The names are th
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -18,7 +17,6 @@ WIDTH = 128  # of the hidden state, the context and the motion features
 LEVELS = 4
 RADIUS = 4
 VOLUME_BYTES = 2**30  # without gradients, a larger correlation volume is computed in strips of this size
-BAND_TILES = 256  # Winograd's tiles at a time, which bounds its memory
 
 Record = dict[str, Any]
 
@@ -58,96 +56,10 @@ def mixture_loss(output: Record, truth: Tensor, mask: Tensor, gamma: float) -> T
     return total / (2 * mask.sum()).clamp(min=1)
 
 
-# ---------------------------------------------------------------- faster training on a CPU
-
-# Most of a step goes into 3x3 convolutions. With Winograd's F(4, 3), after Lavin and Gray (2016), 4x4 outputs cost 36
-# products, not 144. cuDNN has such algorithms itself. To do without, let `conv` always return an nn.Conv2d.
-
-
-def on_both_axes(*rows: list[float]) -> Tensor:
-    matrix = torch.tensor(rows, dtype=torch.float32)
-    return torch.kron(matrix, matrix)
-
-
-TILE_IN = on_both_axes(
-    [4, 0, -5, 0, 1, 0],
-    [0, -4, -4, 1, 1, 0],
-    [0, 4, -4, -1, 1, 0],
-    [0, -2, -1, 2, 1, 0],
-    [0, 2, -1, -2, 1, 0],
-    [0, 4, 0, -5, 0, 1],
-)
-KERNEL_IN = on_both_axes([6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]) / 24**2
-TILE_OUT = on_both_axes([1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1])
-
-
-def to_tiles(x: Tensor, matrix: Tensor, margin: int) -> Iterator[Tensor]:
-    """Cut 4x4 tiles with a margin, and transform each: (N, C, H, W) -> (36, tiles, C), for one band after another."""
-    n, channels, height, width = x.shape
-    side = 4 + 2 * margin
-    x = F.pad(x.permute(0, 2, 3, 1), (0, 0, margin, margin + -width % 4, margin, margin + -height % 4))
-    tiles = x.unfold(1, side, 4).unfold(2, side, 4).permute(4, 5, 0, 1, 2, 3)  # (side, side, N, H/4, W/4, C)
-
-    for band in tiles.split(max(1, BAND_TILES // (n * tiles.shape[4])), 3):
-        yield (matrix @ band.reshape(side * side, -1)).view(36, -1, channels)
-
-
-def to_pixels(products: Tensor, like: Tensor) -> Tensor:
-    """A band of a map of the size of `like`: (36, tiles, C) -> (N, rows, 4, W/4, 4, C)"""
-    n, _, _, width = like.shape
-    tiles = (TILE_OUT @ products.flatten(1)).view(4, 4, n, -1, (width + 3) // 4, products.shape[2])
-    return tiles.permute(2, 3, 0, 4, 1, 5)
-
-
-def join(bands: list[Tensor], like: Tensor) -> Tensor:
-    _, _, height, width = like.shape
-    whole = torch.cat(bands, 1).flatten(3, 4).flatten(1, 2)  # (N, H, W, C), in whole tiles
-    return whole[:, :height, :width].permute(0, 3, 1, 2)
-
-
-class Winograd(torch.autograd.Function):
-    """F.conv2d(x, weight, padding=1). Autograd would keep the tiles, which are 2.25 times the size of x."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        kernels = (KERNEL_IN @ weight.reshape(-1, 9).T).view(36, *weight.shape[:2])  # (36, c_out, c_in)
-        return join([to_pixels(tiles @ kernels.mT, x) for tiles in to_tiles(x, TILE_IN, 1)], x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        # x's gradient is a convolution of `grad` with the mirrored kernels. The weight's reads the same tiles.
-        x, weight = ctx.saved_tensors
-        mirrored = KERNEL_IN.flip(1)
-        kernels = (mirrored @ weight.reshape(-1, 9).T).view(36, *weight.shape[:2])
-
-        bands = []
-        of_kernels = torch.zeros_like(kernels)
-        for tiles, inputs in zip(to_tiles(grad, TILE_IN, 1), to_tiles(x, TILE_OUT.T, 0), strict=True):
-            bands.append(to_pixels(tiles @ kernels, x))
-            of_kernels.baddbmm_(tiles.mT, inputs)
-        return join(bands, x), (mirrored.T @ of_kernels.flatten(1)).T.reshape(weight.shape)
-
-
-class Conv3x3(nn.Conv2d):
-    """Winograd's, for float32 training on a CPU. The result is the same to rounding."""
-
-    bias: Tensor
-
-    def forward(self, x: Tensor) -> Tensor:
-        plain_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        is_large = x.numel() >= 512 * self.in_channels  # or transforming the kernels costs more than it saves
-        if self.training and x.is_cpu and plain_float32 and is_large and not torch.compiler.is_compiling():
-            return Winograd.apply(x, self.weight) + self.bias[:, None, None]
-        return super().forward(x)
-
-
 # ---------------------------------------------------------------- model
 
 
 def conv(c_in: int, c_out: int, kernel: int = 3, stride: int = 1, groups: int = 1) -> nn.Conv2d:
-    if kernel == 3 and stride == 1 and groups == 1 and c_out >= 64:
-        return Conv3x3(c_in, c_out, 3, padding=1)
     return nn.Conv2d(c_in, c_out, kernel, stride, padding=kernel // 2, groups=groups)
 
 

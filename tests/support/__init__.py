@@ -72,7 +72,7 @@ def write_flow_pairs(folder, numbers, size=(40, 48)):
         sample = train_flow.GeneratedPairs(range(1000), size)[number]
         for i, frame in enumerate(sample["frames"], 1):
             cv2.imwrite(str(folder / f"{number}_img{i}.png"), frame)
-        train_flow.write_flow(folder / f"{number}_flow.flo", sample["flow"])
+        cv2.writeOpticalFlow(str(folder / f"{number}_flow.flo"), sample["flow"])
     return folder
 
 
