@@ -1,4 +1,4 @@
-"""Skeleton action recognition with ST-GCN, ST-GCN++ and CTR-GCN, on PYSKL's pickles, configs and checkpoints.
+"""Skeleton action recognition with ST-GCN++ and its kin, on PYSKL's pickles, configs and checkpoints.
 
 python train_skeleton.py                                    # demo on generated figures
 python train_skeleton.py -n small --data my.pkl             # a small set, on a CPU
@@ -69,12 +69,11 @@ FLAT_LAYOUTS = ("coco", "openpose", "handmp")  # PYSKL takes these for 2D, alway
 def edges_of(layout: str) -> list[tuple[int, int]]:
     """(child, parent) pairs. A user's own edges, as in 0-1,1-2, are turned towards the first joint named."""
     text = LAYOUTS.get(layout, layout)
-    if not re.fullmatch(r"\s*\d{1,9}-\d{1,9}([\s,]+\d{1,9}-\d{1,9})*[\s,]*", text):
-        raise UserError(f"layout {layout:.60}: give --layout {', '.join(LAYOUTS)}, or --edges as in 0-1,1-2,1-3")
+    if not re.fullmatch(r"\s*\d{1,3}-\d{1,3}([\s,]+\d{1,3}-\d{1,3})*[\s,]*", text):
+        fix = "--edges as in 0-1,1-2,1-3; the limit is 1000 joints"
+        raise UserError(f"layout {layout:.60}: give --layout {', '.join(LAYOUTS)}, or {fix}")
 
     edges = [(int(a), int(b)) for a, b in re.findall(r"(\d+)-(\d+)", text)]
-    if np.max(edges) >= common.MAX_JOINTS:
-        raise UserError(f"--edges names joint {np.max(edges)}; the limit is {common.MAX_JOINTS} joints, from 0")
     if layout in LAYOUTS:
         return edges
 
@@ -105,8 +104,11 @@ def joint_count(layout: str) -> int:
     return int(np.max(edges_of(layout))) + 1
 
 
-def layout_for(joints: int) -> str | None:
-    return next((name for name in LAYOUTS if joint_count(name) == joints), None)
+def layout_for(joints: int) -> str:
+    for name in LAYOUTS:
+        if joint_count(name) == joints:
+            return name
+    raise UserError(f"no layout has {joints} joints; give --edges, as in 0-1,1-2,1-3. The limit is 1000 joints")
 
 
 # ---- the pipeline
@@ -425,12 +427,6 @@ def make_sample(clip: Record, pipeline: list[Record], test: bool) -> Record:
 # ---- clips and splits
 
 
-def is_finite(x: np.ndarray) -> bool:
-    if x.dtype == np.float16:  # numpy is ten times as fast on the bits: the exponent of NaN and inf is all ones
-        return bool((x.view(np.uint16) & 0x7C00).max() < 0x7C00)
-    return bool(np.isfinite(x).all())
-
-
 def prepare_clip(entry: Record, spec: Record, source: str) -> Record:
     """An annotation as a clip: the work that is done once, and not for each sample."""
     layout, dims = spec["model"]["layout"], spec["dims"]
@@ -450,7 +446,7 @@ def prepare_clip(entry: Record, spec: Record, source: str) -> Record:
         raise UserError(f"{found}; check --layout or --edges, --dims and --checkpoint")
 
     x = x.astype(np.float16 if x.dtype == np.float16 else np.float32)  # a copy; float16 halves a large set
-    if not is_finite(x):
+    if not torch.from_numpy(x).sum(dtype=torch.float32).isfinite():  # numpy is slow on float16
         x[~np.isfinite(x).all(-1)] = 0
 
     clip = {"x": x, "dims": dims, "id": entry["id"], "label": entry.get("label", -1)}
@@ -472,27 +468,12 @@ def shows_somebody(clip: Record, pipeline: list[Record]) -> bool:
     return any(x[..., : clip["dims"]].flat)  # this mostly ends at the first number
 
 
-def pack(entries: list[Record], spec: Record, source: str, skip_empty: bool) -> common.Packed:
-    """Each entry is emptied as it is packed, so that the set is never in memory twice."""
-    empty = []
-
-    def clips() -> Iterator[Record]:
-        for entry in entries:
-            clip = prepare_clip(entry, spec, source)
-            entry.clear()
-            if not shows_somebody(clip, spec["pipelines"]["test"]):
-                empty.append(clip["id"])
-                if skip_empty:
-                    continue
+def prepare_split(entries: list[Record], spec: Record, source: str, skip_empty: bool) -> Iterator[Record]:
+    for entry in entries:
+        clip = prepare_clip(entry, spec, source)
+        entry.clear()  # so the set is never in memory twice
+        if not skip_empty or shows_somebody(clip, spec["pipelines"]["test"]):
             yield clip
-
-    packed = common.Packed(clips())
-    if empty:
-        found = f"{source}: {len(empty)} of {len(entries)} clips, such as {empty[0]}, show nobody"
-        if len(empty) == len(entries):
-            raise UserError(f"{found}: each joint is zero, NaN or has a score of about 0; leave unset scores out")
-        log(f"warning: {found}; they {'are not trained on' if skip_empty else 'count as misses when scored'}")
-    return packed
 
 
 class Clips(torch.utils.data.Dataset):
@@ -557,7 +538,7 @@ def read_splits(args: Args, checkpoint: Record | None, continues: bool) -> Recor
         return clips.read_splits(args, checkpoint, continues, prepare_clip)
 
     data = common.read_pickle(args.data) if args.data else generate_annotations()
-    listed = (data.get("split") if isinstance(data, dict) else None) or {}
+    listed = data["split"] if "split" in data else {}  # noqa: SIM401 (it may be a bare list)
     train = args.train_split or next((name for name in listed if "train" in name), "train")
     val = args.val_split or train.replace("train", "val")
     test = args.test_split or val
@@ -588,26 +569,20 @@ def load_data(args: Args, checkpoint: Record | None, continued: Record | None = 
 
         clip_checks.check_run(args, spec, entries, source)
 
-    classes = len(spec["names"])
-    if (last := max(entry["label"] for entry in entries)) >= classes:
-        found = f"{source}: labels reach {last}, but the model has {classes} classes from 0"
-        if continued:
-            raise common.DataChanged(found)
-        raise UserError(f"{found}; subtract 1 if they start at 1, or else raise num_classes or use other weights")
-
     packed = {}  # val and test are mostly one split, which is held once
     for name, split in data["splits"].items():
-        packed[name] = pack(split, spec, source, name == roles.get("train") and spec.get("skip_empty", False))
-    sets = {
-        role: Clips(name, packed[name], spec["pipelines"][role], args if role == "train" else None)
-        for role, name in roles.items()
-    }
+        skip_empty = name == roles.get("train") and spec.get("skip_empty", False)
+        packed[name] = common.Packed(prepare_split(split, spec, source, skip_empty))
+
+    sets = {}
+    for role, name in roles.items():
+        sets[role] = Clips(name, packed[name], spec["pipelines"][role], args if role == "train" else None)
     if "train" in sets:
         sets["train"].split = data.get("learnt")
 
     counts = ", ".join(f"{len(clips)} clips in {name}" for name, clips in packed.items())
     views, persons, frames, joints, channels = sets["test"][0]["clips"].shape
-    log(f"data: {source}, {counts}; {classes} classes, layout {spec['model']['layout']}")
+    log(f"data: {source}, {counts}; {len(spec['names'])} classes, layout {spec['model']['layout']}")
     log(f"input: {persons} persons, {frames} frames, {joints} joints, {channels} channels; {views} views in the test")
     return sets.pop("train", None), sets, spec
 
@@ -623,35 +598,21 @@ MODELS: dict[str, Record] = {  # Recognizer's arguments; further models are the 
 
 def adjacency(layout: str, mode: str, max_hop: int = 1) -> np.ndarray:
     """(K, V, V): in subset k, joint w receives the sum over v of x[v] * A[k, v, w]."""
-
-    def normalized(matrix: np.ndarray) -> np.ndarray:
-        return matrix / np.maximum(matrix.sum(0), 1)
-
-    edges = edges_of(layout)
-    children, parents = zip(*edges, strict=True)
+    children, parents = zip(*edges_of(layout), strict=True)
     joints = joint_count(layout)
     inward = np.zeros((joints, joints))
     inward[parents, children] = 1
 
     if mode == "spatial":  # the joint itself, its parent, its children
-        return np.stack([np.eye(joints), normalized(inward), normalized(inward.T)])
+        return np.stack([A / np.maximum(A.sum(0), 1) for A in (np.eye(joints), inward, inward.T)])
     if mode == "binary_adj":
         return (inward + inward.T)[None]
     if mode != "stgcn_spatial":
         raise UserError(f"the graph {mode} is not supported; use spatial, stgcn_spatial or binary_adj")
 
-    # ST-GCN's partition: the joint itself, then for each hop the neighbours away from the centre and towards it.
-    hops = hops_of(layout)
-    near = normalized(1.0 * (hops <= max_hop))
-    centre = min(set(parents) - set(children), default=parents[0])
-    to_centre = np.where(hops[centre] <= max_hop, hops[centre], np.inf)  # as in PYSKL, all far joints tie
-    outer = to_centre[:, None] >= to_centre
+    from models.skeleton import stgcn
 
-    subsets = [near * (hops == 0)]
-    for hop in range(1, max_hop + 1):
-        ring = near * (hops == hop)
-        subsets += [ring * outer, ring * ~outer]
-    return np.stack(subsets)
+    return stgcn.partition(hops_of(layout), min(set(parents) - set(children), default=parents[0]), max_hop)
 
 
 # The units below take and give (N M, C, T, V). Their attribute names are PYSKL's, so its checkpoints load.
@@ -832,16 +793,6 @@ class Recognizer(nn.Module):
         # Further heads, each named after the target that it learns, as in {"reversed": nn.Linear(c_out, 2)}.
         self.aux_heads = nn.ModuleDict({})
 
-    @staticmethod
-    def distinct_persons(clips: Tensor) -> tuple[list[int], list[int]]:
-        """Of the N M persons, those present and one absent one a slot; and for each person, its place among these."""
-        slots = clips.shape[1]
-        present = clips.flatten(2).ne(0).any(2).flatten().tolist()
-        first_absent: dict[int, int] = {}
-        twins = [i if there else first_absent.setdefault(i % slots, i) for i, there in enumerate(present)]
-        distinct, spread = np.unique(twins, return_inverse=True)
-        return distinct.tolist(), spread.tolist()
-
     def forward(self, clips: Tensor, share_absent: bool = False) -> Any:
         """`share_absent` is for eval mode, where an all-zero person's features depend only on the slot."""
         n, m, t, v, c = clips.shape
@@ -851,12 +802,15 @@ class Recognizer(nn.Module):
         x = x.view(n * m, v, c, t).permute(0, 3, 1, 2).contiguous()  # (N M, T, V, C): persons join the batch
 
         if share_absent:
-            distinct, spread = self.distinct_persons(clips)
-            x = x[distinct]
+            present = clips.flatten(2).ne(0).any(2).cpu().numpy()  # (N, M)
+            places = np.arange(n * m).reshape(n, m)
+            twins = np.where(present, places, places[present.argmin(0), range(m)])  # a slot's first absent person
+            distinct, spread = np.unique(twins.ravel(), return_inverse=True)
+            x = x[distinct.tolist()]
         x = self.backbone[self.blocks_name](x.permute(0, 3, 1, 2))
         x = x.mean((2, 3))  # over frames and joints
         if share_absent:
-            x = x[spread]
+            x = x[spread.tolist()]
 
         x = x.view(n, m, -1).mean(1)  # over persons
         logits = self.cls_head.fc_cls(F.dropout(x, self.dropout, self.training))
@@ -908,43 +862,24 @@ def read_checkpoint(source: Any, args: Args | None = None) -> Record:
     return skeleton_weights.translate(checkpoint, MODELS, args)
 
 
-def model_name(options: Record) -> str:
-    if "arch" in options:
-        return options["arch"]
-    if options.get("ctr"):
-        return "ctrgcn"
-    return "stgcn++" if options.get("tcn_type") == "mstcn" else "stgcn"
-
-
-def choose_architecture(args: Args, checkpoint: Record | None) -> Record:
-    """The model's arguments that do not follow from the data: the weights' own, unless --model names another."""
+def choose_model(args: Args, checkpoint: Record | None) -> Record:
+    """The model's arguments that do not follow from the data: the weights' own, unless flags say otherwise."""
     name = args.model or "stgcn++"
     row = {"arch": name} if args.model_file or name not in MODELS else MODELS[name]
     flags = Args(network=args.backbone, typed={flag.replace("backbone", "network") for flag in args.typed})
-    model = common.choose_model(flags, row, checkpoint["spec"].get("model") if checkpoint else None)
-
-    if args.num_person:
-        model["num_person"] = args.num_person
-    if not (args.test or args.predict):
-        model.pop("num_classes", None)  # training gets a head for its own data
-    return model
+    return common.choose_model(flags, row, checkpoint["spec"].get("model") if checkpoint else None)
 
 
 def model_recipe(args: Args, checkpoint: Record | None) -> Record:
     """What the model's file changes in the recipe. Typed flags stay."""
-    name = args.recipe and choose_architecture(args, checkpoint).get("arch")
+    name = args.recipe and choose_model(args, checkpoint).get("arch")
     recipes = getattr(common.import_model("skeleton", name, args.model_file), "RECIPES", {}) if name else {}
     return {flag: value for flag, value in recipes.get(args.recipe, {}).items() if flag not in args.explicit}
 
 
 def choose_feats(args: Args, checkpoint: Record | None, model: Record) -> list[str]:
     """The streams: as typed, or else those that the weights were trained on."""
-    if not checkpoint or "in_channels" not in model:
-        return args.feats
-
-    if "feats" in args.typed:
-        if model["in_channels"] / len(args.feats) not in (2, 3):
-            raise UserError(f"--feats: {checkpoint['source']} takes {model['in_channels']} channels, 2 or 3 a stream")
+    if not checkpoint or "in_channels" not in model or "feats" in args.typed:
         return args.feats
     if "pipelines" in checkpoint["spec"]:
         return option(checkpoint["spec"]["pipelines"]["test"], "feats", ["j"])
@@ -957,15 +892,12 @@ def choose_feats(args: Args, checkpoint: Record | None, model: Record) -> list[s
 def describe_data(args: Args, checkpoint: Record | None, data: Record, entries: list[Record]) -> Record:
     """A model and pipelines that fit the data, the flags, and the weights if there are any."""
     args = Args(**vars(args) | model_recipe(args, checkpoint))
-    model = choose_architecture(args, checkpoint)
+    model = choose_model(args, checkpoint)
     shapes = [entry["keypoint"].shape for entry in entries if entry["keypoint"].size]  # each (M, T, V, C)
     *_, joints, channels = shapes[0]
 
     stated = args.layout or args.edges or data.get("layout") or model.get("layout")
     layout = model["layout"] = stated or layout_for(joints)
-    if not layout:
-        fix = f"give --edges, as in 0-1,1-2,1-3; the limit is {common.MAX_JOINTS} joints"
-        raise UserError(f"{args.data or 'the input'}: no layout has {joints} joints; {fix}")
 
     dims = args.dims or channels  # PYSKL keeps scores apart
     if common.has_folder("readers"):
@@ -981,8 +913,9 @@ def describe_data(args: Args, checkpoint: Record | None, data: Record, entries: 
         channels = 3
     feats = choose_feats(args, checkpoint, model)
     model.setdefault("in_channels", channels * len(feats))
-    model.setdefault("num_person", min(2, max(shape[0] for shape in shapes)))
-    model.setdefault("num_classes", max(entry.get("label", 0) for entry in entries) + 1)
+    model["num_person"] = args.num_person or model.get("num_person", min(2, max(shape[0] for shape in shapes)))
+    if "num_classes" not in model or not (args.test or args.predict):  # training gets a head for its own data
+        model["num_classes"] = max(entry.get("label", 0) for entry in entries) + 1
 
     # The image's size can serve to normalise only if every clip has one.
     img_shape = entries[0]["img_shape"] if all("img_shape" in entry for entry in entries) else None
@@ -1000,14 +933,15 @@ def describe_data(args: Args, checkpoint: Record | None, data: Record, entries: 
         raise UserError(str(error)) from None
 
 
-def with_typed_flags(args: Args, stored: Record) -> Record:
+def with_typed_flags(args: Args, checkpoint: Record) -> Record:
     """A stored spec, for a test or a prediction. A typed flag may change the sampling, but not what was learned."""
-    spec = copy.deepcopy(stored)
+    spec = copy.deepcopy(checkpoint["spec"])
     model = spec["model"]
     pipeline = spec["pipelines"]["test"]
+    if choose_model(args, checkpoint) != model:
+        raise UserError(f"--model or --backbone: these weights were trained with {model}; leave the flag out")
+
     learned = {
-        "model": model_name(model),
-        "backbone": {name: model.get(name) for name in args.backbone},
         "layout": model["layout"],
         "edges": model["layout"],
         "feats": list(option(pipeline, "feats", ["j"])),
@@ -1021,13 +955,10 @@ def with_typed_flags(args: Args, stored: Record) -> Record:
         if getattr(args, name) != learned[name]:
             raise UserError(f"--{name}: these weights were trained with {learned[name]}; leave the flag out")
 
-    sampling = {
-        "clip_len": ("UniformSample", "clip_len"),
-        "test_clips": ("UniformSample", "num_clips"),
-        "num_person": ("FormatGCNInput", "num_person"),
-    }
+    sampling = {"clip_len": "clip_len", "test_clips": "num_clips", "num_person": "num_person"}  # flag: option
     for name in sorted(args.typed & sampling.keys()):
-        if not set_option({"test": pipeline}, *sampling[name], getattr(args, name)):
+        kind = "FormatGCNInput" if name == "num_person" else "UniformSample"
+        if not set_option({"test": pipeline}, kind, sampling[name], getattr(args, name)):
             raise UserError(f"--{name}: these weights take whole clips and sample no frames; leave the flag out")
     return spec
 
@@ -1039,8 +970,8 @@ def describe(args: Args, checkpoint: Record | None, data: Record, entries: list[
         from compat import pyskl
 
         spec = pyskl.describe(args, data, entries, LAYOUTS)
-    elif "pipelines" in stored:
-        spec = with_typed_flags(args, stored)
+    elif checkpoint and "pipelines" in stored:
+        spec = with_typed_flags(args, checkpoint)
     else:
         spec = describe_data(args, checkpoint, data, entries)
     if "pipelines" not in stored:
@@ -1051,9 +982,7 @@ def describe(args: Args, checkpoint: Record | None, data: Record, entries: list[
     if args.classes and ("classes" in args.typed or "names" not in stored):
         names = common.read_lines(args.classes)
     if len(names) != count:
-        raise UserError(
-            f"{args.classes or args.data}: {len(names)} names for {count} classes; give one a label, from 0"
-        )
+        raise UserError(f"{args.classes or args.data}: {len(names)} names for {count} classes; give one for each label")
     return spec | {"names": list(map(str, names))}
 
 
@@ -1129,15 +1058,12 @@ def infer(run: common.Run, model: nn.Module, dataset: Clips) -> np.ndarray:
 
 
 def class_metrics(scores: np.ndarray, labels: np.ndarray) -> Record:
-    # The true class's place in the ranking, without a sort. Of equal scores the lower class comes first.
     classes = scores.shape[1]
-    own = np.take_along_axis(scores, labels[:, None], 1)
-    lower = np.arange(classes) < labels[:, None]
-    behind = np.where(lower, scores < own, scores <= own)  # the class itself counts; a NaN does not
-    answered = scores.any(1)
-    ranks = np.where(answered, classes - behind.sum(1), classes)
+    ranking = np.argsort(-scores, kind="stable")  # of equal scores, the lower class comes first
+    answered = scores.max(1) > 0  # a clip that shows nobody is a miss
+    ranks = np.where(answered, (ranking == labels[:, None]).argmax(1), classes)
 
-    seen = np.union1d(labels, scores[answered].argmax(1))  # as in PYSKL, a class that is only predicted counts as 0
+    seen = np.union1d(labels, ranking[answered, 0])  # as in PYSKL, a class that is only predicted counts as 0
     recalls = np.bincount(labels, ranks == 0, classes) / np.bincount(labels, minlength=classes).clip(1)
     return {
         "samples": len(labels),
@@ -1227,7 +1153,7 @@ class Predictor:
         return self.batch([clip])[0]
 
     def batch(self, clips: Sequence[Any]) -> list[list[Record]]:
-        entries = [dict(clip) if isinstance(clip, dict) else {"keypoint": clip} for clip in clips]
+        entries = [clip if isinstance(clip, dict) else {"keypoint": clip} for clip in clips]
         entries = [{"id": str(index)} | entry for index, entry in enumerate(entries)]
 
         if common.has_folder("readers") or not self.spec:
@@ -1355,11 +1281,10 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     with common.Run(args, lambda source: read_checkpoint(source, args)) as run:
-        args.batch_size = args.batch_size or args.batch_per_process * run.world
         if args.config:
             from compat import pyskl
 
-            pyskl.advise(args)
+            pyskl.advise(run)
         if args.predict:
             return predict(run)
 
@@ -1369,6 +1294,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.test:
             return run.write_test(test(run, model, sets["test"], spec))
 
+        args.batch_size = args.batch_size or args.batch_per_process * run.world
         optimizer = build_optimizer(run, model)
         val_set = sets["val"]
 
@@ -1382,7 +1308,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             results = {val_set.name + end: evaluate(run, scored, val_set, spec) for end, scored in run.models.items()}
             run.report(results, "top1")
             if run.step == run.total_steps:
-                run.write_test(results | test(run, model, sets["test"], spec))
+                tested = test(run, model, sets["test"], spec)
+                run.write_test(results | tested)
+                for name, figures in tested.items():
+                    log(f"{name} with all views: {common.as_text(figures)}")
 
 
 if __name__ == "__main__":

@@ -523,11 +523,12 @@ def read_config(typed: Record, steps: Record) -> Record:
     return json.loads(json.dumps(flags, default=lambda number: number.item()))  # no numpy number enters a checkpoint
 
 
-def advise(args: Args) -> None:
+def advise(run: common.Run) -> None:
+    args = run.args
     for note in args.notes:
         log(note)
-    if not (args.test or args.predict or "lr" in args.typed):
-        share = args.batch_size / (8 * args.batch_per_process)
+    if run.training and "lr" not in args.typed:
+        share = (args.batch_size or args.batch_per_process * run.world) / (8 * args.batch_per_process)
         if share != 1:
             log(f"warning: PYSKL's configs are meant for 8 GPUs; for this batch, use --lr {args.lr * share:g}")
 

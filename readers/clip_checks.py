@@ -11,6 +11,7 @@ from common import Args, Record, UserError, log
 import numpy as np
 
 MAX_SAMPLE = 2**24  # views x persons x frames x joints; PYSKL's largest has 50,000
+NOBODY = "show nobody: every joint is zero or NaN, or has a score of about 0"
 BACKBONE: Record = {  # what --backbone may hold
     "num_stages": range(1, 101),
     "base_channels": range(6, 1025),
@@ -55,7 +56,16 @@ def tidy(entry: Record, source: str) -> Record:
 
 
 def has_joints(x: np.ndarray) -> bool:
-    return any(value and not math.isnan(value) for value in x[..., :2].flat)  # this mostly ends at the first
+    return bool(x.size) and any(value and not math.isnan(value) for value in x[..., :2].flat)  # mostly ends at once
+
+
+def is_empty(entry: Record, dims: int = 3) -> bool:
+    """Whether a tidy annotation shows nobody. In 2D, a third channel is a score."""
+    x = entry["keypoint"]
+    if not has_joints(x):
+        return True
+    scores = x[..., 2] if x.shape[3] > dims else entry.get("keypoint_score")
+    return scores is not None and not any(score > 0.01 for score in scores.flat)
 
 
 # ---------------------------------------------------------------- guesses
@@ -84,8 +94,12 @@ def guess_dims(entries: list[Record]) -> tuple[int, str, bool]:
     xy, third = poses[..., :2], poses[..., 2]
     if third.max() > 2 or third[third != -1].min(initial=0) < -0.1:
         return 3, f"the third channel runs from {third.min():.3g} to {third.max():.3g}, unlike a score", True
-    if np.abs(xy).max() > 20:
-        return 2, "x and y are pixels, and the third channel has the range of a score", True
+    if np.abs(xy).max() > 20:  # values near 0 could still be a hand's depth
+        return (
+            2,
+            "x and y are pixels, and the third channel has the range of a score",
+            bool(np.median(np.abs(third)) > 0.2),
+        )
     if "img_shape" in entries[0] and xy.min() > -0.1:
         return 2, "img_shape is given, and the third channel could be a score", False
     return 3, "x and y are not pixels, though the third channel could be a score", False
@@ -145,22 +159,42 @@ def options_of(pipeline: list[Record]) -> Record:
 
 
 def check_run(args: Args, spec: Record, entries: list[Record], source: str) -> None:
-    """The limits on the flags, and then the clips."""
+    """The flags and the clips of a command, against its spec."""
+    check_flags(args, spec, sample_poses(entries).shape[1])
+    check_clips(entries, spec, source, args.dims if "dims" in args.typed or not args.config else None)
+    if args.predict:
+        return
+
+    classes = len(spec["names"])
+    labels = {entry["label"] for entry in entries}
+    if max(labels) >= classes:
+        fix = "they start at 1, so subtract 1" if min(labels) == 1 else "raise num_classes, or use other weights"
+        raise UserError(f"{source}: labels reach {max(labels)}, but the model has {classes} classes from 0; {fix}")
+
+    if empty := [entry["id"] for entry in entries if is_empty(entry, spec["dims"])]:
+        found = f"{source}: {len(empty)} of {len(entries)} clips, such as {empty[0]}, {NOBODY}"
+        if len(empty) == len(entries):
+            raise UserError(f"{found}; if the detector gives no scores, leave them out")
+        log(f"warning: {found}; they count as misses{', and are not trained on' if spec.get('skip_empty') else ''}")
+
+
+def check_flags(args: Args, spec: Record, joints: int) -> None:
+    channels = spec["model"]["in_channels"]
+    if "feats" in args.typed and channels / len(args.feats) not in (2, 3):
+        raise UserError(f"--feats: {args.checkpoint} takes {channels} channels, 2 or 3 a stream")
+
     for name, value in args.backbone.items() if "backbone" in args.typed else ():
         if name in ("inflate_stages", "down_stages") and not isinstance(value, list):
             raise UserError(f"--backbone: {name} must be a list, as in [5, 8]")
         if name in BACKBONE and value not in BACKBONE[name]:
             raise UserError(f"--backbone: {name} must be in {BACKBONE[name]}")
 
-    joints = sample_poses(entries).shape[1]
     for options in map(options_of, spec["pipelines"].values()):
         frames = options.get("clip_len") or options.get("length", 1)
         sides = options.get("num_clips", 1), options.get("num_person", 2), frames, joints
         if math.prod(sides) > MAX_SAMPLE:
             found = f"(views, persons, frames, joints) {sides} make a sample over the limit of {MAX_SAMPLE:,} joints"
             raise UserError(f"{found}; lower --test_clips, --num_person or --clip_len")
-
-    check_clips(entries, spec, source, args.dims if "dims" in args.typed or not args.config else None)
 
 
 def check_clips(entries: list[Record], spec: Record, source: str, insisted: Any) -> None:

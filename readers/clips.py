@@ -153,6 +153,7 @@ def select(data: Record, name: str, source: str) -> list[Record]:
 def read_splits(args: Args, checkpoint: Record | None, continues: bool, prepare: Callable[..., Record]) -> Record:
     """What train_skeleton.py's function of this name gives. `prepare` is its prepare_clip."""
     source = args.data
+    continued = checkpoint["spec"] if checkpoint and checkpoint["ours"] and continues else None
     data = read_annotations(source)
     listed = list(data["split"])
     is_benchmark = bool(re.fullmatch(BENCHMARKS, Path(source).stem) and listed and args.recipe in (None, "pyskl"))
@@ -170,13 +171,13 @@ def read_splits(args: Args, checkpoint: Record | None, continues: bool, prepare:
     unpack_rows([entry for split in splits.values() for entry in split])
     for name, split in splits.items():
         splits[name] = [clip_checks.tidy(entry, source) | {"label": read_label(entry, source)} for entry in split]
-        if not len(clip_checks.sample_poses(splits[name])):
-            raise UserError(f"{source}: the clips of {name} show nobody: every joint is zero or NaN")
+        if all(map(clip_checks.is_empty, splits[name])):
+            fix = "if the detector gives no scores, leave them out"
+            raise UserError(f"{source}: the clips of {name} {clip_checks.NOBODY}; {fix}")
 
     if unused := [name for name in listed if name not in splits and not args.test]:
-        log(
-            f"splits: {', '.join(f'--{role}_split {name}' for role, name in roles.items())}; not used: {', '.join(unused)}"
-        )
+        chosen = ", ".join(f"--{role}_split {name}" for role, name in roles.items())
+        log(f"splits: {chosen}; not used: {', '.join(unused)}")
 
     # A split that is scored under the name of the training set, or as "all", claims nothing.
     claims_nothing = roles["test" if args.test else "val"] in (roles["train"], "all")
@@ -186,8 +187,8 @@ def read_splits(args: Args, checkpoint: Record | None, continues: bool, prepare:
     roles = {"test": roles["test"]} if args.test else roles
     splits = {name: splits[name] for name in roles.values()}
     if not args.test:
-        check_labels(splits, roles["train"], source)
-    names = class_names(args, checkpoint, data["names"], splits) if not continues else []
+        check_labels(splits, roles["train"], source, continued)
+    names = [] if continued else class_names(args, checkpoint, data["names"], splits)
     return data | {"roles": roles, "splits": splits, "names": names, "benchmark": is_benchmark}
 
 
@@ -202,7 +203,7 @@ def hold_out(args: Args, roles: Record, splits: Record, checkpoint: Any, continu
     samples = []
     for name, entry in named:
         content = entry["keypoint"]
-        if not clip_checks.has_joints(content):  # two clips that show nobody are no copies of each other
+        if clip_checks.is_empty(entry):  # two clips that show nobody are no copies of each other
             content = np.array(list(map(ord, entry["id"])))
         group = str(entry.get("group", ""))
         samples.append(holdout.Sample(entry["id"], [content], entry["label"], sides[name], group, video=entry["id"]))
@@ -253,9 +254,14 @@ def read_label(entry: Record, source: str) -> int:
     raise UserError(f"{source}: clip {entry['id']} has the label {label!r:.40}; {fix}")
 
 
-def check_labels(splits: dict[str, list[Record]], train: str, source: str) -> None:
+def check_labels(splits: dict[str, list[Record]], train: str, source: str, continued: Record | None) -> None:
     labels = {entry["label"] for split in splits.values() for entry in split}
-    taught = {entry["label"] for entry in splits[train] if clip_checks.has_joints(entry["keypoint"])}
+    if continued and max(labels) >= len(continued["names"]):
+        raise common.DataChanged(
+            f"{source} has the class {max(labels)}, which this run lacks; add --fresh to start over"
+        )
+
+    taught = {entry["label"] for entry in splits[train] if not clip_checks.is_empty(entry)}
     if lost := {entry["label"] for entry in splits[train]} - taught:
         raise UserError(f"{source}: every clip of class {min(lost)} in {train} shows nobody; add one that does")
     if len(taught) < 2:

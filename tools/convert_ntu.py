@@ -127,7 +127,10 @@ def main(argv: list[str] | None = None) -> None:
 
     if not annotations:
         raise common.UserError(f"{args.folder}: no .skeleton file with a person; name the folder that holds them")
-    common.write_file(args.out, pickle.dumps({"split": splits, "annotations": annotations}))
+    content = pickle.dumps({"split": splits, "annotations": annotations})
+    if args.out.is_file() and common.read_bytes(args.out) != content:
+        print(f"the earlier {args.out} is now {common.move_aside(args.out)}")
+    common.write_file(args.out, content)
     print(f"wrote {len(annotations)} clips to {args.out}")
 
 

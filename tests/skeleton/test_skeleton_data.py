@@ -105,7 +105,7 @@ def test_a_stored_run_of_format_1_opens_and_goes_on(capsys):
         ("total_epochs = 2", "fp16 = dict(loss_scale=512)", "fp16"),
         ("total_epochs = 2", "", "total_epochs"),
         ("total_epochs = 2", "total_epochs = (", "b.py"),
-        ("'coco'", "'nturgb+d'", "use the layout coco"),
+        ("'coco'", "'nturgb+d'", "--layout"),
         ("num_classes=3", "num_classes=2", "num_classes"),
         ("'STGCN'", "'DGSTGCN'", "mode='spatial'"),
         ("dataset='coco'", "dataset='openpose'", "bones of openpose"),
@@ -140,19 +140,20 @@ def test_awkward_clips_train_and_score_in_2d_and_3d(capsys):
 
         call("skeleton", *QUICK, "--data", changed(awkward), "--fresh")
         output = capsys.readouterr().out
-        assert "more than 2 people" in output and "6 of 20 clips, such as 2, show nobody" in output
+        assert "more than 2 people" in output and "7 of 27 clips, such as 2, show nobody" in output
         assert np.isfinite(np.load("run/scores.npz")["scores"]).all()
 
 
 def test_an_unseen_joint_is_a_zero_one():
     entry, zeroed = ({"id": "a", "keypoint": np.ones((1, 4, 17, 2))} for _ in range(2))
     entry["keypoint"][0, 1, 3, 0], zeroed["keypoint"][0, 1, 3] = np.nan, 0
-    np.testing.assert_equal(ts.clean_clip(entry, (17, 3), ""), ts.clean_clip(zeroed, (17, 3), ""))
+    spec = {"model": {"layout": "coco", "in_channels": 3}, "dims": 2, "pipelines": {"test": []}}
+    np.testing.assert_equal(ts.prepare_clip(entry, spec, ""), ts.prepare_clip(zeroed, spec, ""))
 
 
 def test_a_bare_list_is_split_and_lost_ids_and_labels_from_1_are_told(capsys):
     call("skeleton", *QUICK, "--data", save_pickle(Path("bare.pkl"), skeleton_data()["annotations"]))
-    assert "21 clips in train, 6 clips in val; 3 classes, layout coco" in capsys.readouterr().out
+    assert "24 clips in train, 3 clips in val; 3 classes, layout coco" in capsys.readouterr().out
     split = {"xsub_train": [*map(str, range(20)), "ghost"], "xsub_val": ["25", "26"]}
     call("skeleton", *QUICK, "--fresh", "--data", changed(lambda _, e: {"label": e["label"] + 1}, split=split))
     assert "such as ghost" in (output := capsys.readouterr().out) and "labels start at 1" in output
@@ -209,9 +210,9 @@ def test_a_pyskl_checkpoint_predicts_with_no_config(capsys):
     np.save("clip.npy", np.random.default_rng(0).normal(size=(1, 20, 25, 3)))
     call("skeleton", "--checkpoint", "theirs.pth", "--predict", "clip.npy", "--clip_len", 8, "--work_dir", "out")
 
-    clip = {"x": np.load("clip.npy").astype(np.float32), "dims": 3}
-    ts.normalize_3d(clip)
-    views = ts.make_sample(clip, [{"type": "UniformSample", "clip_len": 8, "num_clips": 10}, FORMAT], test=True)
+    clip = {"x": np.load("clip.npy").astype(np.float32), "dims": 3, "label": 0}
+    steps = [{"type": "PreNormalize3D"}, {"type": "UniformSample", "clip_len": 8, "num_clips": 10}, FORMAT]
+    views = ts.make_sample(clip, steps, test=True)["clips"]
     expected = model.eval()(torch.from_numpy(views)).softmax(1).mean(0).tolist()
     found = {top["label"]: top["score"] for top in read_json(Path("out/predictions.json"))[0]["top"]}
     assert found == pytest.approx(dict(enumerate(expected)), abs=1e-5) and np.ptp(expected) > 0.01
@@ -248,9 +249,11 @@ def test_the_converter_refuses_a_clip_that_is_there_twice(capsys):
 
 def test_raw_ntu_files_convert_as_in_pyskl():
     folder = real_data("skeleton/ntu_raw")
+    Path("ntu.pkl").write_text("somebody's")
     convert_ntu.main([str(folder), "ntu.pkl"])
     found, expected = (common.read_pickle(path)["annotations"] for path in ("ntu.pkl", folder / "expected.pkl"))
     np.testing.assert_equal(found, sorted(expected, key=lambda entry: entry["frame_dir"]))
+    assert Path("ntu.pkl.old1").read_text() == "somebody's"
 
 
 SHARING = """

@@ -101,7 +101,7 @@ def test_posec3d_starts_as_in_pyskl(name):
 def test_any_size_is_recognised_from_its_weights(name, options):
     model = built(name, **options)
     torch.save(model.state_dict(), "bare.pth")
-    found = ts.read_architecture(common.read_checkpoint("bare.pth"))
+    found = ts.read_checkpoint("bare.pth")["spec"]["model"]
     assert found["arch"] == name and all(found[key] == value for key, value in options.items() if key != "layout")
     torch.testing.assert_close(ts.load_model("bare.pth").state_dict(), model.state_dict())
 
@@ -152,8 +152,8 @@ def test_a_models_recipe_beats_the_scripts_but_no_flag(tiny):
 @pytest.mark.parametrize("name", ["aagcn", "msg3d"])
 def test_statistics_for_each_slot_keep_the_number_of_persons(name, tiny):
     spec = ts.load_data(ts.parse_args([*tiny["skeleton"], "--model", name]), None)[2]
-    with pytest.raises(common.UserError, match="--num_person: these weights were trained with 1"):
-        ts.with_typed_flags(ts.parse_args(["--num_person", "2"]), spec)
+    with pytest.raises(common.UserError, match="--num_person"):
+        ts.describe(ts.parse_args(["--test", "--num_person", "2"]), {"spec": spec}, {}, [])
 
 
 @pytest.mark.slow
@@ -163,5 +163,5 @@ def test_each_family_trains_on_the_stand_in_npu(tiny):
     program += f"for name in {list(FILES)}: ts.main([*sys.argv[1:], '--model', name, '--work_dir', name])"
     flags = [*tiny["skeleton"], "--device", "npu", "--amp", "bf16", "--total_iter", 1, "--batch_size", 2]
     flags += ["--test_clips", 1, "--test_batch_size", 8, "--workers", 0]
-    python("-c", program, *flags, env={"PYTHONPATH": f"{ROOT}:{ROOT / 'tests/standins'}"}, timeout=900)
+    python("-c", program, *flags, env={"PYTHONPATH": f"{ROOT}:{ROOT / 'tests/devices/standins'}"}, timeout=900)
     assert [load(f"{name}/latest.pth")["chosen"]["device"] for name in FILES] == ["npu"] * len(FILES)

@@ -21,9 +21,8 @@ def spec_for(keypoint, *flags):
 
 
 def sample(spec, keypoint, **fields):
-    pipeline = spec["pipelines"]["val"]
-    clip = ts.prepare_clip({"id": "0", "keypoint": keypoint} | fields, pipeline, spec, "the test")
-    return ts.make_sample(clip, pipeline, test=True)
+    clip = ts.prepare_clip({"id": "0", "keypoint": keypoint} | fields, spec, "the test")
+    return ts.make_sample(clip, spec["pipelines"]["val"], test=True)["clips"]
 
 
 @pytest.fixture(scope="module")
@@ -126,8 +125,3 @@ def test_gaps_cost_little_on_jhmdb():
     assert top1(lambda x: (*x.shape[:3], 1), 0.05) > clean - 5  # joints
     assert top1(lambda x: (x.shape[1], 1, 1), 0.1) > clean - 5  # frames
     assert top1(lambda x: (17, 1), 0.05) > clean - 5  # joints that are never seen
-
-
-def test_each_float16_is_finite_where_numpy_says_so():
-    values = np.arange(2**16, dtype=np.uint16).view(np.float16)
-    assert [ts.is_finite(value) for value in values[:, None]] == np.isfinite(values).tolist()

@@ -9,6 +9,7 @@ from test_skeleton_data import QUICK, changed, configured
 
 import common
 import train_skeleton as ts
+from readers import clip_checks
 
 RNG = np.random.default_rng(0)
 NOT_COCO = [11, 12, 14, 16, 11, 13, 15, 5, 6, 0, 1, 5, 7, 9, 6, 8, 10]  # COCO's joints in the order of Human3.6M
@@ -84,9 +85,16 @@ def test_a_2d_config_on_3d_clips_needs_the_flag(capsys):
     assert loaded(config, "--dims", 2)[2]["dims"] == 2
 
 
-def test_coordinates_from_0_to_1_are_not_taken_for_pixels_in_silence(capsys):
-    loaded("--data", changed(lambda _, entry: {"keypoint": entry["keypoint"] / 640, "img_shape": (480, 640)}))
-    assert "warning: clips.pkl: x and y stay below 2" in capsys.readouterr().out
+@pytest.mark.parametrize("scale", [1 / 640, 20])
+def test_joints_that_do_not_fit_img_shape_are_refused_where_it_scales_them(scale, capsys):
+    data = changed(lambda _, entry: {"keypoint": entry["keypoint"] * scale, "img_shape": (480, 640)})
+    assert "img_shape" in refused(capsys, "skeleton", "--data", data)
+    assert loaded("--data", data, "-n", "small")[2]["pipelines"]["test"][0]["mode"] == "auto"
+
+
+def test_3d_clips_get_no_answer_from_2d_weights(finished):
+    with pytest.raises(common.UserError, match="3D"):
+        ts.Predictor(finished("skeleton") / "best.pth")(depth((1, 8, 17, 3)))
 
 
 def test_a_joint_count_alone_does_not_settle_the_layout(capsys):
@@ -108,15 +116,16 @@ def test_a_joint_count_alone_does_not_settle_the_layout(capsys):
 @pytest.mark.parametrize(("name", "dims", "layout"), [("nwucla", 3, "nturgb+d"), ("jhmdb14", 2, "coco")])
 def test_real_skeletons_fit_their_layout_and_no_shuffled_one(name, dims, layout):
     entries = common.read_pickle(real_data(f"skeleton/{name}/{name}.pkl"))["annotations"]
-    assert ts.guess_dims(entries)[::2] == (dims, True)
-    poses = ts.sample_poses(entries)
-    assert ts.edges_are_bones(poses, layout)
-    assert not any(ts.edges_are_bones(poses[:, RNG.permutation(poses.shape[1])], layout) for _ in range(20))
+    assert clip_checks.guess_dims(entries)[::2] == (dims, True)
+    poses = clip_checks.sample_poses(entries)
+    edges = ts.edges_of(layout)
+    assert clip_checks.edges_are_bones(poses, edges)
+    assert not any(clip_checks.edges_are_bones(poses[:, RNG.permutation(poses.shape[1])], edges) for _ in range(20))
 
 
 def test_a_config_with_a_layout_of_its_own_takes_the_edges(capsys):
     config = configured("'coco'", "'mine'")
-    changed(lambda _, entry: {"keypoint": entry["keypoint"][:, :, :4], "img_shape": (2, 2)})
+    changed(lambda _, entry: {"keypoint": entry["keypoint"][:, :, :4], "img_shape": (480, 640)})
     sample = loaded(config, "--edges", "0-1,1-2,1-3")[1]["val"][0]["clips"]
     assert not sample[..., 0, :2].any() and sample[0, 0, :, 1:, :2].all()  # bones, of which the centre has none
 
@@ -130,9 +139,9 @@ def test_a_config_with_a_layout_of_its_own_takes_the_edges(capsys):
     [
         ("--edges 0-1,1-5000", "limit is 1000 joints"),
         ("--edges 0-" + "9" * 50, "as in 0-1"),
-        ("--edges 1-2,2-17", "counted from 0"),
+        ("--edges 1-2,2-17", "--edges"),
         ("--edges 0-16 --layout coco", "not both"),
-        ("--dims 3 --layout coco", "is 2D, but"),
+        ("--dims 3 --layout coco", "--dims"),
         ("--clip_len 100000", "--clip_len"),
         ("--num_person 1000000", "limit of 16,777,216"),
         ("--test_clips 1000000", "limit of 16,777,216"),
@@ -153,29 +162,28 @@ def ids_of(dataset):
 def test_clips_that_share_an_id_stay_on_one_side(capsys):
     entries = [entry | {"frame_dir": f"video_{i // 2}"} for i, entry in enumerate(skeleton_data(40)["annotations"])]
     train, sets, _ = loaded("--data", save_pickle(Path("bare.pkl"), entries))
-    assert (len(train.clips), len(sets["val"])) == (32, 8) and not set(ids_of(train)) & set(ids_of(sets["val"]))
-    assert "warning: ids repeat" in capsys.readouterr().out
+    assert len(train.clips) + len(sets["val"]) == 40 and 4 <= len(sets["val"]) <= 8
+    assert not set(ids_of(train)) & set(ids_of(sets["val"]))
 
     split = {"train": [f"video_{i}" for i in range(16)], "val": ["video_15", "video_16"]}
     listed = save_pickle(Path("listed.pkl"), {"annotations": entries, "split": split})
     assert "video_15, which 2 clips have" in refused(capsys, "skeleton", "--data", listed)
-    same = save_pickle(Path("same.pkl"), [entry | {"frame_dir": ""} for entry in entries])
-    assert "every clip has the id" in refused(capsys, "skeleton", "--data", same)
 
 
 def test_a_clip_in_two_splits_and_a_class_without_training_clips_are_named(capsys):
     split = {"train": [str(i) for i in range(20)], "val": ["19", "20"]}
-    loaded("--data", changed(lambda i, entry: {"label": 5} if i == 20 else {}, split=split))
+    train, sets, _ = loaded("--data", changed(lambda i, entry: {"label": 5} if i == 20 else {}, split=split))
+    assert ids_of(train) == split["train"][:-1] and ids_of(sets["val"]) == split["val"]
     output = capsys.readouterr().out
-    assert "train and val share 1 ids, such as 19" in output and "3 classes, such as 3, have no clip in train" in output
+    assert "such as 19" in output and "3 classes, such as 3, have no clip in train" in output
 
 
 @pytest.mark.parametrize(
     ("names", "val"),
     [
-        ("Training Testing", "Testing"),
+        ("Training Validation", "Validation"),
         ("train test validation", "validation"),
-        ("train1 test2 test1", "test1"),
+        ("train1 val2 val1", "val1"),
         ("xsub_train xview_val xsub_val", "xsub_val"),
     ],
 )

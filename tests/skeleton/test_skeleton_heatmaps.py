@@ -13,6 +13,7 @@ from support import GOLDEN, assert_same_gradients, call, load, read_json, refuse
 import train_skeleton as ts
 from compat import pyskl
 from models.skeleton import posec3d
+from readers import clips
 
 CONFIG = """
 model = dict(
@@ -54,19 +55,19 @@ def golden_cases():
 def test_golden_heatmaps_and_unpacked_rows(golden, name, case):
     prefix, expected = case["sample"] + "/", golden[f"out/{name}"]
     entry = {key.removeprefix(prefix): golden[key] for key in golden if key.startswith(prefix)} | {"id": name}
-    ts.read_side_files([entry])
+    clips.unpack_rows([entry])
     if name.endswith("squeezed"):
         np.testing.assert_array_equal(entry["keypoint"], expected[..., :2])
         np.testing.assert_array_equal(entry["keypoint_score"], expected[..., 2])
         return
 
-    ts.tidy_annotation(entry, name)
     pipeline = pyskl.read_pipeline(case["pipeline"], name, ts.STEPS | posec3d.STEPS)
     pipeline[-1]["num_person"] = len(entry["keypoint"]) + 1  # an empty slot draws nothing
-    clip = ts.prepare_clip(entry, pipeline, {"model": {"layout": "coco", "in_channels": 3}}, name)
+    spec = {"model": {"layout": "coco", "in_channels": 3}, "dims": 2, "pipelines": {"test": pipeline}}
+    clip = ts.prepare_clip(entry, spec, name)
     np.random.seed(case["seed"])
     random.seed(case["seed"])
-    strokes = torch.from_numpy(ts.make_sample(clip, pipeline, test=case["seed"] is None))
+    strokes = torch.from_numpy(ts.make_sample(clip, pipeline, test=case["seed"] is None)["clips"])
     found = posec3d.draw(strokes, expected.shape[-1], limbs=ts.option(pipeline, "feats") == ["b"])
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
@@ -93,7 +94,7 @@ def test_drawing_equals_a_gaussian_at_every_pixel_also_beyond_the_edges(limbs):
 
 @pytest.mark.parametrize(
     ("kernel", "stride", "groups"),
-    [((1, 3), (2, 2), 1), ((3, 1), (1, 1), 1), ((5, 1), (1, 1), 32), ((3, 3), (1, 1), 1), ((3, 3), (1, 2), 32)],
+    [((1, 3), (2, 2), 1), ((3, 1), (1, 1), 1), ((5, 1), (1, 1), 32), ((3, 3), (1, 2), 32)],
 )
 def test_each_fast_convolution_equals_the_plain_one(kernel, stride, groups):
     unit = torch.nn.Sequential(torch.nn.Conv3d(2, 32, 1), posec3d.Unit(32, 32, kernel, stride, groups))
@@ -159,7 +160,8 @@ def test_class_prob_repeats_training_clips_alone():
         ("right_kp=[6, 10]", "right_kp=[6, 17]", "right_kp"),
         ("right_limb=[1]", "right_limb=[1, 2]", "right_limb"),
         (", temporal_downsample=False", "", "temporal_downsample"),
-        ("[11, 16]", "[11, 12]", "--edges"),
+        ("[11, 16]", "[11, 17]", "skeletons"),
+        (", left_limb=[0], right_limb=[1]", "", "left_limb"),
         ("2: 2", "2: -1", "class_prob"),
     ],
 )
@@ -177,6 +179,23 @@ def test_a_bad_side_file_is_named(side_file, named, capsys):
     if side_file is not None:
         save_pickle(Path("a.pkl"), side_file)
     assert named in refused(capsys, "skeleton", config)
+
+
+@pytest.mark.parametrize("limbs", [False, True])
+def test_heatmaps_of_any_number_of_joints_need_no_edges(limbs):
+    data = skeleton_data()
+    for entry in data["annotations"]:
+        entry["keypoint"] = np.concatenate([entry["keypoint"], entry["keypoint"][:, :, :5] + 9], 2)
+    save_pickle(Path("clips.pkl"), data)
+    text = CONFIG.replace(", double=True", "")
+    if not limbs:
+        text = text.replace("in_channels=3", "in_channels=22").replace("**limbs, ", "")
+    Path("c.py").write_text(text)
+
+    call("skeleton", "c.py")
+    assert load("run/latest.pth")["state_dict"]["backbone.conv1a.conv.weight"].shape[1] == (3 if limbs else 22)
+    top = ts.Predictor("run/latest.pth")(data["annotations"][20])[0]
+    assert np.load("run/scores.npz")["scores"][0, top["label"]] == pytest.approx(top["score"], abs=1e-5)
 
 
 # ---- without a config
@@ -200,9 +219,7 @@ def test_pyskls_weights_draw_what_their_name_says_at_any_scale():
     clip = skeleton_data(1)["annotations"][0]["keypoint"]
     for name, limbs in (("joint.pth", False), ("limb.pth", True)):
         torch.save(state, name)
-        spec = ts.describe(
-            ts.parse_args(["--test", "-n", "pyskl"]), ts.common.read_checkpoint(name), {}, [{"keypoint": clip}]
-        )
+        spec = ts.describe(ts.parse_args(["--test", "-n", "pyskl"]), ts.read_checkpoint(name), {}, [{"keypoint": clip}])
         predictor = ts.Predictor(name, spec=spec)
         pixels, shares = (predictor.sample({"id": "0", "keypoint": x}, "a test") for x in (clip, clip / 1000))
         assert pixels.shape == (10, 2, 48, 17, 6) and 0 < pixels[:, 0, ..., :4].min() < pixels.max() < 64

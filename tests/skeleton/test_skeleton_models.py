@@ -77,11 +77,14 @@ def test_pipelines(name):
     case, prefix = CASES[name], CASES[name]["sample"] + "/"
     entry = {key.removeprefix(prefix): PIPELINE[key] for key in PIPELINE if key.startswith(prefix)} | {"id": name}
     layout = ts.layout_for(entry["keypoint"].shape[2])
-    spec = {"model": {"layout": layout, "in_channels": PIPELINE[f"out/{name}"].shape[-1]}}
-    pipeline = pyskl.read_pipeline(case["pipeline"], name, ts.STEPS)
-    clips = ts.Clips(ts.pack([entry], pipeline, spec, name), pipeline, test=case["seed"] is None)
+    pipeline = pyskl.read_pipeline(case["pipeline"], name, ts.STEPS | pyskl.STEPS)
+    model = {"layout": layout, "in_channels": PIPELINE[f"out/{name}"].shape[-1]}
+    clip = ts.prepare_clip(
+        entry, {"model": model, "dims": 3 if layout == "nturgb+d" else 2, "pipelines": {"test": pipeline}}, name
+    )
     np.random.seed(case["seed"])
-    np.testing.assert_allclose(clips[0]["clips"], PIPELINE[f"out/{name}"], atol=2e-3 if "3d" in name else 1e-5)
+    found = ts.make_sample(clip, pipeline, test=case["seed"] is None)["clips"]
+    np.testing.assert_allclose(found, PIPELINE[f"out/{name}"], atol=2e-3 if "3d" in name else 1e-5)
 
 
 @pytest.mark.parametrize("key", [key for key in PIPELINE if key.startswith("inds/")])
@@ -103,7 +106,7 @@ def test_noise_scales_with_the_body_and_spares_empty_frames():
     x = np.random.default_rng(0).uniform(0, 1, (1, 200, 25, 3)).astype(np.float32)
     x[0, 0] = 0
     clip = {"x": x.copy(), "dims": 3}
-    ts.random_noise(clip, sigma=0.1)
+    pyskl.random_noise(clip, sigma=0.1)
     moved = np.linalg.norm(clip["x"] - x, axis=3)[0, 1:] / np.linalg.norm(np.ptp(x, axis=2), axis=2)[0, 1:, None]
     assert np.sqrt((moved**2).mean()) == pytest.approx(0.1, rel=0.05) and not clip["x"][0, 0].any()
 

@@ -54,7 +54,7 @@ def test_so_does_one_of_the_first_release():
     call("skeleton", "--resume", "--work_dir", "alone")
     torch.testing.assert_close(weights("alone"), weights("out/b"), rtol=0, atol=0)
     after = load("alone/latest.pth")
-    assert after["step"] == 10 and after["spec"] == load(GOLDEN / "format1/latest.pth")["spec"]
+    assert after["step"] == 10 and after["spec"] == load(GOLDEN / "format1/latest.pth")["spec"] | {"dims": 2}
 
 
 def test_typed_sampling_and_names_are_honoured_with_our_weights(best, tiny, capsys):
@@ -74,7 +74,7 @@ def test_typed_sampling_and_names_are_honoured_with_our_weights(best, tiny, caps
 def test_a_typed_flag_against_what_was_learned_is_refused(flags, best, capsys):
     np.save("clip.npy", CLIPS[0])
     line = refused(capsys, "skeleton", "--checkpoint", best, "--predict", "clip.npy", *flags.split())
-    assert f"{flags.split()[0]}: these weights were trained with" in line
+    assert flags.split()[0] in line and "these weights" in line
 
 
 def test_fine_tuning_keeps_the_streams_of_the_weights_and_takes_typed_flags(best):

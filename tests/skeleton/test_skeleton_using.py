@@ -59,7 +59,7 @@ def test_the_average_is_validated_and_tested_beside_the_model(finished):
     ],
 )
 def test_a_name_leads_to_its_address(name, path):
-    assert skeleton_weights.WEIGHTS[name][0] == f"https://download.openmmlab.com/mmaction/pyskl/ckpt/{path}"
+    assert skeleton_weights.WEIGHTS[name] == f"https://download.openmmlab.com/mmaction/pyskl/ckpt/{path}"
 
 
 def test_the_page_lists_each_family_of_weights():
@@ -76,8 +76,7 @@ def test_named_weights_are_fetched_and_get_the_stream_of_their_name(monkeypatch,
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        table = common.import_file("compat/skeleton_weights.py", "this test").WEIGHTS
-        monkeypatch.setitem(table, name, (f"http://127.0.0.1:{server.server_port}/served.pth", ""))
+        monkeypatch.setitem(skeleton_weights.WEIGHTS, name, f"http://127.0.0.1:{server.server_port}/served.pth")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             answer = ts.Predictor(name)(CLIP)

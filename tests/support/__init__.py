@@ -59,7 +59,7 @@ def skeleton_data(count=27):
     import train_skeleton
 
     entries = train_skeleton.generate_annotations(count)["annotations"]
-    annotations = [dict(frame_dir=e["id"], label=e["label"] % 3, keypoint=e["keypoint"]) for e in entries]
+    annotations = [entry | {"label": entry["label"] % 3} for entry in entries]
     ids = [entry["frame_dir"] for entry in annotations]
     return {"annotations": annotations, "split": {"train": ids[:-7], "val": ids[-7:]}}
 
