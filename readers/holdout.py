@@ -18,6 +18,8 @@ import common
 from common import Args, Record, UserError, log
 from readers import twins
 
+NO_GUESS = "--group_by none does not judge by looks"
+
 
 class Sample(NamedTuple):
     name: str  # its path or id
@@ -52,13 +54,11 @@ def divide(
     if not samples:
         raise UserError(f"{source} has no samples")
     sides = np.array([sample.split or "train" for sample in samples], "U5")
-    stored: Any = (checkpoint or {}).get("split")
     had_learnt = None
-    if checkpoint and stored == "unrecorded":
+    if checkpoint and checkpoint.get("split") == "unrecorded":
         had_learnt = recover_sides(args, samples, sides, checkpoint, continues, source, task, checksum, val_flag)
-    if not isinstance(stored, dict):
-        stored = as_split(np.zeros(0, np.int64), np.zeros((0, 64), np.int8), np.zeros(0, np.int64))
 
+    stored = recorded(checkpoint)
     kin = Kin(samples, stored, getattr(args, "group_by", None))
     if had_learnt is not None:
         stored = as_split(kin.keys[had_learnt], kin.looks[had_learnt], kin.keys[~had_learnt])
@@ -88,10 +88,10 @@ def divide(
     train = (sides == "train") & ~kin.twins_of(scored)
     train |= (sides == "train") & learnt & continues  # too late to leave it out
     if args.test:
-        log_left_out(samples, seen & (given | pool & ~given.any()), "are not scored: the checkpoint has learnt them")
+        log_left_out(samples, seen & (given | pool & ~given.any()), "are not scored, as they are learnt")
     else:
-        log_left_out(samples, seen & given, "are not scored: the checkpoint has learnt them")
-        log_left_out(samples, (sides == "train") & ~train, "are not trained on: they are held out too")
+        log_left_out(samples, seen & given, "are not scored, as they are learnt")
+        log_left_out(samples, (sides == "train") & ~train, "are not trained on, as they are held out")
 
     sets = {name: np.flatnonzero(scored & (sides == name)).tolist() for name in ("val", "test")}
     sets = {name: indices for name, indices in sets.items() if indices}
@@ -107,9 +107,24 @@ def divide(
 
     # A twin that was left out beside a stretch counts as learnt, so that a test scores what the run scored.
     spent = train | pool & (sides == "train") & ~np.isin(kin.keys, kin.keys[scored])
-    earlier = stored | {"held_out": stored["held_out"][:0]}
-    split = united([earlier, as_split(kin.keys[spent], kin.looks[spent], kin.keys[scored])])
+    split = united([all_learnt([], checkpoint), as_split(kin.keys[spent], kin.looks[spent], kin.keys[scored])])
     return Parts(np.flatnonzero(train).tolist(), sets, split)
+
+
+def all_learnt(samples: Sequence[Sample], checkpoint: Record | None = None) -> Record:
+    """The record of a run that starts from `checkpoint` and trains on all of `samples`, as another set validates."""
+    stored = recorded(checkpoint)
+    records = [stored | {"held_out": stored["held_out"][:0]}]
+    if samples:
+        kin = Kin(samples, stored, None)
+        records.append(as_split(kin.keys, kin.looks, kin.keys[:0]))
+    return united(records)
+
+
+def recorded(checkpoint: Record | None) -> Record:
+    split = (checkpoint or {}).get("split")
+    nothing = np.zeros(0, np.int64)
+    return split if isinstance(split, dict) else as_split(nothing, np.zeros((0, 64), np.int8), nothing)
 
 
 def united(splits: Sequence[Record]) -> Record:
@@ -131,7 +146,7 @@ def stored_looks(split: Record) -> np.ndarray:
 def log_left_out(samples: Sequence[Sample], which: np.ndarray, why: str) -> None:
     if which.any():
         example = samples[which.argmax()].name
-        log(f"data: {which.sum()} samples {why}, or a copy, or one of their group; such as {example}")
+        log(f"data: {which.sum()} samples {why}, or a twin or their group is; such as {example}; {NO_GUESS}")
 
 
 # ---------------------------------------------------------------- what belongs together
@@ -156,6 +171,9 @@ class Kin:
         self.keys = np.array([key for key, _, _ in found], np.int64)
         self.looks = np.stack([look for _, _, look in found])
         self.names = [sample.name for sample in samples]
+        if group_by == "none":
+            group_by = None
+            self.looks[:] = 0
 
         # What was learnt and is no longer here follows the samples, for its near copies may be here.
         absent = ~np.isin(stored["learnt"].numpy(), self.keys)
@@ -169,16 +187,18 @@ class Kin:
         ties = [self.keys.tolist(), [sample.group for sample in samples], matches(group_by, self.names)]
         ties.append([picture_name(sample) for sample in samples])
         ties.append(videos if len(set(videos)) > 1 else [])
-        frames = [(i, key) for i, (_, keys, _) in enumerate(found) for key in keys[:2]]  # two pairs may share one
-        owners = np.array([i for i, _ in frames], int)
-        self.in_one_video = np.concatenate([equal_pairs(videos), owners[equal_pairs(key for _, key in frames)]])
+        self.in_one_video = equal_pairs(videos)
+        starts = {keys[0]: i for i, (_, keys, _) in enumerate(found) if len(keys) > 1}
+        ends = [(i, starts[keys[1]]) for i, (_, keys, _) in enumerate(found) if len(keys) > 1 and keys[1] in starts]
+        self.in_a_row = np.array(ends, int).reshape(-1, 2)  # one pair ends with the frame that the other starts with
         self.units = joined(np.arange(len(samples)), *map(equal_pairs, ties))  # these are never parted
 
     def twins_of(self, which: np.ndarray, absent: bool = False) -> np.ndarray:
         """These samples, their units and their near copies; with `absent`, also those of what was learnt elsewhere."""
         found = which.copy()
         copied = np.isin(self.keys, self.keys[which])
-        for one, other in (self.copies.T, self.copies.T[::-1]):
+        links = np.concatenate([self.copies, self.in_a_row]).T
+        for one, other in (links, links[::-1]):
             found[other[copied[one]]] = True
         found[self.copies_of_absent] |= absent
         return np.isin(self.units, self.units[found])
@@ -186,13 +206,14 @@ class Kin:
     def scenes(self) -> np.ndarray:
         """Units joined by guesses: pictures that are alike, and files that are numbered in a row and look like it."""
         vectors = twins.unit_vectors(self.looks)
-        pairs = [self.alike, self.in_one_video]
+        pairs = [self.alike, self.in_one_video, self.in_a_row]
         for names in (self.names, list(map(os.path.basename, self.names))):  # one video may lie in several classes
             order = natural_order(names)
             series = np.array([zlib.crc32(ascii(re.sub(r"\d+", "", names[i])).encode()) for i in order])
-            cosines = (vectors[order[1:]] * vectors[order[:-1]]).sum(1)
-            follows = (series[1:] == series[:-1]) & (2 - 2 * cosines < twins.NEXT_FRAME**2)
-            pairs.append(np.stack([order[:-1], order[1:]], 1)[follows])
+            for gap in (1, 2):  # an odd frame between two that are alike is of their video too
+                cosines = (vectors[order[gap:]] * vectors[order[:-gap]]).sum(1)
+                (starts,) = np.nonzero((series[gap:] == series[:-gap]) & (2 - 2 * cosines < twins.NEXT_FRAME**2))
+                pairs += [np.stack([order[starts], order[starts + step]], 1) for step in range(1, gap + 1)]
         return joined(self.units, *pairs)
 
 
@@ -268,7 +289,10 @@ def choose_fifth(
                 have.update(counts)
 
     def comes_closer(counts: Counter) -> bool:
-        return sum(count * (have[label] + count / 2 - quota[label]) / quota[label] for label, count in counts.items()) < 0
+        return sum(count * ((have[label] + count / 2) / quota[label] - 1) for label, count in counts.items()) < 0
+
+    def fits(counts: Counter) -> bool:
+        return comes_closer(counts) and sum(have[label] + counts[label] - 1.3 * quota[label] for label in counts) <= 0
 
     def fills_a_gap(counts: Counter) -> bool:
         is_small = all(have[label] + count <= 0.7 * total[label] for label, count in counts.items())
@@ -277,10 +301,10 @@ def choose_fifth(
     # Whole scenes, in the order of their keys: as good as random, and the same at any seed and path.
     scenes = kin.scenes()
     by_key = np.argsort(kin.keys, kind="stable")
-    take(grouped(scenes, by_key), comes_closer)
+    take(grouped(scenes, by_key), fits)
     take(sorted(grouped(scenes, by_key), key=len), fills_a_gap)
     if shared := int((np.bincount(scenes)[scenes] > 1)[pool].sum()):
-        log(f"data: {shared} samples are copies, look alike or share a group, and stay together with theirs")
+        log(f"data: {shared} samples stay with their copies, look-alikes or group; {NO_GUESS}")
 
     # A label that is nearly all one scene gives its last frames. In a short one, near copies would leave no others.
     short = np.array([label in quota and 2 * have[label] < quota[label] for label in labels])
@@ -288,7 +312,9 @@ def choose_fifth(
     before = held.sum()
     take([group for group in grouped(units, natural_order(kin.names)[::-1]) if short[group].any()], comes_closer)
     if held.sum() > before:
-        log(f"data: some samples are all alike, as a fixed camera's are, so their last {held.sum() - before} are scored")
+        log(
+            f"data: some samples are all alike, as a fixed camera's are, so their last {held.sum() - before} are scored"
+        )
     return held
 
 

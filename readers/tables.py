@@ -6,6 +6,7 @@ import csv
 import io
 import math
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -30,9 +31,11 @@ class Table:
         if not found:
             raise UserError(f"{path} is empty; give a table with a header")
 
-        # A title has fewer cells than a row. The header of pandas' index is empty.
-        usual = Counter(sum(map(bool, row)) for row in found.values()).most_common(1)[0][0]
-        first = next(line for line, row in found.items() if sum(map(bool, row)) + (not row[0] and usual > 2) >= usual)
+        # A title has fewer cells than a row. pandas leaves the header of its index, the first column, empty.
+        filled = {line: [i for i, cell in enumerate(row) if cell] for line, row in found.items()}
+        usual = max(statistics.multimode(map(len, filled.values())))
+        left = min(cells[0] for cells in filled.values())
+        first = next(line for line, cells in filled.items() if len(cells) + (cells[0] == left + 1) >= usual)
         found = {line: row for line, row in found.items() if line == first or (line > first and row != found[first])}
 
         used = sorted({i for row in found.values() for i, cell in enumerate(row) if cell})
@@ -65,7 +68,8 @@ class Table:
         cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in self.texts(column)[start:]]
         doubtful = r"[-+]?[1-9]\d{0,2},\d{3}"
         commas = (cell for row in self.rows for cell in row if re.fullmatch(r"[-+]?\d*,\d+", cell))
-        if any("," in cell for cell in cells) and any(not re.fullmatch(doubtful, cell) for cell in commas):
+        marks = set("".join(cells)) & set(".,")
+        if marks == {","} and any(not re.fullmatch(doubtful, cell) for cell in commas):
             cells = [cell.replace(",", ".") for cell in cells]
 
         values = []
@@ -105,10 +109,9 @@ def read_rows(path: str | Path) -> dict[int, list[str]]:
     line = 1
     try:
         delimiter = find_delimiter(text)
-        text = re.sub(rf'"[ ]+(?=[{re.escape(delimiter)}\r\n])', '"', text)  # spaces after a closing quote
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
         for row in reader:
-            cells = [re.sub(f"^'(?={FORMULA})", "", cell.strip().strip("\ufeff\u200b")) for cell in row]
+            cells = [re.sub(f"^'(?={FORMULA})", "", cell.strip().strip("\ufeff\u200b\0")) for cell in row]
             if any(cells) and not cells[0].startswith("sep="):
                 rows[line] = cells
             line = reader.line_num + 1

@@ -17,8 +17,8 @@ PROJECTION = np.random.RandomState(0).randn(SIDE * SIDE * 3, 64).astype(np.float
 NO_LOOK = np.zeros(64, np.int8)  # of a clip, or a blank picture
 
 # Distances between looks. Unrelated pictures are about 1.4 apart.
-COPY = 0.2  # another exposure, size or encoding
-ALIKE = 0.35  # another shot of one scene
+COPY = 0.25  # another exposure, size or encoding
+ALIKE = 0.45  # another shot of one scene
 NEXT_FRAME = 0.7  # enough between files that are numbered in a row
 
 NEIGHBOURS = 8
@@ -101,7 +101,7 @@ def find_pairs(keys: np.ndarray, looks: np.ndarray) -> tuple[np.ndarray, np.ndar
     count = min(NEIGHBOURS, (len(members) + 1) // 2)
     room = np.full(len(keys), 2.0)  # the distance to the last of the nearest neighbours
     found = []
-    for _ in range(1 if len(members) <= LEAF else 4):
+    for _ in range(1 if len(members) <= LEAF else 6):
         for leaf in leaves(vectors, members, rng):
             block = torch.from_numpy(vectors[leaf])
             cosines, nearest = (block @ block.T).fill_diagonal_(-1).topk(count)
