@@ -1,9 +1,16 @@
 """For projects/train_faces.py: the makers' released CenterFace, torchvision's MobileNetV2, and the port's flags."""
 
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+import common
+from common import Args, Record, UserError, log
+from compat import centernet
+
+# isort: split
 import cv2
 import numpy as np
 import torch
@@ -43,8 +50,8 @@ def convolutions() -> Iterator[tuple[str, str | None, float]]:
         yield head, None, 0.0
 
 
-def read_onnx(onnx: Any, data: bytes) -> dict[str, Any]:
-    """The release, with its batch norms folded or not, as a checkpoint with the port's names."""
+def read_onnx(onnx: Any, data: bytes) -> dict[str, Tensor]:
+    """The release, with its batch norms folded or not, under the port's names."""
     graph = onnx.load_from_string(data).graph
     nodes = [node for node in graph.node if node.op_type in ("Conv", "ConvTranspose")]
     norms = {node.input[0]: node for node in graph.node if node.op_type == "BatchNormalization"}
@@ -70,7 +77,45 @@ def read_onnx(onnx: Any, data: bytes) -> dict[str, Any]:
             mean = torch.zeros_like(bias)
         values = {"weight": weight, "bias": bias, "running_mean": mean, "running_var": variance - eps}
         state |= {f"{norm}.{name}": value for name, value in values.items()}
-    return {"state_dict": state, "released": True}
+    return state
+
+
+def read_checkpoint(source: str | Path) -> Record:
+    """What common.read_checkpoint reads, or the release."""
+    path = common.download(str(source)) if re.match("https?://", str(source)) else Path(source)
+    data = b"" if str(source).startswith("hf:") else common.read_bytes(path)
+    if not data.startswith(b"\x08") or data[8:10] == b'{"':  # the second is safetensors
+        return common.read_checkpoint(source)
+
+    import onnx
+
+    try:
+        return {"state_dict": read_onnx(onnx, data), "released": True, "source": str(source), "ours": False}
+    except Exception as error:  # damaged bytes can raise almost anything
+        raise UserError(f"{source}: damaged, or not a checkpoint ({error!s:.80}); check the file") from None
+
+
+def translate(checkpoint: Record, models: dict[str, list[int]], training: bool) -> Record:
+    """Our names and a spec. The release's heads have other targets, so a new run takes only its trunk."""
+    state = checkpoint["state_dict"]
+    if "features.0.0.weight" in state:
+        state = from_torchvision(state)
+    arch = {widths[0]: name for name, widths in models.items()}.get(len(state.get("base.feature_1.0.0.weight", ())))
+    if not arch:
+        raise UserError(f"{checkpoint['source']} holds neither CenterFace nor a MobileNetV2; check --checkpoint")
+
+    options: Record = {"arch": arch}
+    released = checkpoint.get("released", False)
+    if released:
+        options["released"] = True
+    if released and training:
+        log("of the released model, the trunk is taken and frozen; a new neck and new heads are trained")
+        state = {name: value for name, value in state.items() if name.startswith("base.")}
+    if "dla_up.conv.0.weight" in state:
+        options["head_conv"] = len(state["dla_up.conv.0.weight"])
+
+    spec = {"model": options, "zoom": None, "makers_heads": released and not training}
+    return checkpoint | {"state_dict": state, "spec": spec}
 
 
 # ---------------------------------------------------------------- the release's input and output
@@ -78,6 +123,14 @@ def read_onnx(onnx: Any, data: bytes) -> dict[str, Any]:
 TESTING = {"keep_res": True, "K": 10_000, "vis_thresh": 0.35}  # the makers' way to run it, in our flags
 LOWEST_SCORE = 0.05
 NMS_IOU = 0.3
+
+
+def released_settings(checkpoint: Record | None, given: set[str]) -> Record:
+    """The release is run as its makers run it, but for the settings that are `given`."""
+    if not (checkpoint or {}).get("released"):
+        return {}
+    settings = TESTING | {"keep_res": not given & {"input_res", "input_h", "input_w"}}
+    return {name: value for name, value in settings.items() if name not in given}
 
 
 def stretch(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -134,3 +187,28 @@ LEFT_OUT = {  # as in train_pose.py
     "use --profile": "profiling start_step=90 stop_step=100",
     "leave it out: the only task here is multi_pose": "task=multi_pose",
 }
+
+IMAGENET = "https://download.pytorch.org/models/mobilenet_v2-b0353104.pth"  # torchvision's, as in the port
+
+
+def read_flags(parser: common.Parser, argv: Sequence[str] | None) -> Record:
+    """`parser.typed`, with the port's flags too."""
+    parser.group("CenterNet and its Ascend port")("--dataset", "the recipe wider", None, ["facehp"])
+    centernet.add_flags(parser, LEFT_OUT)
+
+    typed = {name: value for name, value in parser.typed(argv).items() if value not in (None, "")}
+    if typed.get("head_conv") == -1:  # like those, the port's way to say "not given"
+        del typed["head_conv"]
+
+    words = {word.split("=")[0] for word in common.normalise_words(parser.argv)}
+    if words.intersection(PORTS_OWN):
+        typed.setdefault("recipe", "wider")
+    if {"--device_list", "--batch_size"} <= words and len(typed["gpus"]) > 1:
+        log("warning: --batch_size is the total over all devices here, where the port's is for each")
+    return typed
+
+
+def imagenet_weights(args: Args) -> str:
+    if args.model != "mobilev2_10":
+        raise UserError(f"--pretrained knows no weights for --model {args.model}; give them as --checkpoint")
+    return IMAGENET

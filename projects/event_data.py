@@ -1,19 +1,14 @@
-"""The data of train_events.py: the voxel grid, a simulator, and readers of FlyingChairs2, MVSEC and plain recordings.
+"""The data of train_events.py: the voxel grid, a simulator, and the sets to train on and to score.
 
 Events are (N, 4) rows of x, y, t and polarity. A positive polarity means brighter, and 0 or -1 darker.
 """
 
-import contextlib
-import gzip
-import json
 import math
-import warnings
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import common  # first: it sets what torch and OpenCV read as they load
+import common
 from common import Args, Record, UserError, log
 
 # isort: split
@@ -22,27 +17,11 @@ import numpy as np
 import torch
 
 import train_flow
+from prediction.flows import longest_vector
+from readers import pairs as flow_pairs
+from readers.events import read_hdf5
 
 # ---------------------------------------------------------------- events
-
-
-def checked(events: Any, size: Sequence[int], source: Any) -> np.ndarray:
-    """Events in float64, which keeps Unix times apart, if they fit a sensor of `size`."""
-    events = np.asarray(events)
-    if events.size == 0:
-        return np.zeros((0, 4))
-    if events.shape[1:] != (4,) or events.dtype.kind not in "fiu":
-        raise UserError(f"{source}: events are (N, 4) numbers, x, y, t and p, not {events.dtype} {events.shape}")
-
-    events = events.astype(np.float64, copy=False)
-    x, y, t, p = events.T
-    height, width = size
-    fits = (x >= 0) & (x < width) & (y >= 0) & (y < height) & np.isfinite(t) & ((p == 0) | (np.abs(p) == 1))
-    if not fits.all():
-        found = "x {:g}, y {:g}, t {:g}, p {:g}".format(*events[fits.argmin()])
-        fix = "check the order of the columns, and that frames have the sensor's size"
-        raise UserError(f"{source}: an event has {found}, but the frame is {width}x{height} and p is 1, 0 or -1; {fix}")
-    return events
 
 
 def voxel_grid(events: np.ndarray, size: Sequence[int], bins: int, signed: bool) -> np.ndarray:
@@ -95,7 +74,7 @@ def simulate(frame: np.ndarray, flow: np.ndarray, threshold: float) -> np.ndarra
     As in ESIM, a pixel fires whenever its log brightness is `threshold` away from where it last fired.
     """
     grey = cv2.cvtColor(frame.astype(np.float32), cv2.COLOR_RGB2GRAY) / 255 + DARK
-    steps = min(MAX_RENDERINGS, 1 + int(train_flow.longest_vector(flow)))  # about one for each pixel moved
+    steps = min(MAX_RENDERINGS, 1 + int(longest_vector(flow)))  # about one for each pixel moved
 
     # Brightness is counted in thresholds from the start, so pixels fire at whole numbers.
     before = np.zeros(grey.size, np.float32)
@@ -124,29 +103,10 @@ def simulate(frame: np.ndarray, flow: np.ndarray, threshold: float) -> np.ndarra
 # ---------------------------------------------------------------- pairs with truth: FlyingChairs2, or any flow set
 
 
-@contextlib.contextmanager
-def open_hdf5(path: Path) -> Iterator[Any]:
-    h5py = common.require("h5py", f"reading {path}")
-    with common.open_file(path):  # names a missing file as any other
-        try:
-            with h5py.File(path) as file:
-                yield file
-        except (OSError, KeyError) as error:
-            raise UserError(f"{path}: damaged, or of another layout ({error!s:.150}); see docs/events.md") from None
-
-
 def event_file(pair: train_flow.Pair) -> Path:
     """train/0000007-img_0.png -> events_train/0000007-event.hdf5"""
     frame = Path(pair[0])
     return frame.parent.parent / f"events_{frame.parent.name}" / f"{frame.stem.removesuffix('-img_0')}-event.hdf5"
-
-
-def read_event_file(path: Path, size: Sequence[int]) -> np.ndarray:
-    with open_hdf5(path) as file:
-        columns = [file[name][()] for name in "xytp"]
-    if len({np.shape(column) for column in columns}) > 1:
-        raise UserError(f"{path}: x, y, t and p differ in length; write it again")
-    return checked(np.column_stack(columns), size, path)
 
 
 def crop_and_flip(sample: Record, crop: Sequence[int]) -> Record:
@@ -181,6 +141,7 @@ class EventPairs(torch.utils.data.Dataset):
         self.args = args
         self.training = training
         self.checksum = common.data_checksum([getattr(pairs, "checksum", None)], files)
+        self.split: Any = None  # what the hold-out records for the checkpoint
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -210,7 +171,7 @@ class EventPairs(torch.utils.data.Dataset):
             raise UserError(f"{self.pair(index)[0]} is {width}x{height}, smaller than the crop; lower --crop_size")
 
     def recorded(self, index: int, size: Sequence[int]) -> Record:
-        found = {"grid": voxel_grid(read_event_file(Path(self.files[index]), size), size, **self.layout)}
+        found = {"grid": voxel_grid(read_hdf5(Path(self.files[index]), size), size, **self.layout)}
         if self.training and self.args.isbi:
             path = "flow_10".join(self.pair(index)[2].rsplit("flow_01", 1))
             found["backward_flow"], found["backward_valid"] = train_flow.read_flow(path)
@@ -232,7 +193,7 @@ def list_chairs2(root: Path, part: str) -> list[train_flow.Pair]:
     held_out, skipped = ({f"{number:07d}-img_0" for number in split[key]} for key in ("held_out", "skipped"))
 
     folder = root / ("val" if part == "val" else "train")
-    pairs = [pair for pair in train_flow.list_named(folder) if Path(pair[0]).stem not in skipped]
+    pairs = [pair for pair in flow_pairs.list_named(folder) if Path(pair[0]).stem not in skipped]
     if part != "val":
         pairs = [pair for pair in pairs if (Path(pair[0]).stem in held_out) == (part == "trainval")]
     return pairs
@@ -254,180 +215,32 @@ def open_pairs(name: str, pairs: list[train_flow.Pair], layout: Record, args: Ar
     return EventPairs(train_flow.Pairs({name: pairs}), files, layout, args, training)
 
 
-def list_pairs(root: Path, args: Args) -> tuple[Record, Record]:
-    """The pairs to train on and those to score, each by the name of their set."""
+def list_pairs(root: Path, args: Args, checkpoint: Record | None, continues: bool) -> tuple[Record, Record, Any]:
+    """The pairs to train on and those to score, each by the name of their set, and the record of that split."""
+
+    def checksum_of(sources: Record, repeats: Record) -> str:
+        return common.data_checksum([train_flow.checksum_of(sources, repeats)])
+
     sets = train_flow.find_sets(str(root))
     if "chairs2" not in sets:
         if len(sets) > 1:
-            raise UserError(f"{root} holds several sets; give --data one of them, such as {min(sets.values())}")
+            raise UserError(f"{root} holds several sets; give --data the folder of one: {', '.join(sets)}")
         (kind,) = sets
-        training = {} if args.test else train_flow.list_sources(sets, kind, "train")
-        return training, train_flow.list_sources(sets, kind, "test" if args.test else "val")
+        train = {} if args.test else train_flow.list_sources(sets, kind, "train")
+        is_foreign_test = args.test and not (checkpoint or {}).get("ours")
+        scored = train_flow.list_sources(sets, kind, "test" if is_foreign_test else "val")
+        return flow_pairs.hold_out(args, checkpoint, continues, sets, train, scored, (), checksum_of)
+    if args.group_by:
+        raise UserError("--group_by: FlyingChairs2 has its published split; leave it out")
+
+    _, folder = sets["chairs2"]
 
     def part(name: str) -> Record:
-        pairs = list_chairs2(sets["chairs2"], name)
+        pairs = flow_pairs.complete(list_chairs2, folder, name)
         if not pairs:
-            raise UserError(f"{sets['chairs2']} has no pairs for '{name}'; add them, or finish the download")
-        return {f"chairs2{name}": train_flow.with_truth(f"chairs2{name}", pairs)}
+            raise UserError(f"{folder} has no pairs for '{name}'; add them, or finish the download")
+        return {f"chairs2{name}": pairs}
 
     if args.test:
-        return {}, part("train" if args.recipe == "chairs2train" else "val")
-    return part("train"), part("trainval" if list_chairs2(sets["chairs2"], "trainval") else "val")
-
-
-# ---------------------------------------------------------------- MVSEC
-
-MVSEC_FRAMES = {  # DCEIFlow's ranges, which are not EV-FlowNet's or E-RAFT's
-    "indoor_flying1": (314, 2199),
-    "indoor_flying2": (314, 2199),
-    "indoor_flying3": (314, 2199),
-    "outdoor_day1": (245, 3000),
-    "outdoor_day2": (4375, 7002),
-}
-MVSEC_SIDE = 256  # of the central square that is scored
-ROWS_ABOVE_BONNET = 190
-
-
-def mvsec_starts(name: str, span: int, overlapping: bool) -> range:
-    """The first frame of each sample. DCEIFlow leaves the last whole one out, unless they overlap."""
-    first, end = MVSEC_FRAMES[name]
-    if overlapping:
-        return range(first, end - span)
-    return range(first, end - 2 * span, span)
-
-
-def flow_between(maps: Any, stamps: np.ndarray, start: float, end: float) -> np.ndarray:
-    """(H, W, 2) from `start` to `end`. maps[i] is (2, H, W), the flow from stamps[i] to the next, and 0 if unknown."""
-    pieces = []
-    for i in range(np.searchsorted(stamps, start, "right") - 1, np.searchsorted(stamps, end)):
-        share = (min(end, stamps[i + 1]) - max(start, stamps[i])) / (stamps[i + 1] - stamps[i])
-        pieces.append((np.dstack(maps[i]).astype(np.float32), float(share)))
-
-    # Carry each pixel through the maps in turn. One that meets a gap, or leaves the frame, is unknown too.
-    origin = train_flow.pixel_grid(torch.empty(maps.shape[2:])).numpy()
-    position = origin.copy()
-    known = np.ones(origin.shape, bool)
-    for flow, share in pieces:
-        step = cv2.remap(flow, position, None, cv2.INTER_NEAREST)
-        known &= step != 0
-        position += share * step
-    return np.where(known, position - origin, 0)
-
-
-class MVSEC(torch.utils.data.Dataset):
-    """One sequence, to score. Its files are opened for each sample, as HDF5's handles do not survive a fork."""
-
-    def __init__(self, name: str, path: Path, layout: Record, args: Args) -> None:
-        self.path = path
-        self.truth_path = path.with_name(f"{name}_gt.hdf5")
-        self.layout = layout
-        self.span = args.skip_num
-        self.starts = mvsec_starts(name, self.span, args.skip_mode in ("c", "continue"))
-        self.rows = ROWS_ABOVE_BONNET if name.startswith("outdoor") else MVSEC_SIDE
-
-        with open_hdf5(path) as file:
-            self.stamps = file["davis/left/image_raw_ts"][:]
-            self.first_event = file["davis/left/image_raw_event_inds"][:].clip(min=0)
-        with open_hdf5(self.truth_path) as file:
-            self.truth_stamps = file["davis/left/flow_dist_ts"][:]
-
-        last = self.starts[-1] + self.span
-        if last >= len(self.stamps):
-            raise UserError(f"{path} has {len(self.stamps)} frames, and frame {last} is scored; download it again")
-        if self.stamps[self.starts[0]] < self.truth_stamps[0] or self.stamps[last] > self.truth_stamps[-1]:
-            raise UserError(f"{self.truth_path} does not cover the frames that are scored; download it again")
-        log(f"data: {len(self)} samples of {name} to score, at dt {self.span}")
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def __getitem__(self, index: int) -> Record:
-        first = self.starts[index]
-        last = first + self.span
-        with open_hdf5(self.path) as file:
-            grey = file["davis/left/image_raw"][first]
-            events = file["davis/left/events"][self.first_event[first] : self.first_event[last]]
-        with open_hdf5(self.truth_path) as file:
-            flow = flow_between(file["davis/left/flow_dist"], self.truth_stamps, self.stamps[first], self.stamps[last])
-
-        valid = flow.any(2) & (np.abs(flow) < 1000).all(2)
-        flow[~valid] = 0
-        grid = voxel_grid(checked(events, grey.shape, self.path), grey.shape, **self.layout)
-        sample = {"frame": np.dstack([grey] * 3), "grid": grid, "flow": flow, "valid": valid}
-
-        top, left = (max(0, side - MVSEC_SIDE) // 2 for side in grey.shape)
-        sample = {name: array[top : top + MVSEC_SIDE, left : left + MVSEC_SIDE] for name, array in sample.items()}
-        sample["valid"][self.rows :] = False
-        return sample
-
-
-def find_mvsec(root: Path) -> dict[str, Path]:
-    """The data file of each sequence that is there: in `root`, or in a folder of it."""
-    paths = {path.name: path for pattern in ("*/*_data.hdf5", "*_data.hdf5") for path in root.glob(pattern)}
-    found = {name: paths[f"{name}_data.hdf5"] for name in MVSEC_FRAMES if f"{name}_data.hdf5" in paths}
-    if found and len(found) < len(MVSEC_FRAMES):
-        log(f"warning: {root} lacks {', '.join(name for name in MVSEC_FRAMES if name not in found)}")
-    return found
-
-
-# ---------------------------------------------------------------- a plain recording
-
-
-def read_events(path: Path, size: Sequence[int]) -> np.ndarray:
-    """Lines of `t x y p`, plain or in gzip -> events in time order."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rb") as file:
-            encoding = json.detect_encoding(file.read(4))
-        with opener(path, "rt", encoding=encoding) as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about an empty file
-            rows = np.loadtxt(file, ndmin=2)
-    except (OSError, ValueError, EOFError, zlib.error) as error:
-        problem = str(error).partition(";")[0]
-        raise UserError(f"{path}: {problem:.150}; give `t x y p` a line, with spaces, and # before a header") from None
-
-    # Sensors deliver a few events late, but a column that is not the time falls every other line.
-    falls = np.count_nonzero(np.diff(rows[:, 0]) < 0)
-    if rows.shape[1] != 4 or falls > 1 + len(rows) / 10:
-        raise UserError(f"{path}: its lines are not four numbers in the order of the first; give `t x y p` a line")
-    order = np.argsort(rows[:, 0], kind="stable")
-    return checked(rows[order[:, None], [1, 2, 0, 3]], size, path)
-
-
-def read_frame_list(path: Path) -> tuple[list[float], list[Path]]:
-    """Lines of `t file`, whose files are named from the list's folder."""
-    stamps: list[float] = []
-    frames = []
-    for line in common.read_lines(path):
-        if line.startswith("#"):
-            continue
-        try:
-            stamp, name = line.split(maxsplit=1)
-            stamps.append(float(stamp))
-        except ValueError:
-            raise UserError(f"{path}: `{line:.60}` is not `t file`; mend it, or put # before it") from None
-        frames.append(path.parent / name.replace("\\", "/"))
-
-    if len(stamps) < 2 or not (np.diff(stamps) > 0).all():
-        raise UserError(f"{path}: needs two frames or more, at rising times; add or sort them")
-    return stamps, frames
-
-
-def read_recording(folder: Path, span: int) -> Iterator[tuple[Path, float, float, np.ndarray]]:
-    """For every `span`th frame: its file, its time, that of the frame `span` later, and the events between the two."""
-    files = {name.lower(): folder / name for name in train_flow.names_in(folder)}
-    path = files.get("events.txt") or files.get("events.txt.gz")
-    if not path or "images.txt" not in files:
-        raise UserError(f"{folder} is no recording; give --predict a folder with events.txt and images.txt")
-
-    stamps, frames = read_frame_list(files["images.txt"])
-    if span >= len(frames):
-        raise UserError(f"--skip_num {span}: {folder} has only {len(frames)} frames; give less")
-    events = read_events(path, common.read_image(frames[0]).shape[:2])
-    first_event = np.searchsorted(events[:, 2], stamps)
-    if first_event[0] == first_event[-1]:
-        times = f"events from {events[0, 2]:g} to {events[-1, 2]:g}, and frames from {stamps[0]:g} to {stamps[-1]:g}"
-        raise UserError(f"{folder} has {times}; give both files one clock and one unit")
-
-    for i in range(0, len(frames) - span, span):
-        yield frames[i], stamps[i], stamps[i + span], events[first_event[i] : first_event[i + span]]
+        return {}, part("train" if args.recipe == "chairs2train" else "val"), None
+    return part("train"), part("trainval" if list_chairs2(folder, "trainval") else "val"), None

@@ -8,25 +8,30 @@ python projects/train_events.py --test --stage mvsec --checkpoint DCEIFlow.pth -
 """
 
 import contextlib
+import functools
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]
-import common  # first: it sets what torch and OpenCV read as they load
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import common
 from common import Args, Record, UserError, log
 
 # isort: split
-import event_data
 import numpy as np
 import torch
 import torch.nn.functional as F
-import winograd
 from torch import Tensor, nn
 
 import train_flow
+from compat import dceiflow, raft
+from prediction.flows import longest_vector, write_flow, write_picture
+from prediction.results import Predictions
+from projects import event_data
+from readers import events as recordings
+from readers import mvsec
 from train_flow import conv
 
 # ---------------------------------------------------------------- recipes
@@ -59,34 +64,39 @@ FEATURE_WEIGHT = 10
 # ---------------------------------------------------------------- data
 
 
-def load_data(args: Args, spec: Record) -> tuple[Any, Record]:
-    """The training set, and the validation sets by name."""
+def load_data(args: Args, checkpoint: Record | None, continues: bool = False) -> tuple[Any, Record, Record]:
+    """The training set, the validation sets by name, and the `spec` of a model for them."""
+    spec = describe(args, checkpoint)
     layout = spec["grid"]
     root = Path(args.data or "data/FlyingChairs2")
     generated = not args.data and args.recipe in ("demo", "small")
 
-    if sequences := {} if generated else event_data.find_mvsec(root):
+    if sequences := {} if generated else mvsec.find_sequences(root):
         if not args.test or "threshold" in args.typed:
             raise UserError(f"{root} is MVSEC, whose real events are only scored; give --test, and no --threshold")
-        return None, {name: event_data.MVSEC(name, path, layout, args) for name, path in sequences.items()}
+        to_grid = functools.partial(event_data.voxel_grid, **layout)
+        return None, {name: mvsec.MVSEC(name, path, to_grid, args) for name, path in sequences.items()}, spec
     if args.recipe == "mvsec" or args.typed & {"skip_num", "skip_mode"}:
         raise UserError(f"{root} is not MVSEC, which --stage mvsec, --skip_num and --skip_mode need; check --data")
 
     if generated:
+        if args.group_by:
+            raise UserError("--group_by does not apply to generated pairs; give --data too")
         log(f"data: generated pairs, 100000 to train on and 200 others to validate; {event_data.SIMULATED}")
         train_pairs = train_flow.GeneratedPairs(range(200, 100_200), args.crop_size)
         val_pairs = train_flow.GeneratedPairs(range(200), args.crop_size)
         train_set = event_data.EventPairs(train_pairs, [], layout, args, training=True)
-        return train_set, {"generated": event_data.EventPairs(val_pairs, [], layout, args, training=False)}
+        return train_set, {"generated": event_data.EventPairs(val_pairs, [], layout, args, training=False)}, spec
 
-    training, scored = event_data.list_pairs(root, args)
+    training, scored, split = event_data.list_pairs(root, args, checkpoint, continues)
     val_sets = {name: event_data.open_pairs(name, pairs, layout, args, False) for name, pairs in scored.items()}
     if args.test:
-        return None, val_sets
-    if training == scored:
-        log("data: the score is on training data")
+        return None, val_sets, spec
+
     pairs = list(itertools.chain(*training.values()))
-    return event_data.open_pairs("+".join(training), pairs, layout, args, True), val_sets
+    train_set = event_data.open_pairs("+".join(training), pairs, layout, args, True)
+    train_set.split = split
+    return train_set, val_sets, spec
 
 
 # ---------------------------------------------------------------- model
@@ -141,7 +151,7 @@ class DCEIFlow(train_flow.RAFT):
         self.update_block.encoder = MotionEncoder()
         self.fusion = Fusion()
 
-        self.enet = train_flow.Encoder(256, train_flow.instance_norm, small=False)
+        self.enet = train_flow.Encoder(256, train_flow.InstanceNorm, small=False)
         self.enet.conv1 = conv(bins if signed else 2 * bins, 64, 7, stride=2)
         nn.init.kaiming_normal_(self.enet.conv1.weight, mode="fan_out", nonlinearity="relu")
 
@@ -254,32 +264,14 @@ class ShiftNet(nn.Module):
 MODELS = {"dceiflow": DCEIFlow, "shiftnet": ShiftNet}
 
 
-def read_architecture(checkpoint: Record, signed: bool | None = None) -> Record:
-    """A checkpoint's spec. DCEIFlow's own tell the grid's channels, but not whether they are `signed`."""
-    source = checkpoint["source"]
+def read_checkpoint(source: str | Path | Record, args: Args | None = None) -> Record:
+    """Ours as it is. DCEIFlow's gets a spec."""
+    checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
     if checkpoint["ours"]:
-        common.check_origin(checkpoint, "events")
+        common.check_task(checkpoint, "events")
     if "spec" in checkpoint:
-        return checkpoint["spec"]
-    if "enet.conv1.weight" not in checkpoint["state_dict"]:
-        raise UserError(f"{source} is not a DCEIFlow checkpoint; check --checkpoint, or use train_flow.py for RAFT's")
-
-    channels = checkpoint["state_dict"]["enet.conv1.weight"].shape[1]
-    if channels % 2:
-        signed = True
-    elif signed is None:
-        log(f"{source} takes {channels} channels, read as bins of each polarity; --no_event_polarity overrides that")
-    return {"model": "dceiflow", "grid": {"bins": channels if signed else channels // 2, "signed": bool(signed)}}
-
-
-def translate_run(checkpoint: Record) -> None:
-    """Let --resume take the epoch and the optimiser's state from one of DCEIFlow's own checkpoints."""
-    checkpoint["epoch"] = checkpoint["index"]
-
-    # The state goes by position. After fnet's 32 tensors it has cnet's norm1 and then conv1; we have conv1 first.
-    for group in checkpoint.get("optimizer", {}).get("param_groups", []):
-        order = group["params"]
-        order[32:36] = order[34:36] + order[32:34]
+        return checkpoint
+    return dceiflow.translate(checkpoint, not args.event_polarity if args and "event_polarity" in args.typed else None)
 
 
 def describe(args: Args, checkpoint: Record | None) -> Record:
@@ -287,7 +279,7 @@ def describe(args: Args, checkpoint: Record | None) -> Record:
     if not checkpoint:
         return {"model": args.model or "dceiflow", "grid": {"bins": args.event_bins, "signed": not args.event_polarity}}
 
-    spec = read_architecture(checkpoint, not args.event_polarity if "event_polarity" in args.typed else None)
+    spec = checkpoint["spec"]
     held = {"model": spec["model"], "event_bins": spec["grid"]["bins"], "event_polarity": not spec["grid"]["signed"]}
     for name, value in held.items():
         if name in args.typed and getattr(args, name) != value:
@@ -301,11 +293,19 @@ def build_model(spec: Record, model_file: Any = None) -> Any:
     return common.import_model("events", spec["model"], model_file).build(**spec["grid"])
 
 
+def probe(model: nn.Module, spec: Record) -> Tensor:
+    """A checkpoint stores this answer, which tells an edited network from the one that it was trained in."""
+    events = common.pattern(4000, 4) * (64, 64, 1, 2) // (1, 1, 1e-3, 1)
+    frame = (255 * common.pattern(64, 64, 3)).astype(np.uint8)
+    return estimate(model, frame, event_data.voxel_grid(events, (64, 64), **spec["grid"]), iters=2)
+
+
 def load_model(source: str | Path | Record, model_file: Any = None) -> Any:
     """A checkpoint of ours or of DCEIFlow's, in eval mode. A model of your own needs its `model_file` again."""
-    checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
-    model = build_model(read_architecture(checkpoint), model_file)
+    checkpoint = read_checkpoint(source)
+    model = build_model(checkpoint["spec"], model_file)
     common.load_weights(model, checkpoint)
+    common.check_answer(model, checkpoint, probe)
     return model.eval()
 
 
@@ -331,16 +331,11 @@ def compute_loss(output: Record, batch: Record, args: Args) -> tuple[Tensor, dic
     return loss, terms
 
 
-def flow_metrics(counts: np.ndarray, prefix: str = "") -> Record:
-    """From a row of count_errors a sample. As in DCEIFlow, each is a mean over samples, not over pixels."""
-    names = [prefix + name for name in ("epe", "zero_epe", "fl_all", "px1", "px3", "px5", "ol")]
-    scored = counts[counts[:, 0] > 0]
-    if not len(scored):
-        return dict.fromkeys(names)
-
-    epe, zero_epe, *shares = (scored[:, 1:] / scored[:, :1]).mean(0).tolist()
-    fl_all, px1, px3, px5 = (100 * share for share in shares)
-    return dict(zip(names, [epe, zero_epe, fl_all, px1, px3, px5, 100 - px3], strict=True))
+def flow_metrics(scores: Sequence[Record], prefix: str = "") -> Record:
+    """From each sample's score_pair. As in DCEIFlow, each is a mean over samples, not over pixels."""
+    scored = [score | {"ol": 100 - score["px3"]} for score in scores if score]
+    names = ("epe", "zero_epe", "fl_all", "px1", "px3", "px5", "ol")
+    return {prefix + name: float(np.mean([score[name] for score in scored])) if scored else None for name in names}
 
 
 def draw_events(grid: np.ndarray, signed: bool) -> np.ndarray:
@@ -358,25 +353,26 @@ def evaluate(run: common.Run, model: nn.Module, val_sets: Record, signed: bool) 
     results = {}
     tiles: list[Any] = []
     for name, dataset in val_sets.items():
-        counts = {}
+        scores = {}
         rows = {}
         for batch in run.eval_batches(dataset):
             with run.autocast():
                 output = model(run.images(batch["frame"]), run.images(batch["grid"]), run.args.iters)
-            flows = output["flows"][-1].permute(0, 2, 3, 1).float().cpu().numpy()
+            found = output["flows"][-1].permute(0, 2, 3, 1).float().cpu().numpy()
 
             for i, index in enumerate(batch["index"]):
                 grid, truth, valid = (batch[key][i].cpu().numpy() for key in ("grid", "flow", "valid"))
                 masks = (valid, valid & grid.any(2))
-                counts[index] = [train_flow.count_errors(flows[i], truth, mask) for mask in masks]
+                scores[index] = [train_flow.score_pair(found[i], truth, mask) for mask in masks]
                 if index < max(1, 4 // len(val_sets)):
-                    rows[index] = train_flow.preview_row(name, batch["frame"][i], flows[i], truth, valid)
+                    rows[index] = train_flow.preview_row(name, batch["frame"][i], found[i], truth, valid)
                     rows[index].insert(1, (draw_events(grid, signed), "events"))
 
-        dense, sparse = np.stack(run.gather(counts), 1)
-        if unscored := np.count_nonzero(dense[:, 0] == 0):
+        dense, sparse = zip(*run.gather(scores), strict=True)
+        if unscored := dense.count({}):
             log(f"warning: {unscored} of the {len(dense)} samples of {name} have no valid truth, and are not scored")
         results[name] = {"samples": len(dense)} | flow_metrics(dense) | flow_metrics(sparse, "sparse_")
+        results[name]["settings"] = {"iters": run.args.iters}
         tiles += itertools.chain(*run.gather(rows))
 
     run.preview(tiles, columns=4)
@@ -386,63 +382,69 @@ def evaluate(run: common.Run, model: nn.Module, val_sets: Record, signed: bool) 
 # ---------------------------------------------------------------- prediction
 
 
+def estimate(model: nn.Module, frame: np.ndarray, grid: np.ndarray, iters: int) -> Tensor:
+    """An RGB frame (H, W, 3) and its grid (H, W, C) -> (H, W, 2)."""
+    device = next(model.parameters()).device
+    inputs = [common.to_images(torch.from_numpy(array[None]), device) for array in (frame, grid)]
+    return model(*inputs, iters)["flows"][-1][0].permute(1, 2, 0).float()
+
+
 class Predictor:
     """predict = Predictor("best.pth"); predict(picture, events) is float32 (H, W, 2): right and down, in pixels.
 
-    The picture is a path or a BGR uint8 array. The events that follow it are (N, 4): x, y, t and polarity.
+    The picture is a path or a BGR uint8 array. The events that follow it are (N, 4): x, y, t and polarity; or a
+    record array with such fields in any order.
     """
 
     def __init__(self, source: Any, device: Any = "auto", iters: int | None = None, model_file: Any = None) -> None:
-        checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
-        self.spec = read_architecture(checkpoint)
+        checkpoint = read_checkpoint(source)
+        self.spec = checkpoint["spec"]
         self.device = common.choose_device(device)
-        self.model = common.for_prediction(load_model(checkpoint | {"spec": self.spec}, model_file), self.device)
+        self.model = common.to_device(load_model(checkpoint, model_file), self.device)
         self.iters = iters or checkpoint.get("settings", {}).get("iters", 6)
         self.autocast: Callable[[], Any] = contextlib.nullcontext
 
     def grid(self, events: Any, size: Sequence[int]) -> np.ndarray:
         """(H, W, C) float32, as this model takes it."""
-        return event_data.voxel_grid(event_data.checked(events, size, "the events"), size, **self.spec["grid"])
+        return event_data.voxel_grid(recordings.checked(events, size, "the events"), size, **self.spec["grid"])
 
     @torch.no_grad()
     def __call__(self, picture: Any, events: Any) -> np.ndarray:
         frame = common.as_picture(picture)[..., ::-1].copy()  # RGB
         grid = self.grid(events, frame.shape[:2])
-        inputs = [common.to_images(torch.from_numpy(array[None]), self.device) for array in (frame, grid)]
         with common.full_float32(self.device), self.autocast():
-            output = self.model(*inputs, self.iters)
-        return output["flows"][-1][0].permute(1, 2, 0).float().contiguous().cpu().numpy()
+            return estimate(self.model, frame, grid, self.iters).contiguous().cpu().numpy()
 
 
-def predict(run: common.Run, spec: Record) -> None:
+def predict(run: common.Run) -> None:
     """--predict: a .flo and a colour picture for each frame of a recording but its last."""
     args = run.args
-    assert run.checkpoint
     if args.skip_mode not in ("i", "interrupt"):
         raise UserError("--skip_mode is for MVSEC; leave it out")
-    predictor = Predictor(run.checkpoint | {"spec": spec}, run.device, args.iters, args.model_file)
+    describe(args, run.checkpoint)  # refuses flags that do not fit
+    predictor = Predictor(run.checkpoint, run.device, args.iters, args.model_file)
     predictor.autocast = run.autocast
 
-    with run.predictions() as out:
-        spans = (span for folder in args.predict for span in event_data.read_recording(Path(folder), args.skip_num))
-        for index, (frame, start, end, events) in enumerate(spans):
-            if not out.wants(index):
-                continue
+    def read(folder: str) -> Iterator[tuple[str, recordings.Span]]:
+        return ((str(span[0]), span) for span in recordings.read_recording(Path(folder), args.skip_num))
+
+    files = [file for folder in args.predict for file in recordings.files_of(Path(folder))]
+    with Predictions(run, args.predict, files) as out:
+        for item, (frame, start, end, events) in out.items(read):
             try:
                 flow = predictor(frame, events)
             except (UserError, OSError) as error:
                 out.skip(error)
                 continue
 
-            path = out.dir / f"{index:06d}_{common.stem(frame.name)}.flo"
-            picture = path.with_suffix(".png")
-            train_flow.write_flow(path, flow)
-            train_flow.write_picture(picture, flow, train_flow.longest_vector(flow))
+            path, picture = out.file_for(item, ".flo"), out.file_for(item, ".png")
+            write_flow(path, flow)
+            write_picture(picture, flow, longest_vector(flow), train_flow.colour_flow)
 
             u, v = np.median(flow, (0, 1)).tolist()
-            row = {"input": str(frame), "start": start, "end": end, "events": len(events), "median": [u, v]}
-            out.add(index, [row | {"flow": str(path), "picture": str(picture)}])
-            log(f"{frame}: {len(events)} events, median flow ({u:.1f}, {v:.1f}) px, {picture}", show=index < 10)
+            row = {"start": start, "end": end, "events": len(events), "median": [u, v]}
+            row |= {"flow": str(path), "picture": str(picture)}
+            out.add(item, row, f"{len(events)} events, median flow ({u:.1f}, {v:.1f}) px, {picture}")
 
 
 # ---------------------------------------------------------------- flags
@@ -455,6 +457,7 @@ def make_parser() -> common.Parser:
     metrics = ["epe", "fl_all", "sparse_epe", "sparse_fl_all"]
 
     add = parser.group("data")
+    add("--group_by", "a regular expression: samples whose path gives the same match stay on one side of the hold-out")
     add("--threshold", "range of log brightness a simulated event", [0.1, 0.6], contrast, nargs=2, metavar="C")
     add("--skip_num", "MVSEC and --predict: the frames that a flow spans, dt", 1, common.number(int, 1, 100))
     add("--skip_mode", "MVSEC: with c, samples overlap", "i", ["i", "c", "interrupt", "continue"])
@@ -474,23 +477,13 @@ def make_parser() -> common.Parser:
     add("--metric", "best.pth follows this", ["epe"], metrics, nargs=1)
     parser.show("skip_num", "isbi", "crop_size", "threshold")
 
-    add = parser.group("DCEIFlow's")
-    add("--mixed_precision", "--amp fp16", False)
-    add("--task", "test is --test", None, ["train", "test"], dest="mode")
-    add("--distributed", "either way, one process a GPU", None, ["ddp", "dp"])
-    add("--pad", "only 8", None, int)
-    parser.alias(stage="recipe", epoch="epochs", jobs="workers", eval_feq="eval_every", save_feq="keep_every")
-
-    # train_flow.py already answers those for logs and model parts
-    refused = train_flow.make_parser().refused
-    parser.refused |= {flag: advice for flag, advice in refused.items() if flag not in parser.options}
-    parser.refuse(**dict.fromkeys(["small", "warm_start"], "leave it out; it has no effect in DCEIFlow either"))
+    dceiflow.add_flags(parser)
     return parser
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     parser = make_parser()
-    typed = train_flow.in_our_flags(parser.typed(argv))
+    typed = raft.in_our_flags(parser.typed(argv))
     if typed.get("recipe") == "mvsec":
         typed.setdefault("data", "data/MVSEC_HDF5")
     return parser.resolve(typed, "chairs2")
@@ -502,19 +495,17 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 @common.command()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    with common.Run(args) as run:
-        spec = describe(args, run.checkpoint)
-        signed = spec["grid"]["signed"]
-        if spec["model"] == "shiftnet" and args.typed & {"iters", "gamma"}:
+    with common.Run(args, lambda source: read_checkpoint(source, args)) as run:
+        name = run.checkpoint["spec"]["model"] if run.checkpoint else args.model
+        if name == "shiftnet" and args.typed & {"iters", "gamma"}:
             raise UserError("shiftnet has no iterations; leave --iters and --gamma out, or give --model dceiflow")
         if args.predict:
-            return predict(run, spec)
-        if run.continues and run.checkpoint and "index" in run.checkpoint:
-            translate_run(run.checkpoint)
+            return predict(run)
 
-        train_set, val_sets = load_data(args, spec)
+        train_set, val_sets, spec = load_data(args, run.checkpoint, run.continues)
+        signed = spec["grid"]["signed"]
         model = build_model(spec, args.model_file)
-        net = run.prepare(model, spec, name=spec["model"])
+        net = run.prepare(model, spec, probe=probe, large=min(args.crop_size) >= 256)
         if args.test:
             return run.write_test(evaluate(run, model, val_sets, signed))
 
@@ -525,7 +516,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 if args.isbi:
                     batch = both_ways(batch, signed)
                 frame, grid, frame2 = (run.images(batch[name]) for name in ("frame", "grid", "frame2"))
-                with run.autocast(), winograd.where_faster(run):
+                with run.autocast():
                     output = net(frame, grid, args.iters, frame2)
                 loss, terms = compute_loss(output, batch, args)
                 run.update(loss, **terms)

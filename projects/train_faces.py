@@ -15,8 +15,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-sys.path[:0] = [str(folder) for folder in Path(__file__).resolve().parents[:2]]
-import common  # first: it sets what torch and OpenCV read as they load
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import common
 from common import Args, Record, UserError, log
 
 # isort: split
@@ -24,13 +24,13 @@ import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
-import wider
 from torch import Tensor, nn
 
 import train_pose
+from compat import centerface
+from prediction import poses
+from projects import wider
 from train_pose import JOINTS, SCORE
-
-centerface = common.import_file("compat/centerface.py", "train_faces.py")
 
 # ---------------------------------------------------------------- recipes
 
@@ -110,32 +110,27 @@ class Faces(train_pose.Poses):
         return sample | make_targets(record, matrix, size, self.slots)
 
 
-def ignore_small_faces(records: list[Record], height: float) -> None:
-    """Make them neither faces nor background. A short run that learns them gives its best scores to false boxes."""
-    for record in records:
-        record["ignored"] = record["ignored"] | (record["boxes"][:, 3] < height)
-    if not train_pose.usable(records).any():
-        raise UserError(f"no face is {height:g} px high; lower --min_face")
-
-
-def load_data(args: Args, checkpoint: Record | None, stored: Record | None = None) -> tuple[Faces, Faces, Record]:
-    """The training and validation sets, and the `spec` of a model for them. A run that continues has `stored` it."""
+def load_data(args: Args, checkpoint: Record | None, continued: Record | None = None) -> tuple[Faces, Faces, Record]:
+    """The training and validation sets, and the `spec` of a model for them: `continued`, if a saved run goes on."""
+    split = None
     if args.recipe == "demo" and not any((args.data, args.train_json, args.val_json)):
         log("the data is generated faces; --data names your own")
         train = generate_faces(range(0) if args.test else range(200, 2200))
         val = generate_faces(range(200))
     else:
-        train, val = wider.read_sets(args, checkpoint)
-    train = [record for record in train if len(record["boxes"])]
+        train, val, split = wider.read_sets(args, checkpoint, bool(continued))
+    train = wider.without_small_faces([record for record in train if len(record["boxes"])], args.min_face)
     log(f"data: {len(train)} pictures to train on, {len(val)} to score")
-    if train and not train_pose.stacked(train, "joints")[..., 2].any():
-        log("warning: no face has points, so only boxes are learnt, and the points found will mean nothing")
 
-    spec = describe(args, checkpoint, training=not args.test)
-    if train:
-        ignore_small_faces(train, args.min_face)
-        spec = stored or spec | {"zoom": train_pose.choose_zoom(args, train)}
-    return Faces(train, spec, args, train=True), Faces(val, spec, args, train=False), spec
+    spec = continued or describe(args, checkpoint, training=not args.test)
+    if not (args.test or continued):
+        if not train or not train_pose.usable(train).any():
+            raise UserError(f"no face to train on is {args.min_face:g} px high; add some, or lower --min_face")
+        spec["zoom"] = train_pose.choose_zoom(args, train)
+        spec["has_points"] = bool(train_pose.stacked(train, "joints")[..., 2].any())
+        if not spec["has_points"]:
+            log("no face has points, so this model learns only boxes, and gives its points a confidence of 0")
+    return Faces(train, spec, args, True, split), Faces(val, spec, args, False), spec
 
 
 # ---------------------------------------------------------------- model
@@ -267,52 +262,35 @@ def build_model(options: Record, model_file: Any = None) -> nn.Module:
     return common.import_model("faces", options["arch"], model_file).build(HEADS, options["head_conv"])
 
 
-def read_architecture(checkpoint: Record, training: bool) -> Record:
-    """The model's arguments, as far as a checkpoint tells."""
+def read_checkpoint(source: Any, args: Args | None = None) -> Record:
+    """Ours as it is. The port's, the makers' .onnx or an ImageNet trunk gets our names and a spec."""
+    checkpoint = source if isinstance(source, dict) else centerface.read_checkpoint(source)
     if checkpoint["ours"]:
-        common.check_origin(checkpoint, "faces")
-        return dict(checkpoint["spec"]["model"])
-
-    state = checkpoint["state_dict"]
-    stem = state.get("base.feature_1.0.0.weight", state.get("features.0.0.weight", ()))
-    arch = {widths[0]: name for name, widths in MODELS.items()}.get(len(stem))
-    if not arch:
-        raise UserError(f"{checkpoint['source']} holds neither CenterFace nor a MobileNetV2; check --checkpoint")
-
-    options: Record = {"arch": arch}
-    if checkpoint.get("released"):
-        options["released"] = True
-    if "dla_up.conv.0.weight" in state and not (training and checkpoint.get("released")):
-        options["head_conv"] = len(state["dla_up.conv.0.weight"])
-    return options
+        common.check_task(checkpoint, "faces")
+    if "spec" in checkpoint:
+        return checkpoint
+    return centerface.translate(checkpoint, MODELS, training=bool(args and not (args.test or args.predict)))
 
 
 def describe(args: Args, checkpoint: Record | None, training: bool) -> Record:
     """`spec`: the model's arguments, the points, and the zoom at which the model sees pictures (None: whole)."""
-    asked = {"arch": args.model, "head_conv": args.head_conv}
-    found = read_architecture(checkpoint, training) if checkpoint else {}
-    for name, flag in (("arch", "model"), ("head_conv", "head_conv")):
-        if flag in args.typed and found.get(name, asked[name]) != asked[name]:
-            raise UserError(f"--{flag} {asked[name]} does not fit the checkpoint's {found[name]}; leave it out")
+    stated = checkpoint["spec"] if checkpoint else {}
+    options = {"head_conv": args.head_conv} | common.choose_model(args, {"arch": args.model}, stated.get("model"))
+    if "head_conv" in args.typed:
+        options["head_conv"] = args.head_conv
 
-    zoom = None
+    spec = wider.SKELETON | {"zoom": None, "multiple": 32, "makers_heads": False, "has_points": True}
     if checkpoint and not training:
         if "object_size" in args.typed and args.object_size != checkpoint.get("settings", {}).get("object_size"):
             raise UserError("--object_size sets the scale of a new run, and trained weights keep theirs; leave it out")
-        zoom = checkpoint["spec"]["zoom"] if checkpoint["ours"] else None
-    makers_heads = bool(checkpoint and checkpoint.get("released")) and not training  # compat/centerface.py decodes them
-    return wider.SKELETON | {"model": asked | found, "zoom": zoom, "multiple": 32, "makers_heads": makers_heads}
+        spec |= stated
+    return spec | {"model": options}
 
 
-def starting_weights(checkpoint: Record) -> Record:
-    """What a new run takes of a checkpoint. The release's heads have other targets, so it gives only its trunk."""
-    state = checkpoint["state_dict"]
-    if "features.0.0.weight" in state:
-        state = centerface.from_torchvision(state)
-    if checkpoint.get("released"):
-        log("of the released model, the trunk is taken and frozen; a new neck and new heads are trained")
-        state = {name: value for name, value in state.items() if name.startswith("base.")}
-    return checkpoint | {"state_dict": state}
+def probe(model: nn.Module, spec: Record) -> Record:
+    """A checkpoint stores this answer, which tells an edited network from the one that it was trained in."""
+    pixels = torch.from_numpy(255 * common.pattern(1, 3, 64, 64)).to(next(model.parameters()).device)
+    return find_maps(model, train_pose.normalise(pixels), flip_test=False)
 
 
 def load_model(source: str, model_file: Any = None) -> nn.Module:
@@ -347,9 +325,8 @@ def write_preview(run: common.Run, records: Any, detections: train_pose.Detectio
     tiles = []
     for record, rows in zip(records, itertools.islice(detections, 4), strict=False):
         image = train_pose.read_picture(record)
-        labelled = np.where(record["joints"][..., 2:] > 0, record["joints"], 0)
         found = rows[rows[:, SCORE] >= run.args.vis_thresh]
-        tiles.append((draw(image, record["boxes"], labelled), "truth"))
+        tiles.append((draw(image, record["boxes"], record["joints"]), "truth"))
         tiles.append((draw(image, found[:, :4], found[:, JOINTS:]), "predicted"))
     run.preview(tiles, width=384)
 
@@ -387,7 +364,7 @@ def find_maps(model: nn.Module, images: Tensor, flip_test: bool) -> dict[str, Te
     return maps
 
 
-def decode(maps: dict[str, Tensor], k: int) -> Tensor:
+def decode(maps: dict[str, Tensor], k: int, has_points: bool = True) -> Tensor:
     """Maps, `hm` as probabilities -> (N, k, 21) of train_pose.py's detection rows, in cells and best first."""
     scores, classes, cells, xy = train_pose.best_peaks(maps["hm"], k, 1)  # xy: (N, 1, K, 2)
     centres = xy[:, 0] + train_pose.at_cells(maps["hm_offset"], cells)  # (N, K, 2)
@@ -396,7 +373,7 @@ def decode(maps: dict[str, Tensor], k: int) -> Tensor:
 
     # A point is measured from the cell, as it was learnt. Its confidence is its face's score.
     for way in train_pose.at_cells(maps["landmarks"], cells).split(2, 2):
-        columns += [xy[:, 0] + way, scores.mT]
+        columns += [xy[:, 0] + way, scores.mT * float(has_points)]
     return torch.cat(columns, 2)
 
 
@@ -407,7 +384,7 @@ def detect(model: nn.Module, images: Tensor, matrices: Any, spec: Record, args: 
         arrays = [{name: value[i].cpu().numpy() for name, value in maps.items()} for i in range(len(images))]
         decoded: Any = [centerface.decode(one, args.K) for one in arrays]
     else:
-        decoded = decode(maps, args.K).cpu().numpy()
+        decoded = decode(maps, args.K, spec.get("has_points", True)).cpu().numpy()
     return [train_pose.to_picture(rows, matrix, [1]) for rows, matrix in zip(decoded, matrices, strict=True)]
 
 
@@ -420,19 +397,11 @@ def draw(image: np.ndarray, boxes: Any, points: np.ndarray) -> np.ndarray:
     for box, joints in zip(boxes, points.reshape(-1, 5, 3), strict=True):
         x, y, w, h = np.multiply(box, scale).clip(-1e5, 1e5).round().astype(int).tolist()
         cv2.rectangle(image, (x, y), (x + w, y + h), (0, 255, 0), 1 + max(image.shape) // 1000)
-        for point, colour in zip(joints[:, :2], colours, strict=True):
-            if point.any():  # an unlabelled one is at (0, 0)
-                centre = ((point + 0.5) * scale).clip(-1e5, 1e5).astype(int).tolist()
+        for point, colour in zip(joints, colours, strict=True):
+            if point[2] > 0:
+                centre = ((point[:2] + 0.5) * scale).clip(-1e5, 1e5).astype(int).tolist()
                 cv2.circle(image, centre, 1 + min(w, h, 400) // 40, colour, -1)
     return image
-
-
-def released_settings(checkpoint: Record | None, given: set[str]) -> Record:
-    """The release is run as its makers run it, but for the settings that are `given`."""
-    if not (checkpoint or {}).get("released"):
-        return {}
-    settings = centerface.TESTING | {"keep_res": not given & {"input_res", "input_h", "input_w"}}
-    return {name: value for name, value in settings.items() if name not in given}
 
 
 class Predictor:
@@ -444,15 +413,16 @@ class Predictor:
     def __init__(
         self, source: Any, device: Any = "auto", model_file: Any = None, args: Args | None = None, **settings: Any
     ) -> None:
-        checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
-        settings |= released_settings(checkpoint, set(settings))
+        checkpoint = read_checkpoint(source)
+        settings |= centerface.released_settings(checkpoint, set(settings))
         self.args = args or train_pose.settings_of(checkpoint, model_file, settings, parse_args(["-n", "wider"]))
         self.spec = describe(self.args, checkpoint, training=False)
         self.device = common.choose_device(device)
         self.precision: Callable[[], Any] = functools.partial(common.full_float32, self.device)
         self.model = build_model(self.spec["model"], self.args.model_file)
         common.load_weights(self.model, checkpoint)
-        common.for_prediction(self.model, self.device).eval()
+        common.check_answer(self.model, checkpoint, probe)
+        common.to_device(self.model, self.device).eval()
 
     def __call__(self, picture: Any) -> list[Record]:
         """`picture` is a path, or a BGR uint8 array."""
@@ -476,8 +446,6 @@ class Predictor:
 
 # ---------------------------------------------------------------- flags
 
-IMAGENET = "https://download.pytorch.org/models/mobilenet_v2-b0353104.pth"  # torchvision's, as in the port
-
 
 def make_parser() -> common.Parser:
     parser = common.Parser("faces", __doc__, RECIPES, MODELS)
@@ -486,6 +454,8 @@ def make_parser() -> common.Parser:
     add("--train_json", "the training list: a json, a label.txt or WIDER's own; otherwise found in --data")
     add("--val_json", "the validation list")
     add("--ground_truth", "the folder with wider_easy_val.mat and its like; otherwise found in --data")
+    add("--group_by", "a regular expression: samples whose path gives the same match stay on one side of the hold-out")
+    add("--exif", "how photos with an EXIF turn were labelled, if unclear", None, ["upright", "stored"], older="stored")
 
     add = parser.group("model")
     add("--head_conv", "width of the neck", 64, common.number(int, -1, 4096))
@@ -514,9 +484,7 @@ def make_parser() -> common.Parser:
     parser.add_video_flags()
 
     add = parser.group("CenterNet and its Ascend port")
-    add("--dataset", "the recipe wider", None, ["facehp"])
     add("--pretrained", "start the trunk from torchvision's ImageNet weights", False)
-    train_pose.add_centernet_flags(parser, centerface.LEFT_OUT)
 
     parser.show("train_json", "val_json", "input_res", "pretrained", "iou", "vis_thresh")
     return parser
@@ -524,26 +492,16 @@ def make_parser() -> common.Parser:
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     parser = make_parser()
-    typed = {name: value for name, value in parser.typed(argv).items() if value not in (None, "")}
-    if typed.get("head_conv") == -1:  # like those, the port's way to say "not given"
-        del typed["head_conv"]
+    typed = centerface.read_flags(parser, argv)
     if typed.get("head_conv") == 0:
         parser.error("--head_conv 0: the neck needs a width of 1 or more")
-
-    words = {word.split("=")[0] for word in common.normalise_words(parser.argv)}
-    if words.intersection(centerface.PORTS_OWN):
-        typed.setdefault("recipe", "wider")
-    if {"--device_list", "--batch_size"} <= words and len(typed["gpus"]) > 1:
-        log("warning: --batch_size is the total over all devices here, where the port's is for each")
     if typed.get("object_size"):  # crops at one scale need a test at that scale
         typed.setdefault("keep_res", True)
     args = parser.resolve(typed, "wider")
     train_pose.check_input_size(args, 32)
 
     if args.pretrained and not any((args.checkpoint, args.resume, args.test, args.predict)):
-        if args.model != "mobilev2_10":
-            raise UserError(f"--pretrained knows no weights for --model {args.model}; give them as --checkpoint")
-        args.checkpoint = IMAGENET
+        args.checkpoint = centerface.imagenet_weights(args)
     if args.save_all:
         args.keep_every = args.keep_every or args.eval_every
     return args
@@ -555,19 +513,17 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 @common.command()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    with common.Run(args) as run:
+    with common.Run(args, lambda source: read_checkpoint(source, args)) as run:
         if not run.training:
-            run.adopt(released_settings(run.checkpoint, args.explicit))
+            run.adopt(centerface.released_settings(run.checkpoint, args.explicit))
         if args.predict:
-            return train_pose.predict(run, Predictor)
+            return poses.predict(run, Predictor(run.checkpoint, run.device, args=args), train_pose.test_window)
 
-        train_set, val_set, spec = load_data(args, run.checkpoint, run.spec)
+        train_set, val_set, spec = load_data(args, run.checkpoint, run.spec if run.continues else None)
         model = build_model(spec["model"], args.model_file)
-        if run.checkpoint and run.training:
-            run.checkpoint = starting_weights(run.checkpoint)
         if not run.checkpoint and args.recipe != "demo":
             log("warning: the trunk starts from random weights, and this recipe expects --checkpoint or --pretrained")
-        net = run.prepare(model, spec, fresh=NECK_AND_HEADS, name=spec["model"]["arch"], depthwise=True)
+        net = run.prepare(model, spec, fresh=NECK_AND_HEADS, probe=probe)
         if args.test:
             return run.write_test({"val": evaluate(run, model, val_set, spec)})
 
@@ -581,7 +537,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run.update(loss, **terms)
 
             results = {"val" + end: evaluate(run, scored, val_set, spec, end) for end, scored in run.models.items()}
-            run.report(results, "hard")
+            run.report(results, "hard", lower=False)
 
 
 if __name__ == "__main__":

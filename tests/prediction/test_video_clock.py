@@ -4,6 +4,7 @@ import os
 import re
 import resource
 import shutil
+import struct
 import subprocess
 from pathlib import Path
 
@@ -58,6 +59,18 @@ def test_a_clip_trimmed_without_encoding_is_whole_and_a_raw_stream_still_has_a_c
     ffmpeg(f"{SOURCE} {H264} whole.mp4")
     np.testing.assert_allclose(times_of(ffmpeg("-ss 1.5 -i whole.mp4 -c copy a.mp4")), np.arange(75) / 30, atol=1e-3)
     assert np.ptp(np.diff(times := times_of(ffmpeg("-i whole.mp4 -c copy raw.h264")))) < 1e-3 < 3.9 < times[-1]
+
+
+def test_a_phones_video_is_upright():
+    image = np.zeros((32, 64, 3), np.uint8)
+    image[:, :32] = 255
+    videos.write_video(path := Path("turned.mp4"), [(0, image)])
+
+    data = bytearray(path.read_bytes())
+    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, 0, 2**16, 0, -(2**16), 0)  # a quarter turn clockwise
+    path.write_bytes(data)
+    ((_, frame),) = videos.read_video(path)
+    assert frame.shape == (64, 32, 3) and frame[:30].min() > 200 > frame[34:].max()
 
 
 @needs_ffmpeg

@@ -1,14 +1,13 @@
 """projects/train_events.py: the model against the original's outputs, and the commands."""
 
-import contextlib
+import json
 import signal
 import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
-import test_cuda
-import test_devices
 import torch
 from support import (
     GOLDEN,
@@ -25,14 +24,15 @@ from support import (
     write_flow_pairs,
 )
 from test_events_data import SIZE, grid_of, random_events, short_mvsec, write_chairs2, write_recording  # noqa: F401
-from test_tools_export import exported, rgb
-
-sys.path.insert(0, str(ROOT / "projects"))
-import train_events as te
-import winograd
 
 import common
 import train_flow
+from projects import train_events as te
+from tools import export
+
+sys.path.insert(0, str(ROOT / "tests/devices"))
+import test_cuda
+import test_devices
 
 SCRIPT = ROOT / "projects/train_events.py"
 GOLD = dict(np.load(GOLDEN / "events/dceiflow.npz"))
@@ -85,18 +85,14 @@ def test_the_model_is_the_originals_in_both_directions(published):
     np.testing.assert_allclose(output["guess"][0, ::16], GOLD["output_pseudo_sub"], atol=2e-4)
 
 
-@pytest.mark.parametrize(
-    ("case", "convolutions"),
-    [("one", contextlib.nullcontext), pytest.param("bi", winograd.Convolutions, marks=pytest.mark.slow)],
-)
-def test_both_losses_and_their_gradients_are_the_originals(case, convolutions):
+@pytest.mark.parametrize("case", ["one", pytest.param("bi", marks=pytest.mark.slow)])
+def test_both_losses_and_their_gradients_are_the_originals(case):
     model = with_golden_weights(te.DCEIFlow(), GOLD).train()
     frames, batch = golden_batch()
     if case == "bi":
         batch = te.both_ways(batch, signed=False)
 
-    with convolutions():
-        output = model(frames[:1], batch["grid"].permute(0, 3, 1, 2), 4, frames[1:])
+    output = model(frames[:1], batch["grid"].permute(0, 3, 1, 2), 4, frames[1:])
     loss, terms = te.compute_loss(output, batch, te.parse_args([]))
     assert loss.item() == pytest.approx(GOLD[f"loss_{case}"], rel=1e-4)
     assert terms["features"].item() == pytest.approx(GOLD[f"loss_{case}_feature"], rel=1e-4)
@@ -106,31 +102,6 @@ def test_both_losses_and_their_gradients_are_the_originals(case, convolutions):
     loss.backward()
     norms = [torch.stack([p.grad.norm() for p in part.parameters()]).norm().item() for part in model.children()]
     assert norms == pytest.approx(GOLD[f"grad_{case}"], rel=2e-3)
-
-
-@pytest.mark.parametrize(
-    ("kernel", "options"),
-    [
-        (3, {"padding": 1}),
-        ((1, 5), {"padding": (0, 2), "bias": False}),
-        ((5, 1), {"padding": (2, 0)}),
-        (3, {"padding": 0}),
-        (3, {"padding": 1, "stride": 2}),
-        (3, {"padding": 1, "dilation": 2}),
-    ],
-)
-@pytest.mark.parametrize("size", [(4, 8), (7, 5)])
-def test_winograds_convolution_and_its_gradients_are_torchs(kernel, options, size):
-    layer = torch.nn.Conv2d(64, 65, kernel, **options)
-    x = torch.randn(2, 64, *size, requires_grad=True)
-    with winograd.Convolutions() as mode:
-        fast = layer(x)
-    assert bool(mode.kernels) == (fast.shape[2:] == size)
-
-    plain = layer(x)
-    weights = torch.randn_like(plain)
-    found, expected = ([y, *torch.autograd.grad(y, [x, *layer.parameters()], weights)] for y in (fast, plain))
-    torch.testing.assert_close(found, expected, atol=5e-4, rtol=0)
 
 
 @pytest.mark.slow
@@ -148,6 +119,7 @@ def test_the_predictor_takes_the_originals_checkpoint_and_needs_no_second_frame(
 def test_the_grid_is_read_from_the_originals_weights(channels, flags, grid):
     checkpoint = {"state_dict": {"enet.conv1.weight": torch.ones(64, channels)}, "source": "theirs", "ours": False}
     args = te.parse_args(flags.split())
+    checkpoint = te.read_checkpoint(checkpoint, args)
     if grid:
         assert tuple(te.describe(args, checkpoint)["grid"].values()) == grid
     else:
@@ -209,14 +181,14 @@ def test_two_ranks_have_the_losses_and_scores_of_one(flags, trained):
     assert "2 processes" in python(SCRIPT, *flags, "--device", "cpu", "--nprocs", 2, "--work_dir", "run")
     assert losses(Path("run")) == pytest.approx(losses(trained), rel=1e-3)
     two, one = (read_json(folder / "test.json")["own"] for folder in (Path("run"), trained))
-    assert two.pop("weights") == one.pop("weights")
+    assert (two.pop("weights"), two.pop("settings")) == (one.pop("weights"), one.pop("settings"))
     assert two == pytest.approx(one, rel=0.01)
 
 
 ON_A_DEVICE = """
 import sys
 sys.path.insert(0, sys.argv[1])
-from train_events import main
+from projects.train_events import main
 
 main([*sys.argv[3:], "--device", sys.argv[2], "--work_dir", "run"])
 main([*sys.argv[3:], "--device", sys.argv[2], "--work_dir", "big", *"--model dceiflow --iters 2 --amp bf16".split()])
@@ -235,7 +207,7 @@ for folder in ("run", "big"):
 )
 def test_both_models_train_and_predict_on_the_stand_in_devices(device, env, flags, trained):
     write_recording(Path("recording"), frames=2)
-    output = python("-c", ON_A_DEVICE, SCRIPT.parent, device, *flags, "--total_iter", 1, env=env)
+    output = python("-c", ON_A_DEVICE, ROOT, device, *flags, "--total_iter", 1, env=env)
     assert output.count(f"device: {device}") == 2 and "precision: bf16" in output
     assert losses(Path("run")) == pytest.approx(losses(trained)[:1], rel=1e-3)
 
@@ -270,20 +242,66 @@ def test_predict_gives_the_predictors_flow_and_goes_on_past_a_damaged_frame(trai
         np.testing.assert_allclose(train_flow.read_flow(row["flow"])[0], expected, atol=1e-5)
 
 
+def test_a_bad_recording_does_not_stop_the_next(trained, capsys):
+    for name in ("bad", "good"):
+        write_recording(Path(name), frames=3)
+    with open("bad/events.txt", "a") as file:
+        file.write("0.5 ?? 3\n")
+    words = ["--checkpoint", trained / "best.pth", "--predict", "bad", "good", "--work_dir", "run"]
+    assert "bad/events.txt" in refused(capsys, "events", *words)
+    assert [row["input"] for row in read_json(Path("run/predictions.json"))] == [f"good/images/{i}.png" for i in (0, 1)]
+
+
+def test_a_resume_after_the_events_changed_keeps_no_old_flow(trained, monkeypatch):
+    write_recording(Path("recording"))
+    words = ["--checkpoint", trained / "best.pth", "--predict", "recording", "--work_dir", "run"]
+
+    def write_flow(path, flow, real=te.write_flow):
+        if path.stem.endswith("2"):
+            signal.raise_signal(signal.SIGTERM)
+        real(path, flow)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(te, "write_flow", write_flow)
+        call("events", *words)
+    Path("recording/events.txt").write_text("0.1 1 2 1\n0.3 1 2 1\n0.6 1 2 1\n")
+    call("events", *words)
+    assert [row["events"] for row in read_json(Path("run/predictions.json"))] == [1, 1, 1]
+
+
+def test_a_flat_folder_has_pairs_held_out_and_a_test_scores_those(trained):
+    call("events", "--test", "--checkpoint", trained / "best.pth", "--work_dir", "run")
+    scored = read_json(Path("run/test.json"))["own"]["samples"]
+    assert (
+        scored
+        == read_json(trained / "test.json")["own"]["samples"]
+        == 4 - load(trained / "best.pth")["checksums"]["data"][0]
+    )
+
+
+def test_an_edited_network_refuses_the_weights(trained, monkeypatch):
+    monkeypatch.setattr(te.ShiftNet, "radius", 2)
+    with pytest.raises(common.UserError, match="best.pth"):
+        te.Predictor(trained / "best.pth")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["shiftnet", "dceiflow"])
 def test_an_exported_model_gives_the_predictors_flow(model, trained, request):
     weights = trained / "best.pth"
     if model == "dceiflow":
         save_as_the_original(request.getfixturevalue("published"), weights := "DCEIFlow.pth")
-    session, metadata = exported("--size", 35, 42, "--iters", 2, weights=weights)
-    assert metadata["grid"] == {"bins": 5, "signed": False}
+    export.main([str(weights), *"events.onnx --size 35 42 --iters 2".split()])
+    session = onnxruntime.InferenceSession("events.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["grid"]) == {"bins": 5, "signed": False}
 
     predict = te.Predictor(weights, "cpu", iters=2)
     picture = train_flow.generate_texture(np.random.default_rng(0), 35, 42)
     events = random_events(0, 500, (35, 42))
     grid = predict.grid(events, (35, 42)).transpose(2, 0, 1)
-    (flow,) = session.run(None, {"frame": rgb([picture]), "grid": grid[None]})
+    (flow,) = session.run(
+        None, {"frame": picture[None, ..., ::-1].transpose(0, 3, 1, 2).astype("f"), "grid": grid[None]}
+    )
     np.testing.assert_allclose(flow[0].transpose(1, 2, 0), predict(picture, events), atol=2e-3)
 
 

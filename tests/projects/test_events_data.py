@@ -1,8 +1,7 @@
-"""projects/event_data.py. The HDF5 files here are built to the sets' descriptions; no real one has been read."""
+"""The events' data. The HDF5 files here are built to the sets' descriptions; no real one has been read."""
 
 import gzip
 import json
-import sys
 from pathlib import Path
 
 import cv2
@@ -12,14 +11,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import GOLDEN, ROOT, write_flow_pairs
-
-sys.path.insert(0, str(ROOT / "projects"))
-import event_data as ed
-import train_events as te
+from support import GOLDEN, write_flow_pairs
 
 import common
 import train_flow
+from prediction.flows import write_flow
+from projects import event_data as ed
+from projects import train_events as te
+from readers import mvsec, pairs
+from readers.events import checked, read_recording
 
 VOXEL = dict(np.load(GOLDEN / "events/voxel.npz"))
 MVSEC = dict(np.load(GOLDEN / "events/mvsec.npz"))
@@ -28,7 +28,7 @@ SIZE = (24, 32)
 
 
 def grid_of(events, size=(6, 8), bins=5, signed=False):
-    return ed.voxel_grid(ed.checked(events, size, "test"), size, bins, signed)
+    return ed.voxel_grid(checked(events, size, "test"), size, bins, signed)
 
 
 def random_events(seed, count, size=SIZE):
@@ -39,7 +39,7 @@ def random_events(seed, count, size=SIZE):
 
 def loaded(*flags):
     args = te.parse_args([str(flag) for flag in flags])
-    return te.load_data(args, te.describe(args, None))
+    return te.load_data(args, None)[:2]
 
 
 def write_chairs2(root, train=range(7), val=range(2)):
@@ -52,7 +52,7 @@ def write_chairs2(root, train=range(7), val=range(2)):
             frame[events[:, 1].astype(int), events[:, 0].astype(int)] = 255
             for i, (way, flow) in enumerate({"01": (n, 1), "10": (-n, -2)}.items()):
                 common.write_image(root / part / f"{n:07d}-img_{i}.png", frame)
-                train_flow.write_flow(root / part / f"{n:07d}-flow_{way}.flo", np.full((*SIZE, 2), flow))
+                write_flow(root / part / f"{n:07d}-flow_{way}.flo", np.full((*SIZE, 2), flow))
             with h5py.File(root / f"events_{part}/{n:07d}-event.hdf5", "w") as file:
                 file.update(zip("xytp", (events + [0, 0, UNIX, 0]).T, strict=True))
     return root
@@ -86,7 +86,7 @@ def write_recording(folder, frames=4):
 
 @pytest.fixture
 def short_mvsec(monkeypatch):
-    monkeypatch.setattr(ed, "MVSEC_FRAMES", {"indoor_flying1": (1, 10), "outdoor_day1": (1, 10)})
+    monkeypatch.setattr(mvsec, "FRAMES", {"indoor_flying1": (1, 10), "outdoor_day1": (1, 10)})
     write_mvsec(Path("data/MVSEC_HDF5"), "indoor_flying1")
     return write_mvsec(Path("data/MVSEC_HDF5"), "outdoor_day1")
 
@@ -159,7 +159,7 @@ def test_simulated_events_add_up_to_the_change_in_brightness(seed):
 
 def test_any_flow_set_gets_events_also_between_sparse_truth(capsys):
     write_flow_pairs(Path("pairs"), [3], SIZE)
-    train_flow.write_flow(Path("pairs/3_flow.flo"), np.full((*SIZE, 2), (3, 0)))
+    write_flow(Path("pairs/3_flow.flo"), np.full((*SIZE, 2), (3, 0)))
     Path("events_val").mkdir()  # beside the set, and nothing to do with it
     flags = ["--data", "pairs", "--test", "--threshold", 0.02, 0.02]
     dense = loaded(*flags)[1]["own"][0]
@@ -182,7 +182,7 @@ def test_a_gap_takes_its_nearest_vector():
 
 def test_the_split_has_the_published_counts_and_a_missing_pair_moves_no_other(monkeypatch):
     def listed(part, numbers):
-        monkeypatch.setattr(train_flow, "list_named", lambda _: [(f"{n:07d}-img_0.png", "", "") for n in numbers])
+        monkeypatch.setattr(pairs, "list_named", lambda _: [(f"{n:07d}-img_0.png", "", "") for n in numbers])
         return [int(pair[0][:7]) for pair in ed.list_chairs2(Path(), part)]
 
     assert [len(listed(part, range(22_232))) for part in ("train", "trainval")] == [21_562, 635]
@@ -215,7 +215,7 @@ def test_event_files_stay_aligned_with_frames_and_both_flows_in_crops_and_flips(
 @pytest.mark.parametrize(("stage", "name", "count"), [("chairs2", "val", 2), ("chairs2train", "train", 6)])
 def test_a_stage_names_what_is_tested(stage, name, count):
     write_chairs2(Path("data/FlyingChairs2"))
-    assert {key: len(pairs) for key, pairs in loaded("--test", "--stage", stage)[1].items()} == {
+    assert {key: len(found) for key, found in loaded("--test", "--stage", stage)[1].items()} == {
         f"chairs2{name}": count
     }
 
@@ -240,7 +240,7 @@ def test_faults_of_chairs2_are_named():
 
 def test_truth_between_two_stamps_is_the_originals():
     for (start, end), truth in zip(MVSEC["spans"], MVSEC["truth"], strict=True):
-        found = ed.flow_between(MVSEC["flow_dist"], MVSEC["flow_dist_ts"], start, end).transpose(2, 0, 1)
+        found = mvsec.flow_between(MVSEC["flow_dist"], MVSEC["flow_dist_ts"], start, end).transpose(2, 0, 1)
         np.testing.assert_allclose(found, truth, atol=1e-5)
         assert ((found == 0) == (truth == 0)).all()
 
@@ -248,7 +248,7 @@ def test_truth_between_two_stamps_is_the_originals():
 @pytest.mark.parametrize("share", [0.5, 1])
 def test_a_span_from_a_truth_stamp_takes_the_map_once(share):
     start, end = MVSEC["flow_dist_ts"][1:3]
-    found = ed.flow_between(MVSEC["flow_dist"], MVSEC["flow_dist_ts"], start, start + share * (end - start))
+    found = mvsec.flow_between(MVSEC["flow_dist"], MVSEC["flow_dist_ts"], start, start + share * (end - start))
     np.testing.assert_allclose(found.transpose(2, 0, 1), share * MVSEC["flow_dist"][1], atol=1e-4)
 
 
@@ -257,7 +257,7 @@ def test_a_span_from_a_truth_stamp_takes_the_map_once(share):
     [("indoor_flying2", [1883, 470, 1881]), ("outdoor_day1", [2753, 687, 2751]), ("outdoor_day2", [2625, 655, 2623])],
 )
 def test_sequences_have_the_originals_counts(name, counts):
-    assert [len(ed.mvsec_starts(name, *mode)) for mode in ((1, False), (4, False), (4, True))] == counts
+    assert [len(mvsec.starts_of(name, *mode)) for mode in ((1, False), (4, False), (4, True))] == counts
 
 
 @pytest.mark.parametrize("dt", [1, 4])
@@ -275,15 +275,14 @@ def test_a_sequence_that_is_cut_short_is_refused():
         loaded("--test", "--data", write_mvsec(Path("mvsec"), "indoor_flying1", 4))
 
 
-@pytest.mark.parametrize(("name", "rows"), [("indoor_flying1", 200), ("outdoor_day1", ed.ROWS_ABOVE_BONNET)])
+@pytest.mark.parametrize(("name", "rows"), [("indoor_flying1", 200), ("outdoor_day1", mvsec.ROWS_ABOVE_BONNET)])
 def test_scores_are_the_originals_and_a_sample_without_truth_changes_none(name, rows):
     flow, truth = (MVSEC[key].transpose(0, 2, 3, 1)[:, :rows] for key in ("score_flow", "score_truth"))
     valid = truth.any(3) & (np.abs(truth) < 1000).all(3)
     expected = json.loads(str(MVSEC["scores"]))[name]
 
     for prefix, masks in {"": valid, "emasked_": valid & MVSEC["score_event_mask"][:, :rows]}.items():
-        counts = [*map(train_flow.count_errors, flow, truth, masks), np.zeros(7)]
-        found = te.flow_metrics(np.stack(counts))
+        found = te.flow_metrics([*map(train_flow.score_pair, flow, truth, masks), {}])
         theirs = [expected[prefix + key] for key in ("epe", "F1", "ol", "1px", "3px", "5px")]
         ours = [found[key] for key in ("epe", "fl_all", "ol", "px1", "px3", "px5")]
         np.testing.assert_allclose(np.divide(ours, [1, 1, 1, 100, 100, 100]), theirs, rtol=1e-5)
@@ -309,7 +308,7 @@ def test_a_recording_as_people_save_it_gives_each_frame_its_events(form, packed)
         (folder / "Events.TXT.gz").write_bytes(gzip.compress((folder / "events.txt").read_bytes()))
         (folder / "events.txt").unlink()
 
-    spans = list(ed.read_recording(folder, 1))
+    spans = list(read_recording(folder, 1))
     assert [span[:3] for span in spans] == [(folder / f"images/{i}.png", i / 4, (i + 1) / 4) for i in range(3)]
     for _, start, end, found in spans:
         np.testing.assert_array_equal(found, events[(start <= events[:, 2]) & (events[:, 2] < end)])
@@ -319,8 +318,12 @@ def test_a_recording_as_people_save_it_gives_each_frame_its_events(form, packed)
     ("name", "text", "cause"),
     [
         ("events.txt", "", "four numbers"),
-        ("events.txt", "0.1,1,2,1\n", "with spaces"),
-        ("events.txt", "240 180\n0.1 1 2 1\n", "# before a header"),
+        ("events.txt", "240 180\n0.1 1 2 1\n", "240x180 sensor"),
+        ("events.txt", "a,b,c,d\n0.1,1,2,1\n", "a,b,c,d"),
+        ("events.txt", "1,2,1,100\n3,4,0,200\n", "order of the columns"),
+        ("events.txt", "0.1 1 2 1\n0.5 ?? 3\n0.6 1 2 1\n", r"0.5 \?\? 3"),
+        ("events.txt", "0 0.1 1 2 1\n", "four numbers"),
+        ("events.txt", "0 1 2 1\n50000 1 2 1\n", "one clock and one unit"),
         ("events.txt", "".join(f"{7 * i % 9} 2 0.{i} 1\n" for i in range(9)), "`t x y p`"),
         ("events.txt", "0.1 32 2 1\n", "the frame is 32x24"),
         ("events.txt", "100000 1 2 1\n200000 1 2 1\n", "one clock and one unit"),
@@ -332,4 +335,42 @@ def test_a_recording_that_would_be_misread_is_refused(name, text, cause):
     write_recording(Path("recording"))
     Path("recording", name).write_text(text)
     with pytest.raises(common.UserError, match=cause):
-        list(ed.read_recording(Path("recording"), 1))
+        list(read_recording(Path("recording"), 1))
+
+
+TABLES = {  # the lines above the events, and an event's line
+    "csv": ("timestamp,x,y,polarity", "{t:.6f},{x},{y},{p}"),
+    "size line": ("32 24", "{t:.6f} {x} {y} {p}"),
+    "named in a comment": ("% camera 7\n# x, y, p, t [s]", "{x} {y} {p} {t:.6f}"),
+    "pandas": (",y,x,on,t", "7,{y},{x},{on},{t:.6f}"),
+    "spreadsheet": ('My events;;;\n"X";"Y";"Time (s)";"P"', "{x};{y};{comma};{p}\n;;;"),
+    "tabs": ("pol\tevent id\tt_s\ty\tx", "{p}\t9\t{t:.6f}\t{y}\t{x}"),
+    "microseconds": ("t,x,y,p", "{ticks},{x},{y},{p}"),
+}
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_events_may_be_any_table_that_says_what_it_holds(form):
+    events = write_recording(folder := Path("recording"))
+    expected = [found for *_, found in read_recording(folder, 1)]
+    head, line = TABLES[form]
+
+    lines = [head]
+    for x, y, t, p in events.tolist():
+        spelt = dict(on=p > 0, comma=f"{t:.6f}".replace(".", ","), ticks=round(t * 1e6))
+        lines.append(line.format(x=int(x), y=int(y), t=t, p=int(p), **spelt))
+    (folder / "events.txt").unlink()
+    (folder / "events.csv").write_text("\n".join(lines))
+
+    for (*_, found), wanted in zip(read_recording(folder, 1), expected, strict=True):
+        np.testing.assert_allclose(found, wanted * [1, 1, 1e6 if form == "microseconds" else 1, 1])
+
+
+def test_a_record_array_has_its_fields_in_any_order_also_as_a_file():
+    events = write_recording(folder := Path("recording"))
+    records = np.rec.fromarrays(events[:, [0, 1, 3, 2]].T, [("x", "u2"), ("y", "u2"), ("p", "?"), ("t", "f8")])
+    np.testing.assert_array_equal(grid_of(records, SIZE), grid_of(events, SIZE))
+
+    (folder / "events.txt").unlink()
+    np.save(folder / "events.npy", records)
+    np.testing.assert_array_equal(next(read_recording(folder, 3))[3], events[events[:, 2] < 0.75])

@@ -2,20 +2,17 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
 import scipy.io
-from support import ROOT, real_data, refused
-
-sys.path.insert(0, str(ROOT / "projects"))
-import train_faces
-import wider
+from support import call, read_json, real_data, refused
 
 import train_pose
+from projects import train_faces, wider
+from readers import faces
 
 SPLITS = {"train": train_faces.generate_faces(range(8)), "val": train_faces.generate_faces(range(8, 12))}
 LAYOUTS = {  # where the list and the pictures lie
@@ -74,7 +71,7 @@ def write_truth(folder, records):
 
 
 def read(*flags):
-    return wider.read_sets(train_faces.parse_args([str(flag) for flag in flags]), None)
+    return wider.read_sets(train_faces.parse_args([str(flag) for flag in flags]), None)[:2]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -94,7 +91,7 @@ def test_each_layout_gives_the_same_faces(layout, encoding):
 
 def records_of(text):
     Path("list.txt").write_text(text)
-    return wider.as_records(wider.read_text_list(Path("list.txt")), Path("list.txt"))
+    return wider.as_records(faces.read_text_list(Path("list.txt")), Path("list.txt"))
 
 
 def test_an_empty_picture_an_invalid_face_and_one_without_points():
@@ -108,7 +105,7 @@ def test_an_empty_picture_an_invalid_face_and_one_without_points():
 
 def test_retinafaces_own_lines():
     path = real_data("face/wider_truth/retinaface_train_excerpt.txt")
-    records = wider.as_records(wider.read_text_list(path), path)
+    records = wider.as_records(faces.read_text_list(path), path)
     assert [int(record["joints"][..., 2].sum()) for record in records] == [5, 5, 35]
 
 
@@ -132,14 +129,40 @@ def test_the_benchmarks_whole_truth():
     assert (len(records), len(levels), levels.sum(0).tolist()) == (3226, 39708, [7211, 13319, 31958])
 
 
+ONE_STEP = "-n demo --head_conv 8 --input_res 32 --total_iter 1 --batch_size 2 --workers 0 --amp off --K 5".split()
+
+
 def test_one_list_has_a_fifth_held_out_which_only_its_own_run_is_tested_on():
     write_set("set", "retinaface")
     train, val = read("--data", "set/train/label.txt")
     assert (len(train), len(val)) == (7, 1) and len(read("--data", "set/train/label.txt", "--test")[1]) == 8
 
-    args = train_faces.parse_args(["--data", "set/train/label.txt", "--test"])
-    (tested,) = wider.read_sets(args, {"settings": {"data": "set/train/label.txt"}})[1]
-    assert tested["file"] == val[0]["file"]
+    call("faces", *ONE_STEP, "--data", "set/train/label.txt", "--work_dir", "run")
+    Path("set").rename("moved")
+    call("faces", "--test", "--checkpoint", "run/best.pth", "--data", "moved/train/label.txt", "--work_dir", "out")
+    assert {face["image_id"] for face in read_json(Path("out/results.json"))} == {val[0]["id"]}
+
+
+def test_a_picture_in_both_lists_is_not_trained_on():
+    write_set("set")
+    Path("set/annotations/val_wider_face.json").write_text(as_text("port", SPLITS["train"][5:] + SPLITS["val"]))
+    train, val = read("--data", "set")
+    assert [[record["id"] for record in part] for part in (train, val)] == [[0, 1, 2, 3, 4], list(range(5, 12))]
+
+
+def test_a_model_that_learnt_no_points_claims_none():
+    write_set("set", "wider")
+    call("faces", *ONE_STEP, "--data", "set", "--work_dir", "run")
+    found = train_faces.Predictor("run/best.pth", vis_thresh=0)(SPLITS["val"][0]["pixels"])
+    assert found[0]["score"] > 0 and not np.any([face["keypoints"][2::3] for face in found])
+
+
+def test_boxes_of_other_categories_than_faces_are_no_faces():
+    coco = json.loads(as_text("port", SPLITS["val"]))
+    people = [face | {"category_id": 2} for face in coco["annotations"]]
+    kinds = [{"id": 1, "name": "Face"}, {"id": 2, "name": "person"}]
+    records = wider.as_records(coco | {"annotations": people + coco["annotations"], "categories": kinds}, "set")
+    assert len(train_pose.stacked(records, "boxes")) == len(people)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +175,7 @@ def test_one_list_has_a_fifth_held_out_which_only_its_own_run_is_tested_on():
         ("set/val/label.txt", "", "no face"),
         ("set/val/label.txt", "# a.jpg\n1 2 0 4\nnan 2 3 4\n", "no usable face"),
         ("set/val/label.txt", "# a.jpg\n0.1 0.2 0.3 0.4\n", "in pixels"),
-        ("set/val/label.txt", "# a.jpg\n1 2 3 4\n", "1 pictures are missing"),
+        ("set/val/label.txt", "# a.jpg\n1 2 3 4\n", "a.jpg"),
         ("set/val.json", "[]", "not COCO faces"),
         ("set/val.json", as_text("port", SPLITS["val"]).replace('"keypoints": [', '"keypoints": [1, 1, 1, '), "five"),
         ("set/wider_easy_val.mat", "<html>", "not WIDER's truth"),

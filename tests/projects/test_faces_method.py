@@ -1,7 +1,6 @@
 """CenterFace's model, targets, loss, decoding and AP against the originals' outputs, and other people's weights."""
 
 import json
-import sys
 from argparse import Namespace
 
 import cv2
@@ -12,15 +11,12 @@ import torch
 from golden.fill import fill
 from hypothesis import given
 from hypothesis import strategies as st
-from support import GOLDEN, ROOT, real_data, with_golden_weights
-
-sys.path.insert(0, str(ROOT / "projects"))
-import train_faces
-import wider
+from support import GOLDEN, real_data, with_golden_weights
 
 import common
 import train_pose
 from compat import centerface
+from projects import train_faces, wider
 
 ARGS = train_faces.parse_args(["-n", "wider", "--input_res", "128"])
 WHOLE = {"zoom": None, "makers_heads": False}
@@ -109,10 +105,12 @@ def test_a_perfect_network_finds_all_of_a_crowd_in_every_augmentation():
     most = 0
     for flip, bright in ((0, 0), (1, 1)):  # in a mirror, the bright eye is on the right
         args = Namespace(**vars(ARGS) | {"input_res": 256, "flip": flip})
-        reader = common.BatchReader(train_faces.Faces([record], wider.SKELETON | {"zoom": None}, args, train=True))
+        dataset = train_faces.Faces([record], wider.SKELETON | {"zoom": None}, args, train=True)
         for seed in range(6):
-            sample = reader.read((seed,), 0)
-            np.testing.assert_equal(reader.read((seed,), 0), sample)
+            common.seed_everything(seed, 0)
+            sample = dataset[0]
+            common.seed_everything(seed, 0)
+            np.testing.assert_equal(dataset[0], sample)
             learnt = sample["reg_mask"]
             maps = {"hm": torch.from_numpy(sample["hm"])[None]}
             for head, target in {"wh": "wh", "hm_offset": "reg", "landmarks": "hps"}.items():
@@ -271,5 +269,6 @@ def test_torchvisions_trunk_is_copied_by_position_and_turned_to_bgr():
 
     expected = {f"base.{name}": value for name, value in trunk.state_dict().items()}
     expected["base.feature_1.0.0.weight"] = expected["base.feature_1.0.0.weight"][:, [2, 1, 0]]
-    assert train_faces.read_architecture(checkpoint, training=True) == {"arch": "mobilev2_10"}
-    torch.testing.assert_close(train_faces.starting_weights(checkpoint)["state_dict"], expected, rtol=0, atol=0)
+    checkpoint = train_faces.read_checkpoint(checkpoint)
+    assert checkpoint["spec"]["model"] == {"arch": "mobilev2_10"}
+    torch.testing.assert_close(checkpoint["state_dict"], expected, rtol=0, atol=0)

@@ -2,21 +2,26 @@
 
 import json
 import signal
+import sys
 from pathlib import Path
 
 import cv2
 import numpy as np
 import onnxruntime
 import pytest
-import test_cuda
-import test_devices
 import torch
 from support import ROOT, assert_same_run, call, load, metrics, python, read_json, real_data, refused
 from test_faces_data import SPLITS, write_set
-from test_faces_method import train_faces, write_release
+from test_faces_method import write_release
 
 import common
+from compat import centerface
+from projects import train_faces
 from tools import export
+
+sys.path.insert(0, str(ROOT / "tests/devices"))
+import test_cuda
+import test_devices
 
 SCRIPT = ROOT / "projects/train_faces.py"
 TINY = ["--model", "mobilev2_5", "--head_conv", 8, "--input_res", 64, "--batch_size", 4, "--seed", 1, "--workers", 0]
@@ -95,7 +100,7 @@ def test_the_ports_commands_name_no_data_and_still_mean_wider(capsys):
     assert not capsys.readouterr().err
 
     eight = "--device_list=0,1,2,3,4,5,6,7 --world_size=8 --batch_size=16 --port=34577 --local_rank=3 --pretrained"
-    assert train_faces.parse_args(eight.split()).checkpoint == train_faces.IMAGENET
+    assert train_faces.parse_args(eight.split()).checkpoint == centerface.IMAGENET
     assert "total over all devices" in "".join(capsys.readouterr())
 
 
@@ -110,7 +115,7 @@ def test_a_checkpoint_of_the_port_resumes_with_its_optimiser(data, capsys):
     flags = ["--data", data, "--load_model", "model_last.pth", "--input_res", 32, "--num_workers", 0]
     call("faces", *flags, "--resume", "--num_epochs", 2, "--batch_size", 8, "--exp_id", "more")
     assert "resuming from step 1, with the optimiser's state" in capsys.readouterr().out
-    assert "checkpoint's mobilev2_5" in refused(capsys, "faces", *flags, "--test", "--arch", "mobilev2_10")
+    assert "--model" in refused(capsys, "faces", *flags, "--test", "--arch", "mobilev2_10")
     assert "projects/train_faces.py" in refused(capsys, "pose", "--load_model", "model_last.pth", "--predict", data)
 
 

@@ -150,7 +150,8 @@ def model_flags(model):
 
 def call(task, *flags):
     """Run a script in this process."""
-    importlib.import_module("toy" if task == "toy" else f"train_{task}").main([str(flag) for flag in flags])
+    name = {"toy": "toy", "events": "projects.train_events", "faces": "projects.train_faces"}.get(task, f"train_{task}")
+    importlib.import_module(name).main([str(flag) for flag in flags])
 
 
 def stopped_at(step, *flags):

@@ -1,0 +1,1 @@
+"""Tasks that are built on one of the scripts."""

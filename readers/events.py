@@ -1,0 +1,239 @@
+"""Events as cameras and their libraries give them: arrays, HDF5 files, and recordings in text or csv.
+
+Here they become (N, 4) rows of x, y, t and polarity. A positive polarity means brighter, and 0 or -1 darker.
+"""
+
+import contextlib
+import gzip
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import common
+from common import UserError, log
+
+# isort: split
+import numpy as np
+
+Span = tuple[Path, float, float, np.ndarray]  # a frame, its time, that of a later one, and the events between the two
+
+COLUMNS = {"x": "x|xs|col|column", "y": "y|ys|row", "t": "t|ts|time|timestamps?|stamp", "p": "p|ps|pol|polarity|on"}
+EVENT_FILES = [f"events.{kind}{packed}" for kind in ("txt", "csv", "tsv") for packed in ("", ".gz")] + ["events.npy"]
+FRAME_LISTS = ["images.txt", "images.csv"]
+NUMBER = r"[-+]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+NAME_THEM = "give `t x y p` a line, or name the columns in the first line"
+
+# ---------------------------------------------------------------- arrays
+
+
+def find_columns(names: Sequence[str]) -> list[int] | None:
+    """Where x, y, t and p are among names such as `X`, `t_us` or `timestamp [s]`, if each is there once."""
+    words = [re.match(r"[\W_]*([a-z]*)", name.lower())[1] for name in names]  # type: ignore[index]
+    found = [[i for i, word in enumerate(words) if re.fullmatch(pattern, word)] for pattern in COLUMNS.values()]
+    return [places[0] for places in found] if all(len(places) == 1 for places in found) else None
+
+
+def checked(events: Any, size: Sequence[int], source: Any) -> np.ndarray:
+    """Events in float64, which keeps Unix times apart, if they fit a sensor of `size`. Named fields have any order."""
+    events = np.asarray(events.to_records(index=False) if hasattr(events, "to_records") else events)  # pandas
+    if names := events.dtype.names:
+        if not (columns := find_columns(names)):
+            raise UserError(f"{source}: the fields are {', '.join(names)}; name them x, y, t and p")
+        events = np.column_stack([events[names[column]].astype(np.float64) for column in columns])
+    if events.size == 0:
+        return np.zeros((0, 4))
+    if events.shape[1:] != (4,) or events.dtype.kind not in "fiu":
+        raise UserError(f"{source}: events are (N, 4) numbers, x, y, t and p, not {events.dtype} {events.shape}")
+
+    events = events.astype(np.float64, copy=False)
+    x, y, t, p = events.T
+    height, width = size
+    fits = (x >= 0) & (x < width) & (y >= 0) & (y < height) & np.isfinite(t) & ((p == 0) | (np.abs(p) == 1))
+    if not fits.all():
+        found = "x {:g}, y {:g}, t {:g}, p {:g}".format(*events[fits.argmin()])
+        fix = "check the order of the columns, and that frames have the sensor's size"
+        raise UserError(f"{source}: an event has {found}, but the frame is {width}x{height} and p is 1, 0 or -1; {fix}")
+    return events
+
+
+@contextlib.contextmanager
+def open_hdf5(path: Path) -> Iterator[Any]:
+    import h5py
+
+    try:
+        with h5py.File(path) as file:
+            yield file
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist; see docs/events.md") from None
+    except (OSError, KeyError) as error:
+        raise UserError(f"{path}: damaged, or of another layout ({error!s:.150}); see docs/events.md") from None
+
+
+def read_hdf5(path: Path, size: Sequence[int]) -> np.ndarray:
+    with open_hdf5(path) as file:
+        columns = [file[name][()] for name in COLUMNS]
+    if len({np.shape(column) for column in columns}) > 1:
+        raise UserError(f"{path}: x, y, t and p differ in length; write it again")
+    return checked(np.column_stack(columns), size, path)
+
+
+# ---------------------------------------------------------------- text
+
+
+def cells_of(line: str, separator: str | None) -> list[str]:
+    line = re.sub(r"^[#%\s]*[#%]| *(\[.*?\]|\(.*?\))", "", line)  # a comment's mark, and units
+    return [cell.strip(' \t"\n') for cell in line.split(separator)]
+
+
+def read_head(file: Any, size: Sequence[int], path: Path) -> tuple[str, str | None, list[int]]:
+    """The first event's line, its separator, and where x, y, t and p are. Lines above may tell names and a size."""
+    above = []
+    for line in itertools.islice(file, 1000):
+        separator = next((mark for mark in ";," if mark in line), None)
+        if separator == "," and len(re.findall(r"[^\s,]\s+[^\s,]", line)) >= 3:  # decimal commas, between blanks
+            separator = None
+        numbers = [cell for cell in cells_of(line, separator) if re.fullmatch(f"{NUMBER}|(?i:true|false)", cell)]
+        is_comment = line.lstrip().startswith(("#", "%"))
+        if len(numbers) >= 4 and not is_comment:
+            break
+        if len(numbers) == 2 == len(line.replace(",", " ").replace(";", " ").split()):
+            if numbers != [str(size[1]), str(size[0])]:
+                raise UserError(f"{path} is of a {'x'.join(numbers)} sensor, but its frames are {size[1]}x{size[0]}")
+        elif len(numbers) > 1 and not is_comment:
+            raise UserError(f"{path}: `{line.strip():.60}` is not four numbers; {NAME_THEM}")
+        else:
+            above.append(line)
+    else:
+        raise UserError(f"{path}: found no line of four numbers; {NAME_THEM}")
+
+    for header in reversed(above):
+        mark = next((mark for mark in ";\t," if mark in header), None)
+        names = [name for name in cells_of(header, mark) if name or separator]
+        if (columns := find_columns(names)) and len(names) == len(cells_of(line, separator)):
+            return line, separator, columns
+        if columns or (len(list(filter(None, names))) >= 4 and not header.lstrip().startswith(("#", "%"))):
+            raise UserError(f"{path}: cannot match `{header.strip():.60}` to the columns; name them t, x, y and p")
+    if len(numbers) > 4:
+        raise UserError(f"{path}: `{line.strip():.60}` is not four numbers; {NAME_THEM}")
+    filled = [i for i, cell in enumerate(cells_of(line, separator)) if cell]
+    return line, separator, [filled[i] for i in (1, 2, 0, 3)]
+
+
+def parse_lines(text: str, separator: str | None, columns: list[int], path: Path) -> np.ndarray:
+    text = text.lower().replace("true", "1").replace("false", "0").replace('"', "")
+    if separator != ",":
+        text = text.replace(",", ".")
+    lines = [line for line in text.splitlines() if line.strip(" \t.,;")[:1] not in ("", "#", "%")]
+    try:
+        return np.loadtxt(lines, delimiter=separator, usecols=columns, ndmin=2) if lines else np.zeros((0, 4))
+    except ValueError:
+        if len(lines) > 1:  # to find which
+            for line in lines:
+                parse_lines(line, separator, columns, path)
+        raise UserError(f"{path}: `{lines[0]:.60}` is no event; mend it, or put # before it") from None
+
+
+def read_events(path: Path, size: Sequence[int]) -> np.ndarray:
+    """A table, plain or in gzip, or an array -> events in time order."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        if path.suffix.lower() == ".npy":
+            events = np.load(path, allow_pickle=False)
+        else:
+            with opener(path, "rb") as file:
+                encoding = json.detect_encoding(file.read(4))
+            with opener(path, "rt", encoding=encoding, errors="replace") as file:
+                first, separator, columns = read_head(file, size, path)
+                blocks = itertools.chain([first], iter(lambda: file.read(2**20) + file.readline(), ""))
+                events = np.concatenate([parse_lines(block, separator, columns, path) for block in blocks])
+    except (OSError, ValueError, EOFError, zlib.error) as error:
+        raise UserError(f"{path}: cannot be read ({error!s:.100}); copy it again") from None
+
+    # Sensors deliver a few events late, but a column that is not the time falls every other line.
+    events = checked(events, size, path)
+    if np.count_nonzero(np.diff(events[:, 2]) < 0) > 1 + len(events) / 10:
+        raise UserError(f"{path}: its events are not in the order of their times; {NAME_THEM}")
+    return events[np.argsort(events[:, 2], kind="stable")]
+
+
+# ---------------------------------------------------------------- a recording
+
+
+def find_file(folder: Path, names: list[str]) -> Path:
+    found = {name.lower(): folder / name for name in common.list_folder(folder)} if folder.is_dir() else {}
+    for name in names:
+        if name in found:
+            return found[name]
+    raise UserError(f"{folder} has no {names[0]} or {names[0][:6]}.csv; give --predict a folder with events and images")
+
+
+def read_frame_list(path: Path) -> tuple[np.ndarray, list[Path]]:
+    """Lines of `t file`, whose files are named from the list's folder."""
+    stamps = []
+    frames = []
+    for line in (line.replace('"', "").strip(" \t,;") for line in common.read_lines(path)):
+        if found := re.fullmatch(rf"({NUMBER})\s*[\s,;]\s*(.+)", line):
+            stamps.append(float(found[1].replace(",", ".")))
+            frames.append(path.parent / found[2].replace("\\", "/"))
+        elif not line.startswith("#") and (line.lower().endswith(common.IMAGE_TYPES) or (line and frames)):
+            raise UserError(f"{path}: `{line:.60}` is not `t file`; mend it, or put # before it")
+
+    if len(stamps) < 2 or not (np.diff(stamps) > 0).all():
+        raise UserError(f"{path}: needs two frames or more, as `t file` at rising times; add or sort them")
+    return np.array(stamps), frames
+
+
+def files_of(folder: Path) -> list[Path]:
+    """All that a recording's results depend on, as far as it can be read."""
+    files = []
+    with contextlib.suppress(UserError, OSError):
+        files += [find_file(folder, EVENT_FILES), find_file(folder, FRAME_LISTS)]
+        files += read_frame_list(files[1])[1]
+    return files
+
+
+def unit_between(times: np.ndarray, stamps: np.ndarray, folder: Path) -> float:
+    """How many of the events' units of time make one of the frames'."""
+
+    def overlap(factor: float) -> float:  # of the two stretches, over their union
+        starts, ends = (times[0], stamps[0] * factor), (times[-1], stamps[-1] * factor)
+        return (min(ends) - max(starts)) / (max(ends) - min(starts))
+
+    factor = max((1000.0**power for power in range(-3, 4)), key=overlap)
+    if overlap(1) >= 0 and (factor == 1 or overlap(factor) < 0.05):
+        return 1
+
+    # An excerpt of a long recording could look the same, but would not have whole ticks on one side alone.
+    ticks, seconds = (times, stamps) if factor > 1 else (stamps, times)
+    if overlap(factor) > 0.5 and not (ticks % 1).any() and (seconds % 1).any():
+        log(f"{folder}: the events' times are {factor:g} times the frames', so they are taken to be in another unit")
+        return factor
+    found = f"events from {times[0]:.12g} to {times[-1]:.12g}, and frames from {stamps[0]:.12g} to {stamps[-1]:.12g}"
+    raise UserError(f"{folder} has {found}; give both files one clock and one unit, over one stretch of time")
+
+
+def read_recording(folder: Path, span: int) -> Iterator[Span]:
+    """For every `span`th frame, what leads from it to the frame `span` later."""
+    path = find_file(folder, EVENT_FILES)
+    stamps, frames = read_frame_list(find_file(folder, FRAME_LISTS))
+    if span >= len(frames):
+        raise UserError(f"--skip_num {span}: {folder} has only {len(frames)} frames; give less")
+    events = read_events(path, common.read_image(frames[0]).shape[:2])
+    if not len(events):
+        raise UserError(f"{path} holds no event; copy it again")
+
+    times = events[:, 2]
+    factor = unit_between(times, stamps, folder)
+    if factor > 1:
+        first_event = np.searchsorted(times, (stamps * factor).round())
+    else:
+        first_event = np.searchsorted(times, stamps / round(1 / factor))
+    if outside := np.count_nonzero((first_event[1:] == 0) | (first_event[:-1] == len(events))):
+        log(f"warning: {outside} frames of {folder} lie before its first event or after its last")
+
+    for i in range(0, len(frames) - span, span):
+        yield frames[i], float(stamps[i]), float(stamps[i + span]), events[first_event[i] : first_event[i + span]]
