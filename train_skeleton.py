@@ -484,7 +484,7 @@ class Clips(torch.utils.data.Dataset):
         self.clips = clips
         self.pipeline = pipeline
         self.test = not args
-        self.checksum = common.data_checksum(clips, [])
+        self.checksum = common.data_checksum(clips)
         self.split: Record | None = None  # what a training set holds, for its checkpoints
 
         copies = [args.class_prob[clip["label"]] for clip in clips] if args and args.class_prob else 1
@@ -926,14 +926,14 @@ def describe_data(args: Args, checkpoint: Record | None, data: Record, entries: 
     spec["frames"] = float(np.median([shape[1] for shape in shapes]))
     spec["from_videos"] = data.get("from_videos")
 
-    file = common.import_model("skeleton", model["arch"], args.model_file) if "arch" in model else None
+    file: Any = common.import_model("skeleton", model["arch"], args.model_file) if "arch" in model else None
     try:
-        return file.adapt(spec, edges_of(layout)) if file and hasattr(file, "adapt") else spec
+        return file.adapt(spec, edges_of(layout)) if hasattr(file, "adapt") else spec
     except ValueError as error:  # a model's file imports nothing of ours
         raise UserError(str(error)) from None
 
 
-def with_typed_flags(args: Args, checkpoint: Record) -> Record:
+def with_typed_flags(args: Args, checkpoint: Any) -> Record:
     """A stored spec, for a test or a prediction. A typed flag may change the sampling, but not what was learned."""
     spec = copy.deepcopy(checkpoint["spec"])
     model = spec["model"]
@@ -970,7 +970,7 @@ def describe(args: Args, checkpoint: Record | None, data: Record, entries: list[
         from compat import pyskl
 
         spec = pyskl.describe(args, data, entries, LAYOUTS)
-    elif checkpoint and "pipelines" in stored:
+    elif "pipelines" in stored:
         spec = with_typed_flags(args, checkpoint)
     else:
         spec = describe_data(args, checkpoint, data, entries)

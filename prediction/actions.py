@@ -9,6 +9,9 @@ from common import Record, UserError
 from prediction.results import Predictions, batches
 from readers import clip_checks, clips
 
+# isort: split
+import torch
+
 
 def label_clips(run: common.Run, make_predictor: Callable[[Record, list[Record]], Any]) -> None:
     """make_predictor(a file's contents, its clips): PYSKL's weights learn from those what their input is."""
@@ -43,7 +46,7 @@ def label_clips(run: common.Run, make_predictor: Callable[[Record, list[Record]]
         views = clip_checks.options_of(predictor.spec["pipelines"]["test"]).get("num_clips", 1) if predictor else 1
         for batch in batches(samples(), max(1, args.test_batch_size // views)):
             items, inputs = zip(*batch, strict=True)
-            with run.autocast():
+            with torch.no_grad(), run.autocast():
                 answers = predictor.answer(inputs) if predictor else [[]] * len(items)
 
             for item, top in zip(items, answers, strict=True):

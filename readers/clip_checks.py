@@ -201,6 +201,8 @@ def check_clips(entries: list[Record], spec: Record, source: str, insisted: Any)
     """Refuse clips that the pipeline would misread. If the user has `insisted` on 2D or 3D, that stands."""
     dims = spec["dims"]
     seeming, reason, sure = guess_dims(entries)
+    if sure and sample_poses(entries).shape[2] < dims:
+        raise UserError(f"{source}: the clips are 2D, but are to be read as 3D; use a 2D model or config, or --dims 2")
     if sure and seeming != dims and not insisted:
         fix = f"use a {seeming}D model or config, or insist with --dims {dims}"
         raise UserError(f"{source}: the clips look {seeming}D, as {reason}, but the model is for {dims}D; {fix}")

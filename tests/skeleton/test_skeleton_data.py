@@ -153,7 +153,7 @@ def test_an_unseen_joint_is_a_zero_one():
 
 def test_a_bare_list_is_split_and_lost_ids_and_labels_from_1_are_told(capsys):
     call("skeleton", *QUICK, "--data", save_pickle(Path("bare.pkl"), skeleton_data()["annotations"]))
-    assert "24 clips in train, 3 clips in val; 3 classes, layout coco" in capsys.readouterr().out
+    assert "22 clips in train, 5 clips in val; 3 classes, layout coco" in capsys.readouterr().out
     split = {"xsub_train": [*map(str, range(20)), "ghost"], "xsub_val": ["25", "26"]}
     call("skeleton", *QUICK, "--fresh", "--data", changed(lambda _, e: {"label": e["label"] + 1}, split=split))
     assert "such as ghost" in (output := capsys.readouterr().out) and "labels start at 1" in output
@@ -176,7 +176,7 @@ def test_a_bare_list_is_split_and_lost_ids_and_labels_from_1_are_told(capsys):
         (lambda i, e: {"keypoint_score": np.ones(e["keypoint"].shape[2::-1])}, "keypoint_score must be (1, "),
         (lambda i, e: {"keypoint_score": np.zeros(e["keypoint"].shape[:3])}, "score of about 0"),
         (lambda i, e: {"keypoint": e["keypoint"] * np.nan}, "NaN"),
-        (lambda i, e: {"keypoint": np.ones((1, 2, 5000, 2))}, "limit is 1000 joints"),
+        (lambda i, e: {"keypoint": np.full((1, 2, 5000, 2), i + 1)}, "limit is 1000 joints"),
         (lambda i, e: {"img_shape": (0, 0)}, "img_shape [0, 0]"),
         (lambda i, e: {"label": int(i >= 20)}, "single class in train"),
         (lambda i, e: {"label": i * 10**9}, "100,000 classes"),

@@ -42,7 +42,7 @@ def test_the_average_is_validated_and_tested_beside_the_model(finished):
     clip = skeleton_data()["annotations"][20]
     firsts = []
     for name, state in (("scores.npz", saved["state_dict"]), ("scores_ema.npz", saved["modules"]["val_ema"])):
-        top = ts.Predictor(saved | {"state_dict": state})(clip)[0]
+        top = ts.Predictor(saved | {"state_dict": state, "answer": None})(clip)[0]
         assert np.load(folder / name)["scores"][0, top["label"]] == pytest.approx(top["score"], abs=1e-6)
         firsts.append(top["score"])
     assert firsts[0] != firsts[1]
