@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 import urllib.parse
 from collections import defaultdict
 from pathlib import Path
@@ -17,7 +18,7 @@ LABEL = "label labels label_name class class_name class_id category target choic
 SPLIT = "split set subset partition dataset phase".split()
 GROUP = "group group_id subject subject_id patient patient_id".split()
 TICKS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False, "": False}
-NO_LABEL = ("", "NA", "N/A", "#N/A", "nan", "NaN", "Unlabeled")
+NO_LABEL = r"|NA|nan|NaN|[Nn]/[Aa]|Unlabeled|#N/A|#[A-Z/0]+[!?]"  # the last are a spreadsheet's errors
 OTHER_TABLE = r"(?i)\.(xlsx?|ods|jsonl?|parquet)$|(label|annot|train|val|test|list).*\.(txt|mat)$"
 BY_FOLDERS = "--no_find_table takes the folders for the classes"
 
@@ -27,7 +28,9 @@ def read(args: Args, root: Path) -> tuple[list[str], list[Sample]] | None:
     if root.is_file():
         samples = read_tables(args, [root], Pictures(args, root.parent))
         if not samples:
-            raise UserError(f"{root} gives a class for no picture in {root.parent}; put it beside the pictures")
+            raise UserError(
+                f"{root} gives a class for no picture in {root.parent}; give --data a folder that holds both"
+            )
     else:
         samples = read_folder(args, root) if args.find_table else []
 
@@ -39,7 +42,9 @@ def read(args: Args, root: Path) -> tuple[list[str], list[Sample]] | None:
 
     spellings: dict[str, str] = {}
     for name in sorted({sample.label for sample in samples}):
-        if (first := spellings.setdefault(" ".join(name.casefold().split()), name)) != name:
+        if (
+            first := spellings.setdefault(" ".join(unicodedata.normalize("NFKC", name).casefold().split()), name)
+        ) != name:
             raise UserError(f"{root}: the table has the classes {first!r} and {name!r}; spell them in one way")
     return sorted(spellings.values(), key=lambda name: name.zfill(20) if name.isdigit() else name), samples
 
@@ -53,7 +58,7 @@ def near_the_top(root: Path) -> list[Path]:
     for path in map(
         Path, files.list_files(root, (*TABLE_TYPES, "xlsx", "xls", "ods", "json", "jsonl", "parquet", "txt"))
     ):
-        is_result = (path.parent / "config.json").exists() or "submission" in path.name.lower()
+        is_result = "submission" in path.name.lower() or (path.parent / "metrics.jsonl").exists()
         if len(path.relative_to(root).parts) <= 3 and not is_result:
             found.append(path)
     return sorted(found, key=lambda path: split_in(path, root) not in (None, "train"))
@@ -144,19 +149,22 @@ class Pictures:
         if split == "train":  # competitions number their unlabelled pictures as they do the others
             found = [path for path in found if self.split(path) != "test"]
 
-        def fit(path: Path) -> tuple[int, ...]:
+        def fit(file: str) -> tuple[int, ...]:
+            path = Path(file)
             shared = len(os.path.commonprefix([path.parent.parts[::-1], tuple(folders[::-1])]))
-            in_split = (self.split(str(path)) or "train") == (split or "train")
+            in_split = (self.split(file) or "train") == (split or "train")
             is_near = path.is_relative_to(table.parent)
             return shared, is_near, in_split, path.parent.name in row, name in (path.name, path.stem)
 
-        fits = [fit(Path(path)) for path in found] if len(found) > 1 else [()] * len(found)
-        return [os.path.normpath(path) for path, its in zip(found, fits, strict=True) if its == max(fits)]
+        if len(found) > 1:
+            best = max(map(fit, found))
+            found = [path for path in found if fit(path) == best]
+        return list(map(os.path.normpath, found))
 
 
 def plain_name(path: str) -> str:
     """Without the folder and the suffix, and without the leading zeros that a spreadsheet drops."""
-    name = os.path.basename(path).casefold()
+    name = unicodedata.normalize("NFC", os.path.basename(path)).casefold()  # macOS spells accents apart
     name = os.path.splitext(name)[0] if name.endswith(common.IMAGE_TYPES) else name
     return name.lstrip("0").zfill(1) if name.isdigit() else name
 
@@ -179,9 +187,9 @@ def file_column(args: Args, table: Table, pictures: Pictures) -> int | None:
     def merit(column: int) -> tuple[bool, int]:
         has_suffixes = any(row[column].lower().endswith(common.IMAGE_TYPES) for row in rows)
         count = len({paths[0] for paths in found[column] if paths})
-        is_class_list = not has_suffixes and len(table.rows) <= len(pictures.classes)
-        is_fit = table.header[column] and 2 * count >= len(rows) - 1 and count and not is_class_list
-        return (has_suffixes, count) if is_fit else (False, 0)
+        are_numbers = all(row[column].isdigit() for row in rows[1:])  # which may be of rows or classes
+        is_chance = are_numbers and (2 * count < len(rows) - 1 or len(table.rows) <= len(pictures.classes))
+        return (has_suffixes, count) if count and table.header[column] and not is_chance else (False, 0)
 
     best = max(range(len(found)), key=merit)
     if merit(best)[1] and found[best][0]:
@@ -240,13 +248,14 @@ def labels_of(table: Table, columns: list[int]) -> list[str]:
         known = set(labels)
         for row, label in enumerate(labels):
             parts = re.split(r"[\s,/+&]+", label)
-            if re.search(r"[|;]|[\[(].*['\"],|^\[.*,", label) or (len(parts) > 1 and set(parts) <= known):
+            if re.search(r"[|;\n]|[\[(].*['\"],|^\[.*,", label) or (len(parts) > 1 and set(parts) <= known):
                 raise UserError(f"{table.where(row)}: {label!r} is several labels; give each picture one class")
         return labels
 
     for column in columns:
-        if not is_ticks(table, column):
-            raise UserError(f"{table.path}: as one of several, the column {table.header[column]} must hold 0 and 1")
+        for row, text in enumerate(cells(table, column)):
+            if text.lower() not in TICKS:
+                raise UserError(f"{table.where(row)}: {table.header[column]} is {text!r}; write 0 or 1")
     labels = []
     for row, texts in enumerate(zip(*(cells(table, i) for i in columns), strict=True)):
         names = [table.header[i] for i, text in zip(columns, texts, strict=True) if TICKS[text.lower()]]
@@ -302,7 +311,7 @@ def read_tables(args: Args, paths: list[Path], pictures: Pictures) -> list[Sampl
         log(f"{path}: {about}; --file_column and --label_column choose other columns")
 
         for row, label in enumerate(labels_of(table, columns) if columns else folders):
-            if label not in NO_LABEL:
+            if not re.fullmatch(NO_LABEL, label):
                 file = the_picture(table, row, names, found[row])
                 kind = kinds[row] or (None if split else pictures.split(found[row][0])) or "train"
                 sample = Sample(file, [file], label, kind, table.rows[row][group[0]] if group else None)

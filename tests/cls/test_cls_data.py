@@ -1,7 +1,9 @@
 """train_cls.py on folders as people keep them, on pycls's configs, and on other people's weights."""
 
+import re
 import shutil
 import struct
+import zlib
 from pathlib import Path
 
 import cv2
@@ -10,7 +12,7 @@ import pytest
 import torch
 import yaml
 from PIL import Image
-from support import call, load, read_json, refused, save_pickle, write_class_folders
+from support import call, load, python, read_json, refused, save_pickle, script, write_class_folders
 
 import common
 import train_cls as tc
@@ -43,7 +45,8 @@ def photos():
 
 
 def loaded(*flags):
-    return tc.load_data(tc.parse_args([str(flag) for flag in flags]), None)
+    train_set, sets, spec = tc.load_data(tc.parse_args([str(flag) for flag in flags]), None)
+    return train_set, sets["val"], spec
 
 
 def test_labels_hold_without_a_class_in_val_and_among_litter(photos):
@@ -107,31 +110,34 @@ def test_photos_of_any_kind_look_as_they_do_in_pillow(mode):
 @pytest.mark.parametrize("style", tc.STYLES)
 def test_tiny_long_and_huge_photos_give_a_full_crop(size, style):
     items, side = common.Packed([(np.full((*size, 3), 7, np.uint8), 0)]), tc.STYLES[style]["crop"]
-    assert tc.Images(items, tc.STYLES[style], True)[0]["image"].shape == (side, side, 3)
-    assert np.array_equal(tc.Images(items, tc.STYLES[style], False)[0]["image"], np.full((side, side, 3), 7))
+    assert tc.Images(items, tc.STYLES[style], tc.parse_args([]))[0]["image"].shape == (side, side, 3)
+    assert np.array_equal(tc.Images(items, tc.STYLES[style])[0]["image"], np.full((side, side, 3), 7))
 
 
-def test_an_image_past_the_limit_is_refused_from_its_header():
+@pytest.mark.slow  # OpenCV reads its limit as it loads
+def test_an_image_past_the_limit_is_refused_from_its_header(finished):
     png = bytearray(cv2.imencode(".png", np.zeros((8, 8), np.uint8))[1])
     jpeg = bytearray(cv2.imencode(".jpg", np.zeros((8, 8), np.uint8))[1])
     png[16:24] = struct.pack(">II", 20000, 20000)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, 20000, 20000)
-    for name, content in {"bomb.png": png, "bomb.jpg": jpeg}.items():
-        Path(name).write_bytes(content)
-        with pytest.raises(common.UserError, match=f"{name}: 400,000,000 pixels"):
-            common.read_image(name)
+    Path("bomb.png").write_bytes(png)
+    Path("bomb.jpg").write_bytes(jpeg)
+    flags = ["--checkpoint", finished("cls") / "best.pth", "--predict", "bomb.png", "bomb.jpg"]
+    output = python(*script("cls"), *flags, ok=False)
+    assert all(re.search(f"bomb.{kind}: .*{common.MAX_PIXELS:,}", output) for kind in ("png", "jpg"))
 
 
 def test_a_few_truncated_files_are_skipped_and_many_stop_the_run(photos, capsys):
     half = cv2.imencode(".jpg", np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))[1].tobytes()[:1500]
-    for name in ("train/cat/half.jpg", "val/cat/half.jpg"):
-        (photos / name).write_bytes(half)
+    (photos / "train/cat/half.jpg").write_bytes(half)
+    (photos / "val/cat/half.jpg").write_bytes(half[:-1])
     call("cls", *QUICK, "--data", photos, "--total_iter", 6)
     assert "train/cat/half.jpg" in Path("run/train.log").read_text()
     assert read_json(Path("run/test.json"))["val"]["samples"] == 6
     assert "half.jpg" in refused(capsys, "cls", "--test", "--work_dir", "run")
     for number in range(8):
-        (photos / f"train/dog/half{number}.jpg").write_bytes(half)
+        (photos / f"train/dog/half{number}.jpg").write_bytes(half[: 1400 + number])
     assert "too many" in refused(capsys, "cls", *QUICK, "--data", photos, "--total_iter", 12, "--fresh")
 
 
@@ -180,7 +186,7 @@ def test_a_config_past_a_limit_is_refused(text, advice, capsys):
 
 def test_a_config_may_use_an_alias():
     Path("net.yaml").write_text("MODEL: {TYPE: anynet}\nANYNET: {DEPTHS: &two [2, 2], WIDTHS: [8, 8], STRIDES: *two}")
-    assert tc.read_config("net.yaml", ["OUT_DIR", "2024"], True)["network"]["strides"] == [2, 2]
+    assert tc.parse_args(["--cfg", "net.yaml", "OUT_DIR", "2024"]).network["strides"] == [2, 2]
 
 
 def test_a_pyth_file_gives_its_better_weights_its_input_and_its_epoch(photos, capsys):
@@ -198,15 +204,15 @@ def test_a_pyth_file_gives_its_better_weights_its_input_and_its_epoch(photos, ca
 
 def test_fine_tuning_a_frozen_trunk_on_other_classes_and_predicting(finished, capsys):
     source = finished("cls") / "latest.pth"
-    write_class_folders(Path("two"), range(20), ("up", "down"))
+    write_class_folders(Path("two"), range(100, 120), ("up", "down"))
     call("cls", "--data", "two", "--checkpoint", source, "--freeze", "--epochs", 2, "--work_dir", "run")
     before, after = load(source), load("run/latest.pth")
     assert after["spec"]["style"] == before["spec"]["style"] and len(after["state_dict"]["head.fc.bias"]) == 2
     moved = [name for name, value in after["state_dict"].items() if not torch.equal(value, before["state_dict"][name])]
     assert moved == ["head.fc.weight", "head.fc.bias"]
-    call("cls", "--checkpoint", "run/latest.pth", "--predict", "two/up", "two/down/1.png", "--work_dir", "out")
+    call("cls", "--checkpoint", "run/latest.pth", "--predict", "two/up", "two/down/101.png", "--work_dir", "out")
     found = read_json(Path("out/predictions.json"))
-    assert [Path(entry["input"]).stem for entry in found] == [*map(str, range(0, 20, 2)), "1"]
+    assert [Path(entry["input"]).stem for entry in found] == [*map(str, range(100, 120, 2)), "101"]
     assert {(top["label"], top["name"]) for top in found[0]["top"]} == {(0, "down"), (1, "up")}
     assert all(entry["top"][0]["score"] >= 0.5 for entry in found)
 

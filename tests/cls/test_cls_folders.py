@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from support import call, load, read_json, refused, save_pickle
+from support import call, load, metrics, read_json, refused, save_pickle
 
 import common
 import train_cls as tc
@@ -28,7 +28,8 @@ def write(*patterns, count=5, names=CLASSES):
 
 
 def loaded(*flags, data="set"):
-    return tc.load_data(tc.parse_args(["-n", "demo", "--data", data, *flags]), None)
+    train_set, sets, spec = tc.load_data(tc.parse_args(["-n", "demo", "--data", data, *flags]), None)
+    return train_set, sets["val"], spec
 
 
 def labelled(dataset):
@@ -42,18 +43,16 @@ def expected(pattern):
 @pytest.mark.parametrize(
     "layout",
     [
-        "Training/{} Testing/{}",
         "TRAIN/{} Val/{}",
-        "training_set/{} test_set/{}",
+        "training_set/{} validation_set/{}",
         "train2017/{} val2017/{} test2017",
         "train/{} Validation/{} test/{}",
         "train/{} val/{} train_extra/{}",
-        "seg_train/seg_train/{} seg_test/seg_test/{} seg_pred/seg_pred",
+        "seg_train/seg_train/{} seg_val/seg_val/{} seg_pred/seg_pred",
         "train/images/{} valid/images/{}",
-        "archive/v2/Train/{} archive/v2/Test/{}",
-        "train/{} test/{} samples figures old",
+        "archive/v2/Train/{} archive/v2/Dev/{}",
+        "train/{} val/{} samples figures old",
         "{}/train {}/val {}/test",
-        "{}/Training {}/Testing",
         "photos/{}/train photos/{}/valid",
     ],
 )
@@ -63,6 +62,18 @@ def test_splits_however_spelt_or_nested(layout):
     train_set, val_set, spec = loaded()
     assert spec["names"] == CLASSES
     assert (labelled(train_set), labelled(val_set)) == (expected(train), expected(val))
+
+
+@pytest.mark.parametrize("layout", ["Training/{} Testing/{}", "{}/Training {}/Testing", "a/train_set/{} a/test_set/{}"])
+def test_a_lone_test_split_is_scored_at_the_end_and_does_not_choose_the_weights(layout):
+    train, test = layout.split()
+    write(train)
+    write(test, count=2)
+    call("cls", *QUICK, "--data", "set", "--total_iter", 2, "--eval_steps", 1)
+    assert {name: row["samples"] for name, row in read_json(Path("run/test.json")).items()} == {"val": 3, "test": 6}
+    rows = [row for row in metrics(Path("run")) if row["split"] != "train"]
+    assert [(row["step"], row["split"]) for row in rows] == [(1, "val"), (2, "val"), (2, "test")]
+    assert load("run/best.pth")["score"] == max(row["top1"] for row in rows[:2])
 
 
 @pytest.mark.parametrize(
@@ -87,12 +98,9 @@ def test_a_class_may_be_called_like_a_split(names, layout):
 @pytest.mark.parametrize(
     ("layout", "file", "advice"),
     [
-        (".", "labels.csv", "labels.csv"),
-        ("images", "labels.csv", "labels.csv"),
-        ("train test", "train.csv", "train.csv"),
-        ("train valid", "train/_classes.csv", "_classes.csv"),
-        ("images_part_1 images_part_2", "metadata.csv", "metadata.csv"),
-        ("train_images more", "train.csv", "train.csv"),
+        ("images", "labels.txt", "labels.txt"),
+        ("images_part_1 images_part_2", "metadata.jsonl", "metadata.jsonl"),
+        ("{}", "labels.xlsx", "labels.xlsx"),
         ("train/{} val/images", "val/val_annotations.txt", "val_annotations.txt"),
         ("train/{} val", "", "lie flat"),
         ("Training Testing", "", "lie flat"),
@@ -128,19 +136,10 @@ def test_flags_override_the_recognition(capsys):
     assert "--val_folders" in refused(capsys, "cls", "--data", "set", "--train_folder", "bus", "--val_folders", "van")
 
 
-def test_a_table_beside_class_folders_does_no_harm():
-    write("{}")
-    Path("set/labels.csv").write_text("file,label\ncat/0.png,cat\n")
-    assert loaded()[2]["names"] == CLASSES
-
-
-def test_a_test_split_beside_val_is_mentioned_and_can_be_scored(capsys):
+def test_a_test_split_beside_val_can_be_scored_alone():
     write("train/{}", "val/{}")
     write("test/{}", count=2)
     call("cls", *QUICK, "--data", "set")
-    capsys.readouterr()
-    call("cls", "--test", "--work_dir", "run")
-    assert "warning: ['test'] in set not used; --test --data" in capsys.readouterr().out
     call("cls", "--test", "--checkpoint", "run/best.pth", "--data", "set/test", "--work_dir", "out")
     assert read_json(Path("out/test.json"))["val"]["samples"] == 6
 
@@ -162,17 +161,23 @@ def test_the_same_pictures_under_another_path_are_the_same_data(capsys):
     assert "--data" in refused(capsys, "cls", *QUICK, "--data", "third", "--total_iter", 3)
 
 
-def test_a_run_of_the_first_release_goes_on_with_its_own_splits_and_precise_bn():
-    """That release knew no Val/, and took a process's whole batch for precise BN."""
-    write("train/{}", "Val/{}")
+def test_a_run_that_lacks_a_setting_goes_on_as_it_began():
+    """The first release took a process's whole batch for precise BN. Neither of the two read tables or told masks."""
+    write("train/{}", "val/{}")
+    cv2.imwrite("set/train/cat/0_mask.png", np.zeros((8, 8), np.uint8))
+    rows = [f"{file.relative_to('set')},{int(file.stem[0]) % 2}" for file in Path("set").glob("*/*/?.png")]
+    Path("set/labels.csv").write_text("\n".join(["file,label", *rows]))
+
     flags = [*QUICK[:-2], "--data", "set", "--schedule", "step", "--accum", 2, "--precise_bn", 8, "--eval_steps", 1]
-    older = ["--train_folder", "train", "--no_find_splits", "--no_split_precise_bn"]
-    call("cls", *flags, *older, "--total_iter", 2, "--work_dir", "whole")
-    call("cls", *flags, *older, "--work_dir", "run")
+    flags += ["--train_folder", "train", "--val_folders", "val"]
+    older = ["find_splits", "split_precise_bn", "find_table", "skip_masks"]
+    call("cls", *flags, *[f"--no_{name}" for name in older], "--total_iter", 2, "--work_dir", "whole")
+    call("cls", *flags, *[f"--no_{name}" for name in older], "--work_dir", "run")
 
     saved = load("run/latest.pth")
-    for name in ("find_splits", "split_precise_bn", "flip"):
+    for name in [*older, "flip"]:
         del saved["settings"][name]
+    del saved["split"]
     torch.save(saved, "run/latest.pth")
     call("cls", *flags, "--total_iter", 2, "--work_dir", "run")
     expected = load("whole/latest.pth")["state_dict"]
@@ -186,7 +191,7 @@ def test_what_is_dropped_is_counted(capsys):
         common.write_file(Path(f"set/train/fox/{number}.heic"), b"picture")
     assert len(loaded()[0]) == 15
     warnings = "\n".join(line for line in capsys.readouterr().out.splitlines() if line.startswith("warning"))
-    assert "2 pictures in set/train lie in no class folder" in warnings and "heic" in warnings
+    assert "2 images in set/train lie in no class folder" in warnings and "heic" in warnings
     assert "1 classes have no pictures to train on, such as ['fox']" in warnings
 
     for number in range(20):
@@ -220,8 +225,10 @@ def test_a_folder_name_that_is_not_utf8_trains_and_predicts():
 
 def write_cifar(labels, names):
     Path("set").mkdir()
+    rng = np.random.default_rng(0)
     for name in ("train", "test"):
-        save_pickle(Path("set", name), {"data": np.zeros((len(labels), 3072), np.uint8), "fine_labels": labels})
+        planes = rng.integers(0, 256, (len(labels), 3072), np.uint8)
+        save_pickle(Path("set", name), {"data": planes, "fine_labels": labels})
     save_pickle(Path("set/meta"), {"fine_label_names": names})
 
 

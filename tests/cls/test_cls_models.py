@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 from support import GOLDEN, call, load, read_json, real_data, with_golden_weights
 
 import train_cls as tc
+from compat import pycls, pycls_zoo
+from readers import cifar
 
 ZOO = json.loads((GOLDEN / "cls/zoo.json").read_text())
 
@@ -44,9 +46,19 @@ def test_zoo_sizes_by_name_and_by_config(entry):
         assert len(model.state_dict()) == entry["state_dict_entries"]
 
 
+@pytest.mark.parametrize("entry", ZOO["models"], ids=lambda entry: entry["name"])
+def test_a_zoo_name_stands_for_the_layers_and_the_input_of_its_published_config(entry):
+    model, style = pycls_zoo.describe(entry["name"])
+    args = configured(entry["cfg"])
+    with torch.device("meta"):
+        assert repr(tc.AnyNet(**tc.spelt_out(model), dropout_ratio=0.0)) == repr(
+            tc.AnyNet(**args.network | {"dropout_ratio": 0.0})
+        )
+    assert style == args.sizes
+
+
 def test_defaults_are_those_of_pycls_and_its_dumped_config_is_accepted():
-    defaults = tc.parse_yaml(yaml.dump(ZOO["defaults"]), "zoo.json")
-    ours = tc.DEFAULTS | tc.common.import_file("compat/pycls.py", "a test").DEFAULTS
+    defaults, ours = pycls.parse_yaml(yaml.dump(ZOO["defaults"]), "zoo.json"), pycls.DEFAULTS
     assert {key: defaults[key] for key in ours} | {"OUT_DIR": "."} == ours
     assert configured(ZOO["defaults"] | {"MODEL": {"TYPE": "regnet"}}).epochs == 200
 
@@ -134,7 +146,7 @@ def test_accuracy_and_the_preview_of_known_scores(monkeypatch):
     monkeypatch.setattr(tc, "infer", lambda *_: enumerate(scores))
     tiles = []
     run = SimpleNamespace(gather=lambda found: list(found.values()), preview=tiles.extend)
-    figures = tc.evaluate(run, None, tc.Images(items, tc.STYLES["cifar"], False), {"names": list("abcdef")})
+    figures = tc.evaluate(run, None, tc.Images(items, tc.STYLES["cifar"]), {"names": list("abcdef")})
     assert figures == {"samples": 4, "top1": 50, "top5": 75}
     shown = [(image[0, 0, 0], caption) for image, caption in tiles]
     assert shown == [(1, "b -> a 90%"), (2, "c -> a 80%"), (0, "a -> a 70%"), (3, "d -> d 60%")]
@@ -176,8 +188,8 @@ def test_timm_resnet18_predicts_what_timm_predicts(tmp_path):
 
 @pytest.mark.slow
 def test_the_fine_tuning_recipe_learns_from_twelve_pictures_a_class(tmp_path):
-    names, *splits = tc.load_cifar(real_data("cls/cifar10_subset"), testing=False)
-    for split, items, count in zip(("train", "val"), map(list, splits), (12, 30), strict=True):
+    names, splits = cifar.read(real_data("cls/cifar10_subset"), testing=False)
+    for (split, items), count in zip(splits.items(), (12, 30), strict=True):
         for label in range(3):
             (folder := tmp_path / "few" / split / names[label]).mkdir(parents=True)
             for number, image in enumerate([image for image, its in items if its == label][:count]):
@@ -186,19 +198,3 @@ def test_the_fine_tuning_recipe_learns_from_twelve_pictures_a_class(tmp_path):
     call("cls", "--data", "few", "--checkpoint", "hf:timm/resnet18.a1_in1k", *flags)
     figures = read_json(tmp_path / "run/test.json")["val"]
     assert figures["samples"] == 90 and figures["top1"] > 66  # twice chance
-
-
-@pytest.mark.parametrize("name", ["resnet8", "regnety_200mf", "efficientnet_b0"])
-def test_folded_batch_norms_give_the_same_logits(name):
-    model = tc.AnyNet(**tc.MODELS[name], num_classes=7)
-    images = torch.randn(16, 3, 64, 64)
-    for norm in tc.batch_norms(model):
-        norm.momentum = 1
-        torch.nn.init.uniform_(norm.weight, 0.5, 1.5)
-        torch.nn.init.normal_(norm.bias)
-    model(images)  # sets the running statistics
-    expected = model.eval()(images)
-
-    tc.fold_batch_norms(model)
-    torch.testing.assert_close(model(images), expected, atol=1e-4, rtol=0)
-    assert len(tc.batch_norms(model)) <= 4  # those of the stages' shortcuts

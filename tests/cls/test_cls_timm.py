@@ -113,7 +113,7 @@ def test_a_regnet_port_loads_into_ours_without_timm(name, ours, timm, monkeypatc
         predictor = tc.Predictor(path, "cpu")
         assert isinstance(predictor.model, tc.AnyNet)
         assert_answers_as(model, image, predictor)
-    assert tc.read_architecture(common.read_checkpoint(source))[0] == tc.MODELS[ours]
+    assert tc.read_checkpoint(source)["spec"]["model"] == tc.MODELS[ours] | {"num_classes": 1000}
 
 
 @pytest.mark.parametrize("count", [1000, 11821])
@@ -142,6 +142,19 @@ def test_fine_tuning_replaces_timms_head_and_the_result_exports(name, arguments,
     shutil.rmtree("hub")
     export.main(["run/best.pth", "model.onnx"])  # which compares with the Predictor
     assert tc.load_model("run/best.pth").names == ["cat", "dog", "eel"]
+
+
+def test_both_heads_of_a_distilled_model_learn_under_freeze(timm):
+    _, source = publish(timm, "deit_tiny_distilled_patch16_224", num_classes=7, img_size=32, depth=1)
+    write_class_folders(Path("photos"), range(15))
+    call("cls", *STEPS, "--checkpoint", source, "--freeze")
+    optimizer = load("run/latest.pth")["optimizer"]
+    assert len(optimizer["param_groups"][-1]["params"]) == len(optimizer["state"]) == 4
+
+
+def test_a_resnet_without_norms_is_left_to_timm(timm):
+    model, source = publish(timm, "nf_resnet26", num_classes=3, pretrained_cfg_overlay=dict(input_size=(3, 64, 64)))
+    assert_answers_as(model, timms_input(timm, model), tc.Predictor(source, "cpu"))
 
 
 def test_a_transformer_trains_from_scratch_at_any_size_and_resumes():

@@ -1,5 +1,6 @@
 """train_cls.py's flags, a user's own model file, other projects' weights, and prediction."""
 
+import argparse
 import copy
 import json
 import shutil
@@ -10,8 +11,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-import yaml
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from support import ROOT, call, load, python, read_json, refused, write_class_folders
 
 import common
@@ -151,8 +151,9 @@ def test_a_flag_that_cannot_take_effect_is_refused(flags, advice, capsys):
 @pytest.mark.parametrize(("flags", "mirrored"), [([], {False, True}), (["--flip", "0"], {False})])
 def test_mirroring_can_be_turned_off(flags, mirrored):
     ramp = np.tile(np.arange(0, 256, 8, np.uint8), (32, 1))
-    for name in ("a/0", "a/1", "b/0", "b/1"):
-        common.write_image(Path(f"set/{name}.png"), ramp)
+    common.write_image(Path("set/train/a/0.png"), ramp)
+    write_class_folders(Path("set/train"), range(4), "bc")
+    write_class_folders(Path("set/val"), range(4, 6), "bc")
     train_set = tc.load_data(tc.parse_args(["-n", "small", "--data", "set", *flags]), None)[0]
     np.random.seed(0)
     images = [train_set[0]["image"] for _ in range(20)]
@@ -180,8 +181,9 @@ def test_a_run_keeps_its_spec_when_the_tables_change(tiny, monkeypatch):
 
 
 def test_the_small_recipes_own_command_tests_its_64_pixel_model():
+    rng = np.random.default_rng(0)
     for number in range(10):
-        common.write_image(Path(f"set/{number % 2}/{number}.png"), np.full((64, 80, 3), 20 * number, np.uint8))
+        common.write_image(Path(f"set/{number % 2}/{number}.png"), rng.integers(0, 256, (64, 80, 3), np.uint8))
     flags = ["-n", "small", "--model", "resnet8", *STEPS[2:], "--data", "set", "--work_dir", "run"]
     call("cls", *flags)
     trained = read_json(Path("run/test.json"))["val"]
@@ -233,7 +235,7 @@ def test_a_hub_model_brings_its_preprocessing_and_its_class_order(labels, photos
 
 
 def test_imagenet_names_come_from_an_installed_timm(monkeypatch):
-    checkpoint = common.read_checkpoint(write_timm_resnet("hub", 1000))
+    checkpoint = write_timm_resnet("hub", 1000)
     lemmas = "".join(f"n{number}\tthing {number}\n" for number in range(3000))
     common.write_file(Path("site/timm/__init__.py"), b"raise ImportError('no torchvision')")
     common.write_file(Path("site/timm/data/_info/imagenet_synset_to_lemma.txt"), lemmas.encode())
@@ -246,41 +248,88 @@ def test_imagenet_names_come_from_an_installed_timm(monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", ["resnetaa50", "resnetblur50"])
-def test_a_resnet_with_the_same_tensors_but_other_layers_needs_timm(architecture, monkeypatch):
+def test_a_resnet_with_the_same_tensors_but_other_layers_needs_timm(architecture, monkeypatch, capsys):
     source = write_timm_resnet("hub", architecture=architecture)
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(common.UserError, match="pip install timm"):
-        tc.load_model(source)
+    monkeypatch.delitem(sys.modules, "models.cls.timm_model", raising=False)
+    monkeypatch.delattr("models.cls.timm_model", raising=False)
+    assert "pip install timm" in refused(capsys, "cls", "--checkpoint", source, "--predict", "a.png")
     with pytest.raises(common.UserError, match=f"not a plain ResNet; add --model timm:{architecture}"):
         tc.load_model(shutil.copy(source, f"{architecture}.a1h_in1k.safetensors"))
 
 
 def test_describing_changes_neither_the_flags_nor_the_checkpoint(photos):
-    checkpoint = common.read_checkpoint(write_timm_resnet("hub"))
+    checkpoint = tc.read_checkpoint(write_timm_resnet("hub"))
     args = tc.parse_args(["-n", "small", "--data", str(photos), "--checkpoint", checkpoint["source"]])
     flags, entries, names = copy.deepcopy(vars(args)), set(checkpoint), list(checkpoint["state_dict"])
     assert tc.load_data(args, checkpoint)[2]["model"]["depths"] == [1, 1, 1, 1]
     assert (vars(args), set(checkpoint), list(checkpoint["state_dict"])) == (flags, entries, names)
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (dict(img_size=64, input_size=None, crop_pct=None, interpolation="", mean=None), [64, 67, "bicubic", 0.456]),
+        (dict(input_size=[3, 48, 48], crop_pct=0.75, interpolation="bilinear", mean=[0.5]), [48, 64, "bilinear", 0.5]),
+    ],
+)
+def test_the_input_that_timms_training_script_recorded_is_honoured(flags, expected):
+    state = load_file(write_timm_resnet("hub"))
+    torch.save(dict(epoch=9, arch="resnet18", state_dict=state, args=argparse.Namespace(**flags)), "best.pth.tar")
+    style = tc.load_model("best.pth.tar").style
+    assert [style["crop"], style["resize"], style["filter"], style["mean"][1]] == expected
+
+
+# ---- our own checkpoints
+
 ALONE = """
 import json, train_cls
-print(json.dumps(train_cls.Predictor("model.pyth", "cpu")("photos/cat/0.png")))
-train_cls.main(["--cfg", "net.yaml"])
+flags = "-n small --data photos --batch_size 4 --seed 0 --schedule step --work_dir alone --total_iter".split()
+for more in (["1"], ["2"], ["2", "--test"]):
+    train_cls.main(flags + more)
+print(json.dumps(train_cls.Predictor("alone/latest.pth", "cpu")("photos/val/cat/21.png")))
+train_cls.main(["--data", "photos/train"])
 """
 
 
-def test_a_pyth_file_opens_with_two_files_alone_and_a_config_names_the_third(photos):
-    cfg = {"MODEL": {"TYPE": "regnet", "NUM_CLASSES": 3}, "REGNET": {"DEPTH": 2}, "BN": {"EPS": "1e-3"}}
-    Path("net.yaml").write_text(yaml.dump(cfg))
-    state = tc.AnyNet(**tc.parse_args(["--cfg", "net.yaml"]).network).state_dict()
-    torch.save(dict(epoch=0, model_state=state, cfg=yaml.dump(cfg)), "model.pyth")
+@pytest.mark.slow
+def test_two_files_alone_train_resume_test_and_predict_on_the_standard_layout():
+    write_class_folders(Path("photos/train"), range(20))
+    write_class_folders(Path("photos/val"), range(20, 26))
     for name in ("train_cls.py", "common.py"):
         shutil.copy(ROOT / name, ".")
-
     *_, answer, error = python("-c", ALONE, ok=False, env={"PYTHONPATH": ""}).splitlines()
-    assert json.loads(answer) == tc.Predictor("model.pyth", "cpu")("photos/cat/0.png")
-    assert error.startswith("error:") and "compat/pycls.py" in error
+    assert error.startswith("error:") and "readers/" in error
+
+    flags = "-n small --data photos --batch_size 4 --seed 0 --schedule step --total_iter 2"
+    call("cls", *flags.split(), "--work_dir", "clone")
+    assert json.loads(answer) == tc.Predictor("clone/latest.pth", "cpu")("photos/val/cat/21.png")
+
+
+def test_a_checkpoints_settings_cannot_name_code_to_run(finished, photos, capsys):
+    Path("theirs.py").write_text("open('ran', 'w').close()")
+    saved = load(finished("cls") / "best.pth")
+    saved["settings"] |= {"model": "theirs", "model_file": "theirs.py"}
+    saved["spec"]["model"] = {"name": "theirs", "num_classes": 3}
+    torch.save(saved, "theirs.pth")
+    for flags in (["--test"], ["--predict", photos]):
+        assert "--model" in refused(capsys, "cls", "--checkpoint", "theirs.pth", *flags)
+    assert not Path("ran").exists()
+
+
+def test_weights_are_refused_by_an_edited_network_but_not_at_another_size(finished, photos, monkeypatch, capsys):
+    source = finished("cls") / "best.pth"
+    commands = [["--checkpoint", source, "--work_dir", "out", *flags] for flags in (["--test"], ["--predict", photos])]
+    for command in commands:
+        call("cls", *command, "--im_size", 24)
+        assert "crop 24" in capsys.readouterr().out
+
+    monkeypatch.setattr(torch.nn, "AdaptiveAvgPool2d", torch.nn.AdaptiveMaxPool2d)
+    for command in commands:
+        assert "--edited" in refused(capsys, "cls", *command)
+        call("cls", *command, "--edited")
+    with pytest.raises(common.UserError, match="best.pth"):
+        tc.Predictor(source, "cpu")
 
 
 # ---- prediction
@@ -331,3 +380,23 @@ def test_predict_keeps_its_results_over_a_stop_and_an_unreadable_file(finished, 
         call("cls", *flags, "--work_dir", "other")
     assert stop.value.code and "empty.jpg" in "".join(capsys.readouterr())
     assert read_json(Path("other/predictions.json")) == read_json(Path("whole/predictions.json"))
+
+
+def test_a_stopped_predict_does_not_keep_the_names_of_a_corrected_class_list(finished, photos, monkeypatch):
+    flags = ["--checkpoint", finished("cls") / "best.pth", "--predict", photos, "--classes", "names.txt"]
+    calls = []
+
+    def classify(self, pictures, real=tc.Predictor.classify):
+        calls.append(len(pictures))
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return real(self, pictures)
+
+    monkeypatch.setattr(tc.Predictor, "classify", classify)
+    Path("names.txt").write_text("b\na\nc")
+    with pytest.raises(SystemExit):
+        call("cls", *flags, "--work_dir", "out")
+    Path("names.txt").write_text("a\nb\nc")
+    call("cls", *flags, "--work_dir", "out")
+    rows = read_json(Path("out/predictions.json"))
+    assert [entry["name"] for row in rows for entry in row["top"] if entry["label"] == 0] == ["a"] * 20

@@ -1,28 +1,32 @@
 """pycls's zoo by name, from a local server, and what docs/cls.md says of weights and of deploying."""
 
+import functools
+import http.server
 import json
 import re
 import shlex
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import yaml
-from support import GOLDEN, ROOT, call, read_json, with_golden_weights, write_class_folders
-from test_checkpoints import serving
+from support import GOLDEN, ROOT, call, read_json, refused, with_golden_weights, write_class_folders
 
-import common
 import train_cls as tc
+from compat import pycls_zoo
 from tools import export, report
 
 ZOO = json.loads((GOLDEN / "cls/zoo.json").read_text())["models"]
 PAGE = (ROOT / "docs/cls.md").read_text()
-WEIGHTS = common.import_file("compat/cls_weights.py", "a test").WEIGHTS
 
 
 def test_the_names_have_pyclss_addresses():
-    assert {name: url for name, (url, _) in WEIGHTS.items()} == {entry["name"]: entry["weights_url"] for entry in ZOO}
+    assert {entry["name"]: entry["weights_url"] for entry in ZOO} == pycls_zoo.ADDRESSES
+
+
+def test_a_misspelt_name_is_corrected(capsys):
+    assert "RegNetY-1.6GF" in refused(capsys, "cls", "--checkpoint", "RegnetY-1.6GF", "--predict", "a.png")
 
 
 def test_the_page_has_pyclss_published_scores():
@@ -31,18 +35,21 @@ def test_the_page_has_pyclss_published_scores():
     assert listed == {entry["name"]: f"{100 - entry['top1_err']:.1f}" for entry in ZOO}
 
 
-def test_a_zoo_file_is_fetched_once_and_computes_what_pycls_does(tmp_path, monkeypatch):
+def test_a_zoo_file_is_fetched_once_and_computes_what_pycls_does_whatever_config_it_holds(tmp_path, monkeypatch):
     golden = np.load(GOLDEN / "cls/effnet_b0.npz")
-    cfg = json.loads(str(golden["note"]))["cfg"]
-    del cfg["MODEL"]["ACTIVATION_FUN"]  # pycls got that key after it had published the zoo
     state = with_golden_weights(tc.AnyNet(**tc.MODELS["efficientnet_b0"]), golden).state_dict()
-    torch.save(dict(epoch=99, model_state=state, cfg=yaml.dump(cfg)), "zoo.pyth")
+    torch.save(dict(epoch=99, model_state=state, cfg="ANYNET: {GROUPS: [1]}"), "zoo.pyth")
 
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with serving(tmp_path) as url:
-        monkeypatch.setitem(WEIGHTS, "EfficientNet-B0", (url + "zoo.pyth", ""))
-        common.read_checkpoint("EfficientNet-B0")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setitem(pycls_zoo.ADDRESSES, "EfficientNet-B0", f"http://127.0.0.1:{server.server_port}/zoo.pyth")
+        try:
+            tc.load_model("EfficientNet-B0")
+        finally:
+            server.shutdown()
 
     model = tc.Predictor("EfficientNet-B0", "cpu").model
     found = model(torch.from_numpy(golden["input"])).detach()
