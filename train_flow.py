@@ -254,44 +254,25 @@ LAYOUTS: Record = {  # what lists each one, and what it is recognised by, in thi
 }
 
 
-def layouts() -> Record:
-    if not common.has_folder("readers"):
-        return LAYOUTS
-
-    from readers import pairs  # a user's own, Chairs2 and Middlebury
-
-    return LAYOUTS | pairs.LAYOUTS
-
-
-def layout_of(folder: Path) -> str | None:
-    for kind, (_, patterns) in layouts().items():
-        if any(any(folder.glob(pattern)) for pattern in patterns):
-            return kind
-    return None
-
-
-def find_sets(data: str) -> dict[str, Path]:
-    """The set in the folder `data`, or the sets in its subfolders, by layout."""
+def find_sets(data: str) -> Record:
+    """The set in the folder `data`, or the sets in its subfolders: {kind: (what lists it, its folder)}."""
     root = Path(data)
     if not root.is_dir():
         raise UserError(f"{data}: no such folder; give --data a flow data set, or a folder of them")
-    if kind := layout_of(root):
-        return {kind: root}
 
-    found = [(kind, root / name) for name in common.list_subfolders(root) if (kind := layout_of(root / name))]
-    sets = dict(found)
-    if sets.keys() <= {"own"}:
-        from readers import pairs
+    sets: Record = {}
+    for folder, (kind, (list_pairs, patterns)) in itertools.product([root, *root.iterdir()], LAYOUTS.items()):
+        if any(any(folder.glob(pattern)) for pattern in patterns):
+            sets.setdefault(kind, (list_pairs, folder))
+    if sets and not common.has_folder("readers"):
+        return sets
 
-        return pairs.as_one_set(root)
+    from readers import pairs  # also a user's own, Chairs2 and Middlebury; and it names missing files
 
-    for kind, folder in found:
-        if sets[kind] != folder:
-            raise UserError(f"{folder} and {sets[kind]} have the same layout; give --data one of them")
-    return sets
+    return pairs.find_sets(root, LAYOUTS)
 
 
-def list_sources(sets: dict[str, Path], name: str, part: str) -> dict[str, list[Pair]]:
+def list_sources(sets: Record, name: str, part: str) -> dict[str, list[Pair]]:
     """The pairs of a set such as "kitti" or "sintel_final"; "sintel" and "things" give both their passes."""
     kind, _, render_pass = name.partition("_")
     passes = ("clean", "final") if kind in ("sintel", "things") else ()
@@ -300,22 +281,11 @@ def list_sources(sets: dict[str, Path], name: str, part: str) -> dict[str, list[
     if passes and not render_pass:
         return list_sources(sets, f"{kind}_clean", part) | list_sources(sets, f"{kind}_final", part)
 
-    list_pairs, _ = layouts()[kind]
-    pairs = list(list_pairs(sets[kind], render_pass or part))
-    return {name: with_truth(sets[kind], pairs)}
-
-
-def with_truth(source: str | Path, pairs: list[Pair]) -> list[Pair]:
-    """The pairs whose truth is there. A missing frame is an error."""
-    if absent := {frame for pair in pairs for frame in pair[:2] if not os.path.exists(frame)}:
-        raise UserError(f"{source} lacks {len(absent)} frames, such as {min(absent)}; finish the download")
-
-    whole = [pair for pair in pairs if os.path.exists(pair[2])]
-    if lost := set(pairs) - set(whole):
-        log(f"warning: {source} lacks the truth of {len(lost)} pairs, which are left out, such as {min(lost)[2]}")
-    if not whole:
-        raise UserError(f"{source} has no pair with truth for this split; add some, or finish the download")
-    return whole
+    list_pairs, folder = sets[kind]
+    pairs = list(list_pairs(folder, render_pass or part))
+    if not pairs:
+        raise UserError(f"{folder} has no pairs with truth for '{part}'; add them, or finish the download")
+    return {name: pairs}
 
 
 # ---- augmentation
@@ -547,7 +517,7 @@ class GeneratedPairs(torch.utils.data.Dataset):
         return {"frames": frames, "flow": flow, "valid": np.ones((h, w), bool)}
 
 
-def choose_sets(args: Args, sets: dict[str, Path]) -> tuple[Record, list[str]]:
+def choose_sets(args: Args, sets: Record) -> tuple[Record, list[str]]:
     """The sets to train on with their repeats, and those to score: as typed, else the recipe's, else all."""
     alone = len(sets) == 1 and (args.data or len(args.mix or ()) < 2)
 
@@ -559,9 +529,8 @@ def choose_sets(args: Args, sets: dict[str, Path]) -> tuple[Record, list[str]]:
     everything = [name for name in sets if name != "things" or alone]  # its 80,000 pairs would take hours
     if args.test:
         return {}, args.validation if "validation" in args.typed else everything
-    return args.mix if applies("mix") else dict.fromkeys(sets, 1), args.validation if applies(
-        "validation"
-    ) else everything
+    mix = args.mix if applies("mix") else dict.fromkeys(sets, 1)
+    return mix, args.validation if applies("validation") else everything
 
 
 def load_data(args: Args, checkpoint: Record | None, continues: bool = False) -> tuple[Any, Record, Record]:
@@ -576,7 +545,9 @@ def load_data(args: Args, checkpoint: Record | None, continues: bool = False) ->
 
     sets = find_sets(args.data or "datasets")
     mix, validation = choose_sets(args, sets)
-    train, repeats, scored = {}, {}, {}
+    train: Record = {}
+    scored: Record = {}
+    repeats: Record = {}
     for name, times in mix.items():
         sources = list_sources(sets, name, "train")
         train |= sources
@@ -593,10 +564,10 @@ def load_data(args: Args, checkpoint: Record | None, continues: bool = False) ->
         pairs.check_truth(args, [train, scored], read_pair, is_sparse, MAX_FLOW)
 
     for name, files in train.items():
-        log(f"data: {len(files)} pairs of {name} to train on, {repeats[name]} times an epoch, such as {files[0][0]}")
+        log(f"data: {repeats[name]} x {len(files)} pairs of {name} to train on, such as {files[0][0]}")
     for name, files in scored.items():
         purpose = "score on training data" if files == train.get(name) else "score"
-        log(f"data: {len(files)} pairs of {name} to {purpose}, such as {files[0][0]}")
+        log(f"data: {common.plural(len(files), 'pair')} of {name} to {purpose}, such as {files[0][0]}")
 
     train_set = Pairs(train, repeats, args)
     train_set.split = split
@@ -1115,9 +1086,9 @@ def score_pair(flow: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> Record
     """One pair's metrics, or {} if no pixel is valid. A new one is a line here, and --metric can then name it."""
     if not valid.any():
         return {}
-    flow, truth = flow[valid].astype(np.float64), truth[valid].astype(np.float64)  # (pixels, 2)
-    error = np.hypot(*(flow - truth).T)
-    length = np.hypot(*truth.T)
+    flow, truth = flow[valid], truth[valid]  # (pixels, 2)
+    error = np.hypot(*(flow - truth).T, dtype=np.float64)
+    length = np.hypot(*truth.T, dtype=np.float64)
 
     return {
         "pixels": len(error),
@@ -1206,11 +1177,8 @@ def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, R
         scores = list(filter(None, run.gather(found)))
         if not scores:
             raise UserError(f"no pair of {name} has a valid vector; check the truth's encoding")
-        results[name] = {
-            "samples": len(scores),
-            **flow_metrics(scores),
-            "settings": {"iters": iterations(run.args, name)},
-        }
+        settings = {"iters": iterations(run.args, name)}
+        results[name] = {"samples": len(scores), **flow_metrics(scores), "settings": settings}
         tiles += itertools.chain(*run.gather(rows))
 
     run.preview(tiles, columns=3)
@@ -1289,7 +1257,7 @@ def make_parser() -> common.Parser:
     truths = ["auto", "dense", "sparse", "by_format"]
 
     add = parser.group("data")
-    add("--validation", f"sets to score, the main one first: {', '.join(layouts())}", nargs="+")
+    add("--validation", "sets to score, the main one first, as kitti sintel_final own", nargs="+")
     add("--mix", "sets to train on and their repeats an epoch, as sintel=100,kitti=200", None, repeats_by_set)
     add("--truth", "whether to augment it as scattered points; by_format: if a png", "auto", truths, older="by_format")
     add("--group_by", "a regular expression: pairs whose path gives the same match stay on one side of the hold-out")

@@ -1,16 +1,18 @@
 """Flow data beyond RAFT's five sets: own pairs and masks, Chairs2 and Middlebury; the checks and hold-out of all."""
 
+import functools
 import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 
 import common
-from common import Args, Record, UserError, log
+from common import Args, Record, UserError, log, plural
 from readers import holdout, splits
 
 Pair = tuple[str, ...]  # the files of frame 1, frame 2, the truth, and perhaps a mask
@@ -33,8 +35,6 @@ def list_named(folder: Path) -> list[Pair]:
     for endings in (("_img1", "_img2", "_flow"), ("-img_0", "-img_1", "-flow_01")):
         for name in sorted({stem.removesuffix(end) for stem in files for end in endings if stem.endswith(end)}):
             found = [files.get(name + end, name + end + ".*") for end in endings]  # a missing one is reported later
-            if name + "_valid" in files:
-                found.append(files[name + "_valid"])
             pairs.append(tuple(f"{folder}/{file}" for file in found))
     return pairs
 
@@ -95,14 +95,49 @@ LAYOUTS: Record = {  # as in train_flow.py
 }
 
 
-def as_one_set(root: Path) -> dict[str, Path]:
-    """A folder that holds no known set may still hold scenes, or splits of any spelling."""
-    if not list_split(root):
-        raise UserError(f"{root}: no flow data in a known layout; name your own NAME_img1, NAME_img2 and NAME_flow")
-    return {"own": root}
+def find_sets(root: Path, standard: Record) -> Record:
+    """As train_flow.find_sets, of its `standard` layouts and those above. Each set is listed through `complete`."""
+    layouts = standard | LAYOUTS
+
+    def kind_in(folder: Path) -> str | None:
+        fitting = (kind for kind, (_, patterns) in layouts.items() if any(any(folder.glob(p)) for p in patterns))
+        return next(fitting, None)
+
+    found = [(kind, folder) for folder in ([root] if kind_in(root) else subfolders(root)) if (kind := kind_in(folder))]
+    if all(kind == "own" for kind, _ in found):  # scenes, or splits of any spelling
+        if not list_split(root):
+            raise UserError(f"{root}: no flow data in a known layout; name your own NAME_img1, NAME_img2 and NAME_flow")
+        found = [("own", root)]
+
+    folders = dict(found)
+    for kind, folder in found:
+        if folders[kind] != folder:
+            raise UserError(f"{folder} and {folders[kind]} have the same layout; give --data one of them")
+    return {kind: (functools.partial(complete, layouts[kind][0]), folder) for kind, folder in found}
+
+
+def complete(list_pairs: Callable[[Path, str], Iterable[Pair]], root: Path, part: str) -> list[Pair]:
+    return with_truth(root, list(list_pairs(root, part)))
+
+
+def with_truth(source: str | Path, pairs: list[Pair]) -> list[Pair]:
+    """The pairs whose truth is there, each with its mask if it has one. A missing frame is an error."""
+    if absent := {frame for pair in pairs for frame in pair[:2] if not os.path.exists(frame)}:
+        raise UserError(f"{source} lacks {plural(len(absent), 'frame')}, such as {min(absent)}; finish the download")
+
+    whole = [pair for pair in pairs if os.path.exists(pair[2])]
+    if lost := set(pairs) - set(whole):
+        log(f"warning: {plural(len(lost), 'pair')} left out of {source} for lack of truth, such as {min(lost)[2]}")
+    return list(map(with_mask, whole))
 
 
 # ---------------------------------------------------------------- masks and checks
+
+
+def with_mask(pair: Pair) -> Pair:
+    named = re.fullmatch(r"(.*)_flow\.\w+", pair[2])
+    masks = [f"{named[1]}_valid.png", f"{named[1]}_valid.PNG"] if named else []
+    return (*pair, *filter(os.path.exists, masks))[:4]
 
 
 def masked(valid: np.ndarray, path: str) -> np.ndarray:
@@ -181,97 +216,103 @@ def as_samples(kind: str, rows: list[tuple[str, str, Pair]]) -> list[holdout.Sam
     return samples
 
 
-def list_rows(kind: str, root: Path, train: Sources, scored: Sources) -> list[tuple[str, str, Pair]]:
+def list_rows(kind: str, root: Path, sources: Sources) -> list[tuple[str, str, Pair]]:
     """(source, split, pair) for all of one set. A set that has no splits is all "train"."""
     if kind not in ("own", "chairs2"):
-        sources = {name: pairs for name, pairs in (train | scored).items() if kind_of(name) == kind}
         return [(name, "train", pair) for name, pairs in sources.items() for pair in pairs]
 
     parts, unused = find_parts(root)
     for folder in unused:
         log(f"warning: the pairs in {folder} are ignored; only train, val and a test with truth are read")
-    return [(kind, split, pair) for split, pairs in parts.items() for pair in pairs if os.path.exists(pair[2])]
+    if "val" in parts and "test" in parts:  # no list has had it yet
+        with_truth(root, parts["test"])
+    rows = [(kind, split, pair) for split, pairs in parts.items() for pair in pairs]
+    return [(kind, split, with_mask(pair)) for _, split, pair in rows if os.path.exists(pair[2])]
 
 
-def learnt_unrecorded(args: Args, checkpoint: Record, kind: str, sets: Record, checksum: str) -> bool:
-    """Whether a run that recorded no split trained on this set. Those runs took all of a set that has no splits."""
-    settings = checkpoint["settings"]
-    same_place = settings["data"] and Path(settings["data"]).name == Path(args.data or "").name
-    in_its_mix = len(sets) == 1 or kind in map(kind_of, settings.get("mix") or sets)
-    return checkpoint["checksums"]["data"][1] == checksum or bool(same_place and in_its_mix)
+def is_learnt(samples: list[holdout.Sample], checkpoint: Record | None) -> bool:
+    return bool(np.isin(holdout.all_learnt(samples)["learnt"], holdout.recorded(checkpoint)["learnt"]).all())
+
+
+def divide(
+    args: Args, checkpoint: Record | None, continues: bool, kind: str, root: Path, train: Sources, scored: Sources
+) -> tuple[Sources, Sources, Record]:
+    """`hold_out` for the sources of one set."""
+    rows = list_rows(kind, root, train | scored)
+    samples = as_samples(kind, rows)
+    given = {split for _, split, _ in rows} - {"train"}
+
+    if not given and not len(holdout.recorded(checkpoint)["learnt"]):
+        checkpoint = None
+        if not train:  # all of it is new
+            return train, scored, holdout.all_learnt([])
+    if not scored or (len(rows) == 1 and (train or is_learnt(samples, checkpoint))):  # one pair cannot be divided
+        return train, as_learnt(scored), holdout.all_learnt([one for one in samples if one.split == "train"])
+
+    as_asked = args if train else Args(**vars(args) | {"test": True})  # a set that only validates
+    parts = holdout.divide(as_asked, samples, checkpoint, continues, root, "flow")
+
+    def pick(names: Iterable[str], indices: Iterable[int]) -> Sources:
+        found: Sources = {name: [] for name in names}
+        for name, _, pair in (rows[i] for i in indices):
+            found.get(name, []).append(pair)
+        return found
+
+    scored = pick(scored, parts.scored.get("val", ()))
+    if "test" in parts.scored and (args.test or "val" not in given):
+        scored[f"{kind}_test"] = [rows[i][2] for i in parts.scored["test"]]
+    elif "test" in parts.scored:
+        log(f"data: the test split of {root} is left for --test")
+    return pick(train, parts.train), scored, parts.split
+
+
+def as_learnt(scored: Sources) -> Sources:
+    """A figure of pairs that were trained on must not pass for a held-out one."""
+    return {f"{name}_train": pairs for name, pairs in scored.items()}
 
 
 def hold_out(
     args: Args,
     checkpoint: Record | None,
     continues: bool,
-    sets: dict[str, Path],
+    sets: Record,
     train: Sources,
     scored: Sources,
     published: Iterable[str],
     checksum_of: Callable[[Sources, Record], str],
-) -> tuple[Sources, Sources, Record | str | None]:
-    """What to train on, what to score, and the checkpoint's "split". The sets that are `published` stay as they are.
+) -> tuple[Sources, Sources, Record | str]:
+    """What to train on, what to score, and the checkpoint's "split". Chairs and `published` sets stay as they are."""
+    fixed = {"chairs", *map(kind_of, published)}
+    if "group_by" in args.typed and fixed >= set(map(kind_of, train | scored)):
+        raise UserError(f"--group_by: {', '.join(sets)} keeps its published split in this recipe; leave it out")
 
-    Pairs that have to be scored although they are learnt are called NAME_train, and come last.
-    """
-    known = (checkpoint or {}).get("split")
-    to_divide = [kind for kind in sets if kind not in ("chairs", *map(kind_of, published))]  # Chairs has its split
-    to_divide = [kind for kind in to_divide if kind in map(kind_of, train | scored)]
-    if "group_by" in args.typed and not to_divide:
-        raise UserError(f"--group_by: {', '.join(sets)} has its published split here; leave it out, or use -n finetune")
+    def was_all_learnt(kind: str, trained: Sources, tested: Sources) -> bool:
+        """A run that recorded no split took all of a set that has none."""
+        if not checkpoint or checkpoint.get("split") != "unrecorded":
+            return False
+        if kind in ("own", "chairs2") and set(find_parts(sets[kind][1])[0]) != {"train"}:
+            return False
+        settings = checkpoint["settings"]
+        same_name = settings["data"] and Path(settings["data"]).name == Path(args.data or "").name
+        in_its_mix = len(sets) == 1 or kind in map(kind_of, settings.get("mix") or sets)
+        same_pairs = checkpoint["checksums"]["data"][1] == checksum_of(tested, {})
+        return bool((continues and trained) or (same_name and in_its_mix) or same_pairs)
 
-    train, scored = dict(train), dict(scored)
-    records = []
-    unrecorded = False
-    for kind in to_divide:
-        rows = list_rows(kind, sets[kind], train, scored)
-        samples = as_samples(kind, rows)
-        trained = [name for name in train if kind_of(name) == kind]
-        tested = [name for name in scored if kind_of(name) == kind]
-        has_splits = any(split != "train" for _, split, _ in rows)
+    to_train: Sources = {}
+    to_score: Sources = {}
+    records: list[Any] = [holdout.all_learnt([], checkpoint)]
+    for kind in dict.fromkeys(map(kind_of, scored | train)):
+        trained, tested = ({name: side[name] for name in side if kind_of(name) == kind} for side in (train, scored))
+        if kind not in fixed and was_all_learnt(kind, trained, tested):
+            tested = as_learnt(tested)
+            records.append("unrecorded")
+        elif kind not in fixed:
+            trained, tested, record = divide(args, checkpoint, continues, kind, sets[kind][1], trained, tested)
+            records.append(record)
+        to_train |= trained
+        to_score |= tested
 
-        if known == "unrecorded" and not has_splits:
-            assert checkpoint
-            checksum = checksum_of({name: scored[name] for name in tested}, {})
-            if (trained and continues) or learnt_unrecorded(args, checkpoint, kind, sets, checksum):
-                scored |= {f"{name}_train": scored.pop(name) for name in tested}
-                unrecorded = True
-                continue
-        source = None if known == "unrecorded" and not has_splits else checkpoint
-
-        if not (trained or has_splits or isinstance(known, dict)):
-            continue  # all of it is new
-        if not tested or (len(samples) == 1 and (trained or is_learnt(samples, known))):
-            scored |= {f"{name}_train": scored.pop(name) for name in tested}
-            records.append(all_learnt([sample for sample in samples if sample.split == "train"]))
-            continue
-
-        as_asked = args if trained else Args(**vars(args) | {"test": True})  # a set that only validates
-        parts = holdout.divide(as_asked, samples, source, continues, sets[kind], "flow")
-        records.append(parts.split)
-        for name in trained:
-            train[name] = [rows[i][2] for i in parts.train if rows[i][0] == name]
-        for name in tested:
-            scored[name] = [rows[i][2] for i in parts.scored.get("val", ()) if rows[i][0] == name]
-
-        if "test" in parts.scored and (args.test or "val" not in (split for _, split, _ in rows)):
-            scored[f"{kind}_test"] = [rows[i][2] for i in parts.scored["test"]]
-        elif "test" in parts.scored:
-            log(f"data: the test split of {sets[kind]} is left for --test")
-
-    scored = {name: scored[name] for name in sorted(scored, key=lambda name: name.endswith("_train")) if scored[name]}
-    if isinstance(known, dict):
-        records.append(known | {"held_out": known["held_out"][:0]})
-    split = "unrecorded" if unrecorded else holdout.united(records) if records else None
-    return train, scored, split
-
-
-def all_learnt(samples: list[holdout.Sample]) -> Record:
-    nothing = holdout.as_split(np.zeros(0, np.int64), np.zeros((0, 64), np.int8), np.zeros(0, np.int64))
-    kin = holdout.Kin(samples, nothing, None)
-    return holdout.as_split(kin.keys, kin.looks, kin.keys[:0])
-
-
-def is_learnt(samples: list[holdout.Sample], split: Record | None) -> bool:
-    return bool(split) and bool(np.isin(all_learnt(samples)["learnt"], split["learnt"]).all())
+    to_train = {name: to_train[name] for name in train if to_train[name]}  # in the order of --mix
+    held_out_first = sorted(to_score, key=lambda name: name.endswith("_train"))  # best.pth follows the first
+    to_score = {name: to_score[name] for name in held_out_first if to_score[name]}
+    return to_train, to_score, "unrecorded" if "unrecorded" in records else holdout.united(records)

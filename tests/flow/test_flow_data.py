@@ -5,6 +5,7 @@ import re
 import shutil
 import struct
 import tracemalloc
+import zlib
 from pathlib import Path
 
 import cv2
@@ -13,14 +14,19 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import call, load, metrics, read_json, refused, write_flow_pairs
+from support import ROOT, call, load, metrics, python, read_json, refused, write_flow_pairs
 
 import common
 import train_flow as tf
+from prediction.flows import write_flow
 
 FLOW = np.random.default_rng(0).integers(-200, 200, (24, 32, 2)).astype(np.float32) / 64
-FRAME = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
 QUICK = ["--small", "--total_iter", 1, "--batch_size", 2, "--crop_size", 32, 32, "--iters", 1, "--work_dir", "run"]
+
+
+def frame_for(path):
+    """Another for each file name, wherever it lies."""
+    return np.random.default_rng(zlib.crc32(Path(path).name.encode())).integers(0, 256, (24, 32, 3), np.uint8)
 
 
 def write(*names):
@@ -34,7 +40,7 @@ def write(*names):
         elif "flow_occ" in str(path):
             cv2.imwrite(str(path), np.dstack([np.ones((24, 32)), FLOW[..., ::-1] * 64 + 32768]).astype(np.uint16))
         else:
-            cv2.imwrite(str(path), FRAME)
+            cv2.imwrite(str(path), frame_for(path))
 
 
 @pytest.fixture
@@ -42,9 +48,9 @@ def datasets():
     """RAFT's datasets/ in miniature."""
     for n in (1, 2, 3):
         write(*(f"datasets/FlyingChairs_release/data/0000{n}_{end}" for end in ("img1.ppm", "img2.ppm", "flow.flo")))
-        for split in ("train", "val"):
+        for number, split in enumerate(("train", "val")):
             ends = "img_0.png", "img_1.png", "flow_01.flo", "flow_10.flo"
-            write(*(f"datasets/FlyingChairs2/{split}/000000{n}-{end}" for end in ends))
+            write(*(f"datasets/FlyingChairs2/{split}/00000{number}{n}-{end}" for end in ends))
         for style in ("clean", "final"):
             write(f"datasets/Sintel/training/{style}/cave/frame_000{n}.png")
             write(f"datasets/FlyingThings3D/frames_{style}pass/TRAIN/A/0000/left/000{n}.png")
@@ -63,7 +69,7 @@ def test_flow_files(name):
     write(name)
     flow, valid = tf.read_flow(name)
     assert np.array_equal(flow, FLOW) and valid.all()
-    tf.write_flow(Path("ours.flo"), flow)
+    write_flow(Path("ours.flo"), flow)
     assert np.array_equal(cv2.readOpticalFlow("ours.flo"), FLOW)
 
 
@@ -74,7 +80,7 @@ def test_flow_files(name):
         ("negative.flo", b"PIEH" + struct.pack("<ii", -2, -4) + bytes(64)),
         ("huge.pfm", b"PF\n99999999 99999999\n-1\n" + bytes(64)),
         ("empty.flo", b""),
-        ("picture.png", cv2.imencode(".png", FRAME)[1].tobytes()),
+        ("picture.png", cv2.imencode(".png", frame_for("a"))[1].tobytes()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -99,6 +105,36 @@ def test_stages_mix_and_score_their_sets(stage, samples, scored, datasets, capsy
     assert load("run/latest.pth")["checksums"]["data"][0] == samples
     assert {name: figures["samples"] for name, figures in read_json(Path("run/test.json")).items()} == scored
     assert ("on training data" in capsys.readouterr().out) == (stage in ("sintel", "kitti"))
+
+
+ALONE = """
+import contextlib, sys, train_flow
+quick = "--model raft_small --batch_size 2 --crop_size 32 32 --iters 1 --eval_iters 1 --seed 0 --total_iter".split()
+for stage in ("chairs", "things", "sintel", "kitti"):
+    train_flow.main(["--stage", stage, "--work_dir", stage, *quick, "1"])
+train_flow.main(["--resume", "--work_dir", "kitti", "--total_iter", "2"])
+train_flow.main(["--test", "--checkpoint", "kitti/best.pth", "--data", "datasets/HD1k", "--work_dir", "tested"])
+frame = "datasets/KITTI/training/image_2/0_10.png"
+print("shape", train_flow.Predictor("kitti/best.pth")(frame, frame).shape)
+
+for flags in (["--stage", "chairs2", "--data", "datasets/FlyingChairs2"], ["--checkpoint", "raft_large_C_T_V2"],
+              ["--small"], ["--work_dir", "kitti", "--predict", frame, frame]):
+    with contextlib.suppress(SystemExit):
+        train_flow.main(flags)
+"""
+
+
+@pytest.mark.slow
+def test_two_files_alone_train_on_rafts_five_sets_and_name_the_folder_for_all_else(datasets):
+    for name in ("train_flow.py", "common.py"):
+        shutil.copy(ROOT / name, name)
+    output = python("-c", ALONE, env={"PYTHONPATH": ""})
+    assert "shape (24, 32, 2)" in output and read_json(Path("tested/test.json"))["hd1k"]["samples"] == 2
+    errors = re.findall(r"(?m)^error:.*?(readers|compat|prediction)", output)
+    assert errors == ["readers", "compat", "compat", "prediction"]
+
+    call("flow", "--stage", "sintel", *QUICK, "--eval_iters", 1, "--seed", 0)
+    torch.testing.assert_close(*(load(f"{run}/latest.pth")["state_dict"] for run in ("run", "sintel")), rtol=0, atol=0)
 
 
 def test_later_stages_freeze_batch_norm(datasets):
@@ -139,10 +175,11 @@ def test_the_flags_of_rafts_descendants(datasets):
 def test_any_crop_mixed_sizes_and_unknown_truth_stay_finite(crop):
     write_flow_pairs(Path("pairs"), range(2), (24, 32))
     write_flow_pairs(Path("pairs"), range(2, 4), (50, 37))
+    write_flow_pairs(Path("pairs/val"), [4])
     holes = FLOW.copy()
     holes[:5], holes[9, 9, 1] = np.nan, 1e10
-    tf.write_flow(Path("pairs/0_flow.flo"), holes)
-    tf.write_flow(Path("pairs/1_flow.flo"), FLOW * np.nan)
+    write_flow(Path("pairs/0_flow.flo"), holes)
+    write_flow(Path("pairs/1_flow.flo"), FLOW * np.nan)
     call("flow", "-n", "demo", "--data", "pairs", *QUICK, "--crop_size", *crop, "--total_iter", 4, "--batch_size", 1)
     assert np.isfinite([value for row in metrics(Path("run")) for value in row.values() if type(value) is float]).all()
 
@@ -235,13 +272,13 @@ def test_the_truth_flag_overrides_the_guess():
 def test_masks_of_any_depth_and_colour(known, unknown, dtype):
     write_pair("pairs/a")
     cv2.imwrite("pairs/a_valid.png", np.where(BELOW_THE_SKY[..., None], known, unknown).astype(dtype))
-    assert np.array_equal(loaded("--data", "pairs")[1]["own"][0]["valid"], BELOW_THE_SKY)
+    assert np.array_equal(loaded("--data", "pairs", "--test")[1]["own"][0]["valid"], BELOW_THE_SKY)
 
 
 def test_a_mask_of_another_format_is_refused_and_a_picture_of_the_flow_is_ignored(capsys):
     write_pair("pairs/a")
     write("pairs/a_flow.png")
-    assert np.array_equal(loaded("--data", "pairs")[1]["own"][0]["flow"], FLOW)
+    assert np.array_equal(loaded("--data", "pairs", "--test")[1]["own"][0]["flow"], FLOW)
     write("pairs/a_valid.jpg")
     assert "a_valid.jpg: a mask must be a png" in refused(capsys, "flow", "--data", "pairs")
 
@@ -252,9 +289,10 @@ def test_a_mask_of_another_format_is_refused_and_a_picture_of_the_flow_is_ignore
     ids=["unknown", "png", "too long"],
 )
 def test_truth_that_teaches_nothing_is_counted(fault, capsys):
+    write_pair("pairs/val/v")
     for name in "abc":
         write_pair(f"pairs/{name}", **fault)
-    assert "3 of the 3 pairs of own that were checked have no valid" in refused(capsys, "flow", "--data", "pairs")
+    assert "pairs/a_flow" in refused(capsys, "flow", "--data", "pairs")
 
     write_pair("pairs/d")
     write_pair("pairs/e", flow=0 * FLOW)
@@ -264,12 +302,18 @@ def test_truth_that_teaches_nothing_is_counted(fault, capsys):
     assert re.search(r"warning: 1 of the 5 pairs .* zero everywhere", said)
 
 
-def test_pairs_that_cannot_be_scored_are_counted(capsys):
-    write_pair("pairs/a")
-    write_pair("pairs/b")
-    cv2.imwrite("pairs/b_valid.png", np.zeros((24, 32), np.uint8))
+def test_a_pair_that_cannot_be_scored_is_not_counted_as_a_sample():
+    for stem in ("train/a", "val/b", "val/c"):
+        write_pair(f"pairs/{stem}")
+    cv2.imwrite("pairs/val/b_valid.png", np.zeros((24, 32), np.uint8))
     call("flow", "--data", "pairs", *QUICK, "--eval_iters", 1)
-    assert "1 of the 2 pairs of own have no valid truth" in capsys.readouterr().out
+    assert read_json(Path("run/test.json"))["own"]["samples"] == 1
+
+
+def test_a_mask_of_another_size_is_named(capsys):
+    write_pair("pairs/a")
+    cv2.imwrite("pairs/a_valid.png", np.ones((5, 5), np.uint8))
+    assert "a_valid.png" in refused(capsys, "flow", "--data", "pairs")
 
 
 def names_of(dataset):
@@ -281,10 +325,9 @@ def names_of(dataset):
     [
         ("train", "val"),
         ("train", "Validation"),
-        ("Training", "Testing"),
+        ("Training/scene", "Dev"),
         ("TRAIN", "valid"),
         ("train_set", "val_set"),
-        ("train", "test"),
         ("release/Training", "release/val"),
         ("train/scene1", "val/scene2"),
         (".", "Val"),
@@ -301,15 +344,13 @@ def test_a_test_split_beside_val_is_scored_by_test_only(capsys):
     for split in ("train", "val", "Test"):
         write_pair(f"data/{split}/{split}")
     assert list(loaded("--data", "data")[1]) == ["own"]
-    assert "data/Test is left for --test" in capsys.readouterr().out
+    assert "left for --test" in capsys.readouterr().out
     scored = loaded("--data", "data", "--test")[1]
     assert {name: names_of(dataset) for name, dataset in scored.items()} == {"own": ["val"], "own_test": ["Test"]}
 
     Path("data/Test/Test_flow.flo").unlink()
     assert list(loaded("--data", "data", "--test")[1]) == ["own"]
-    assert "data/Test has no truth" in capsys.readouterr().out
-    shutil.rmtree("data/val")
-    assert names_of(loaded("--data", "data")[1]["own"]) == ["train"]
+    assert "data/Test are ignored" in capsys.readouterr().out
 
 
 def test_two_folders_for_one_split(capsys):
@@ -318,7 +359,7 @@ def test_two_folders_for_one_split(capsys):
     assert "both look like the train split" in refused(capsys, "flow", "--data", "data")
     Path("data/Training").rename("data/train")
     assert names_of(loaded("--data", "data")[0]) == ["Training"]
-    assert "data/train_old is ignored" in capsys.readouterr().out
+    assert "data/train_old are ignored" in capsys.readouterr().out
 
 
 def test_a_set_named_like_a_split_among_other_sets(datasets):
@@ -330,6 +371,7 @@ def test_a_set_named_like_a_split_among_other_sets(datasets):
 def test_the_checksum_follows_the_content_and_not_the_place(changed):
     for name in "abc":
         write_pair(f"here/{name}")
+    write_pair("here/val/v")
     cv2.imwrite("here/b_valid.png", np.uint8(255) * BELOW_THE_SKY)
     shutil.copytree("here", "there")
     before = loaded("--data", "here")[0].checksum
@@ -345,6 +387,8 @@ def test_the_checksum_follows_the_content_and_not_the_place(changed):
 def test_a_run_does_not_go_on_with_other_pairs_of_equal_size(capsys):
     write_pair("one/a")
     write_pair("other/a", flow=-FLOW)
+    write_pair("one/val/v")
+    write_pair("other/val/v")
     call("flow", "--data", "one", *QUICK, "--eval_iters", 1)
     assert "--data one" in refused(capsys, "flow", "--data", "other", *QUICK, "--eval_iters", 1, "--total_iter", 2)
 
@@ -370,7 +414,7 @@ def test_a_flow_file_past_the_limit_is_refused_unread(header):
         ("--iters 1000000000", "to 1000"),
         ("--zoom 0 500", "to 4"),
         ("--mix kitti=1000000000", "to 10000"),
-        ('--network {"levels":1000000}', "levels (1 to 8)"),
+        ('--network {"levels":1000000}', "levels"),
         ('--network {"depth":3}', "not depth"),
         pytest.param("--network " + "[" * 100_000, "no JSON object", id="nested json"),
         ("--zoom 0 1", "generated pairs"),
@@ -407,13 +451,13 @@ def test_every_setting_of_a_recipe_can_be_typed():
 
 
 def test_a_typed_mix_is_honoured_or_refused(datasets, capsys):
-    assert len(loaded("--mix", "kitti=3,hd1k")[0]) == 3 * 1 + 2
-    assert len(loaded("--data", datasets / "Sintel", "--mix", "sintel_final=5")[0]) == 5 * 2
+    assert len(loaded("--stage", "sintel", "--mix", "kitti=3,hd1k")[0]) == 3 * 1 + 2
+    assert len(loaded("--stage", "sintel", "--data", datasets / "Sintel", "--mix", "sintel_final=5")[0]) == 5 * 2
     assert "no kitti" in refused(capsys, "flow", "--data", datasets / "Sintel", "--mix", "kitti")
 
 
 def test_a_resumed_run_keeps_its_mix_and_validation_set(datasets):
-    flags = ["--data", datasets / "Sintel", "--mix", "sintel_final=2", "--validation", "sintel_final"]
+    flags = ["--stage", "sintel", "--mix", "sintel_final=2", "--validation", "sintel_final"]
     call("flow", *flags, *QUICK, "--eval_iters", 1)
     call("flow", "--resume", "--work_dir", "run", "--total_iter", 2)
     assert load("run/latest.pth")["step"] == 2

@@ -5,8 +5,8 @@ import sys
 
 import numpy as np
 import pytest
-import test_cuda
 import torch
+from devices import test_cuda
 from support import (
     GOLDEN,
     ROOT,
@@ -45,6 +45,9 @@ def test_torchvision_checkpoints_load_and_convert(name):
     torch.testing.assert_close(tf.load_model("theirs.pth").state_dict(), state, rtol=0, atol=0)
     convert_torchvision_raft.main(["theirs.pth", "ours.pth"])
     torch.testing.assert_close(torch.load("ours.pth"), state, rtol=0, atol=0)
+    with pytest.raises(SystemExit):
+        convert_torchvision_raft.main(["ours.pth", "theirs.pth"])
+    assert "model" in torch.load("theirs.pth")
 
 
 def test_loss_and_training_epe():
@@ -117,7 +120,7 @@ def test_a_tiled_model_gives_the_same_flow(options):
 
 
 def test_instance_norm_is_the_same_on_the_cpu_as_elsewhere():
-    norm, x = tf.instance_norm(5), 3 * torch.randn(2, 5, 6, 7) + 1
+    norm, x = tf.InstanceNorm(5), 3 * torch.randn(2, 5, 6, 7) + 1
     torch.testing.assert_close(norm(x), torch.nn.InstanceNorm2d.forward(norm, x))
 
 
@@ -167,7 +170,7 @@ def test_1440p_frames_fit_in_4_gib():
     code = f"import train_flow; train_flow.main({flags})\n"
     code += "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     assert int(python("-c", code, env={"PYTHONPATH": str(ROOT)}).split()[-1]) < 4 * 2**20
-    assert tf.read_flow("out/predictions/000000_a.flo")[1].all()
+    assert tf.read_flow("out/predictions/a.flo")[1].all()
 
 
 @pytest.mark.slow
@@ -179,14 +182,11 @@ def test_precision_on_the_stand_in_gpu():
 def test_metrics_follow_their_definitions():
     truth = np.array([[[100.0, 0], [0, 10], [0, 0], [0, 0]]])
     flow = truth + [[[4, 0], [0, 4], [0.5, 0], [99, 99]]]  # 4 px is an outlier only for the shorter vector
-    one, other = (
-        tf.count_errors(flow, truth, np.array([[1, 1, 1, 0]], bool)),
-        tf.count_errors(flow, truth, np.array([[0, 0, 1, 0]], bool)),
-    )
-    figures = tf.flow_metrics(np.stack([one, other, 0 * one]))
-    expected = dict(samples=3, epe=(8.5 / 3 + 0.5) / 2, zero_epe=110 / 6, fl_all=25, px1=50, px3=50, px5=100)
-    assert figures == pytest.approx(expected)
-    assert tf.flow_metrics(0 * one[None])["epe"] is None
+    one = tf.score_pair(flow, truth, np.array([[1, 1, 1, 0]], bool))
+    other = tf.score_pair(flow, truth, np.array([[0, 0, 1, 0]], bool))
+    expected = dict(epe=(8.5 / 3 + 0.5) / 2, zero_epe=110 / 6, fl_all=25, px1=50, px3=50, px5=100)
+    assert tf.flow_metrics([one, other]) == pytest.approx(expected)
+    assert tf.score_pair(flow, truth, np.zeros((1, 4), bool)) == {}
 
 
 def test_colour_wheel():
@@ -226,7 +226,7 @@ def test_kitti_2015_scores_what_it_scores_in_the_original_in_float64(tmp_path, m
     flags = ["--checkpoint", real_data("flow/models/raft-small.pth"), "--data", real_data("flow/KITTI")]
     monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
     monkeypatch.setattr(torch, "float32", torch.float64)
-    monkeypatch.setattr(tf, "RAFT", lambda real=tf.RAFT, **options: real(**options).double())
+    monkeypatch.setattr(tf, "build_model", lambda *given, real=tf.build_model: real(*given).double())
     call("flow", "--test", *flags, "--device", "cpu", "--work_dir", ".")
     assert read_json(tmp_path / "test.json")["kitti"]["epe"] == pytest.approx(7.560658, abs=1e-5)
 

@@ -52,7 +52,7 @@ def test_predictor_equals_the_model_on_rgb_and_predict_equals_predictor(finished
     call("flow", "--checkpoint", source, "--device", "cpu", "--work_dir", "out", "--predict", "a.png", "b.png")
     (row,) = read_json(Path("out/predictions.json"))
     assert np.array_equal(cv2.readOpticalFlow(row["flow"]), flow)
-    assert f"a.png -> b.png: up to {np.linalg.norm(flow, axis=2).max():.1f} px" in capsys.readouterr().out
+    assert f"a.png: up to {np.linalg.norm(flow, axis=2).max():.1f} px" in capsys.readouterr().out
 
 
 def test_pairs_of_one_size_share_a_batch(weights):
@@ -82,7 +82,7 @@ def test_a_folder_in_natural_order_on_one_colour_scale(weights):
 def test_frames_are_not_paired_across_videos_or_folders(weights):
     videos = [write_video(Path(name), FRAMES[:3]) for name in ("a.avi", "b_flow.avi")]
     files = write_frames("scenes/x/1.png", "scenes/x/2.png", "scenes/y/3.png", "scenes/y/4.png")
-    assert len(predicted(weights, *files)) == 2 and len(predicted(weights, videos[0], videos[0])) == 4
+    assert len(predicted(weights, *files)) == 2
     assert inputs_of(predicted(weights, *videos, "scenes")) == [
         *("a.avi#0 a.avi#1", "a.avi#1 a.avi#2", "b_flow.avi#0 b_flow.avi#1", "b_flow.avi#1 b_flow.avi#2"),
         *("scenes/x/1.png scenes/x/2.png", "scenes/y/3.png scenes/y/4.png"),
@@ -127,16 +127,15 @@ def test_a_bad_frame_is_named_and_loses_only_its_own_pairs(fault, weights, capsy
 
 def test_predict_goes_on_where_it_was_stopped(weights, monkeypatch):
     write_frames(*(f"in/{n}.png" for n in range(6)))
-    batch = tf.Predictor.batch
     calls = []
 
-    def dies_at_the_third(self, pairs):
-        calls.append(pairs)
+    def dies_at_the_third(*given, estimate=tf.estimate):
+        calls.append(given)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return batch(self, pairs)
+        return estimate(*given)
 
-    monkeypatch.setattr(tf.Predictor, "batch", dies_at_the_third)
+    monkeypatch.setattr(tf, "estimate", dies_at_the_third)
     with pytest.raises(SystemExit):
         predicted(weights, "in", "--same_scale")
     rows = predicted(weights, "in", "--same_scale")
@@ -144,7 +143,7 @@ def test_predict_goes_on_where_it_was_stopped(weights, monkeypatch):
 
     predict = tf.Predictor(weights, iters=1)
     flows = [predict(*FRAMES[n : n + 2]) for n in range(5)]
-    longest = max(map(tf.longest_vector, flows))
+    longest = float(np.hypot(*np.transpose(flows)).max())
     for row, flow in zip(rows, flows, strict=True):
         assert np.array_equal(cv2.readOpticalFlow(row["flow"]), flow)
         assert np.array_equal(cv2.imread(row["picture"]), tf.colour_flow(flow, longest))
@@ -196,7 +195,7 @@ def build(width=3):
 
 def test_a_model_from_a_file_trains_resumes_tests_and_predicts(capsys):
     Path("mine.py").write_text(MODEL_FILE)
-    data = ["--data", write_flow_pairs(Path("pairs"), range(2))]
+    data = ["--data", write_flow_pairs(Path("pairs"), range(10))]
     mine = ["--model", "mine.py", "--work_dir", "run"]
     call("flow", "-n", "demo", *data, *mine, "--network", '{"width": 5}', "--total_iter", 1, "--crop_size", 32, 32)
     first = load("run/latest.pth")

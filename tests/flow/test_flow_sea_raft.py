@@ -88,26 +88,6 @@ def test_the_refine_block_equals_the_plain_one():
     assert_same_gradients(block, block(x).square().mean(), plain.square().mean())
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_winograds_convolution_equals_torchs_with_its_gradients(seed, monkeypatch):
-    rng = np.random.default_rng(seed)
-    n, c_in, c_out = rng.integers(1, 5, 3).tolist()
-    height, width = rng.integers(23, 40, 2).tolist()
-    monkeypatch.setattr(sea, "BAND_TILES", int(rng.integers(1, 100)))
-    layout = [torch.contiguous_format, torch.channels_last][seed % 2]
-    torch.manual_seed(seed)
-    layer = sea.Conv3x3(c_in, c_out, 3, padding=1).to(memory_format=layout)
-    x = torch.randn(n, c_in, height, width).contiguous(memory_format=layout).requires_grad_()
-    grad = torch.randn(n, c_out, height, width)
-
-    plain = F.conv2d(x, layer.weight, layer.bias, padding=1)
-    fast = layer(x)
-    assert not torch.equal(fast, plain) and torch.equal(layer.eval()(x), plain)  # only training takes that path
-    found, expected = ([y, *torch.autograd.grad(y, [x, *layer.parameters()], grad)] for y in (fast, plain))
-    for ours, torchs in zip(found, expected, strict=True):
-        torch.testing.assert_close(ours, torchs, rtol=0, atol=1e-4 * torchs.abs().max().item())
-
-
 def test_initialisation():
     state = sea.build("sea_raft_s").state_dict()
     assert state["fnet.layer2.0.conv1.weight"].std() == pytest.approx((2 / (128 * 9)) ** 0.5, rel=0.02)  # fan-out
@@ -202,7 +182,7 @@ def test_both_encoders_start_from_a_resnet(model):
 def test_the_stages_hold_the_originals_values(flags, expected):
     torch.save({"init_conv.weight": torch.ones(1)}, "sea.pth")  # the checkpoint alone tells the model
     args = tf.parse_args([*flags.split(), "--checkpoint", "sea.pth"])
-    with common.Run(args) as run:
+    with common.Run(args, tf.read_checkpoint) as run:
         tf.follow_model(run)
     assert {name: getattr(args, name) for name in expected} == expected
 

@@ -14,8 +14,9 @@ import pytest
 import torch
 from support import GOLDEN, ROOT, call, load, metrics, read_json, refused, write_flow_pairs, write_video
 
-import common
 import train_flow as tf
+from compat import flow_weights
+from prediction import flows, videos
 from tools import export
 
 PAGE = (ROOT / "docs/flow.md").read_text()
@@ -75,6 +76,7 @@ def test_the_start_is_scored_and_kept_if_training_does_harm(pairs, weights):
 
 
 def test_fine_tuning_keeps_a_runs_iterations_and_loss_unless_typed(pairs, finished):
+    write_flow_pairs(Path("pairs/val"), [99])  # which that run has not learnt
     start = ["--checkpoint", finished("flow") / "best.pth"]
     call("flow", *pairs, *start, *SHORT, "--eval_iters", 3, "--work_dir", "run")
     settings = load("run/latest.pth")["settings"]
@@ -101,6 +103,17 @@ def test_ema_is_scored_beside_the_model(pairs, weights):
     assert read_json(Path("tested/test.json"))["own"]["epe"] == pytest.approx(found[2, "own_ema"], rel=1e-5)
 
 
+def test_a_test_records_each_sets_iterations_and_the_precision(pairs, weights):
+    for flags, expected in {
+        "": (32, "float32"),
+        "--iters 3": (3, "float32"),
+        "--eval_iters 7 --amp bf16": (7, "bf16"),
+    }.items():
+        call("flow", "--test", *pairs, *weights, *flags.split(), "--work_dir", "run")
+        settings = read_json(Path("run/test.json"))["own"]["settings"]
+        assert (settings["iters"], settings["precision"]) == expected
+
+
 # ---- weights by name
 
 
@@ -109,7 +122,6 @@ def test_torchvisions_weights_come_by_name(pairs, weights, tmp_path, monkeypatch
     state = load("raft.pth")
     torch.save({theirs: state[ours] for theirs, ours in table}, "theirs.pth")
     digest = hashlib.sha256(Path("theirs.pth").read_bytes()).hexdigest()[:8]
-    published = common.import_file("compat/flow_weights.py", "").WEIGHTS
 
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -117,21 +129,18 @@ def test_torchvisions_weights_come_by_name(pairs, weights, tmp_path, monkeypatch
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/theirs.pth"
-        monkeypatch.setitem(published, "raft_small_C_T_V2", (url, digest))
+        monkeypatch.setitem(flow_weights.WEIGHTS, "raft_small_C_T_V2", (url, digest))
         call("flow", *pairs, "--checkpoint", "raft_small_C_T_V2", *QUICK, "--lr", 0, "--work_dir", "run")
         server.shutdown()
     torch.testing.assert_close(load("run/latest.pth")["state_dict"], dict(state), rtol=0, atol=0)
 
     frame = cv2.imread("pairs/val/2_img1.png")
     np.testing.assert_allclose(tf.Predictor("raft_small_C_T_V2", iters=1)(frame, frame)[..., 0], 4, atol=1e-5)
-
-    monkeypatch.setattr(common, "HERE", tmp_path)  # a script that was copied without compat/
-    assert "compat/flow_weights.py" in refused(capsys, "flow", "--test", *pairs, "--checkpoint", "theirs.pth")
+    assert "raft_small_C_T_V2" in refused(capsys, "flow", "--test", *pairs, "--checkpoint", "raft_small_C_T")
 
 
 def test_the_page_lists_every_name():
-    published = common.import_file("compat/flow_weights.py", "").WEIGHTS
-    assert set(re.findall(r"`(raft_\w+_V\d)`", PAGE)) == set(published)
+    assert set(re.findall(r"`(raft_\w+_V\d)`", PAGE)) == set(flow_weights.WEIGHTS)
 
 
 # ---- videos and pictures
@@ -151,27 +160,52 @@ def video():
 def test_a_video_gives_an_mp4_with_stride_and_max_side(weights, video, capsys):
     rows = predicted(*weights, *video, "--stride", 2, "--max_side", 128)
     assert [row["input"] for row in rows] == [[f"clip.avi#{n}", f"clip.avi#{n + 2}"] for n in (0, 2, 4)]
-    assert rows[0]["scale"] == 0.5 and cv2.readOpticalFlow(rows[0]["flow"]).shape == (96, 128, 2)
-    assert capsys.readouterr().out.count(".flo files take 0.0983 MB each, 0.18 GB a minute") == 1
+    assert [row["time"] for row in rows] == pytest.approx([0, 0.2, 0.4])
+    assert capsys.readouterr().out.count(".flo files take 0.393 MB each, 0.71 GB a minute") == 1
 
     (path,) = Path("out/predictions").glob("*.mp4")
-    frames = list(common.read_video(str(path)))
-    assert len(frames) == 3 and common.frame_rate(str(path)) == 5
+    times, frames = zip(*videos.read_video(path), strict=True)
+    assert times == pytest.approx([0, 0.2, 0.4]) and frames[0].shape == (96, 128, 3)
     assert cv2.absdiff(frames[1], cv2.imread(rows[1]["picture"])).mean() < 8
 
 
+@pytest.mark.parametrize("flags", [[], ["--same_scale"]])
+def test_max_side_gives_flow_of_the_frames_own_size_and_pixels(flags, weights):
+    cv2.imwrite("a.png", np.zeros((45, 100, 3), np.uint8))
+    cv2.imwrite("b.png", np.ones((45, 100, 3), np.uint8))
+    state = load("raft.pth")
+    state["update_block.flow_head.conv2.bias"][1] = -0.25  # so (4, -2) in frames of 14 x 32
+    torch.save(state, "raft.pth")
+
+    (row,) = predicted(*weights, "--predict", "a.png", "b.png", "--max_side", 32, *flags)
+    expected = np.full((45, 100, 2), (4 * 100 / 32, -2 * 45 / 14))
+    np.testing.assert_allclose(cv2.readOpticalFlow(row["flow"]), expected, rtol=1e-5)
+    assert row["max_length"] == pytest.approx(np.hypot(*expected[0, 0]))
+    assert cv2.imread(row["picture"]).shape == (14, 32, 3)
+
+
+def test_a_video_of_uneven_frames_keeps_its_clock(weights):
+    times = [0, 0.04, 0.08, 0.5, 0.54, 1.5]
+    videos.write_video(
+        Path("uneven.mp4"), [(time, np.full((32, 48, 3), 40 * n, np.uint8)) for n, time in enumerate(times)]
+    )
+    rows = predicted(*weights, "--predict", "uneven.mp4")
+    assert [row["time"] for row in rows] == pytest.approx(times[:-1], abs=1e-3)
+    assert [time for time, _ in videos.read_video("out/predictions/uneven.mp4")] == pytest.approx(times[:-1], abs=1e-3)
+
+
 def test_the_size_of_flo_files_is_said_before_the_first_is_written(weights, video, monkeypatch, capsys):
-    monkeypatch.setattr(tf, "write_flow", lambda *_: 1 / 0)
+    monkeypatch.setattr(flows, "write_flow", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         predicted(*weights, *video, "--max_side", 64)
     assert "--no_flo" in capsys.readouterr().out
 
 
 def test_no_flo_leaves_pictures_on_a_given_scale(weights, video, capsys):
-    rows = predicted(*weights, *video, "--max_side", 64, "--no_flo", "--colour_scale", 8)
+    rows = predicted(*weights, *video, "--max_side", 64, "--no_flo", "--colour_scale", 32)
     assert {path.suffix for path in Path("out/predictions").iterdir()} == {".png", ".mp4"}
     assert "flow" not in rows[0] and ".flo" not in capsys.readouterr().out
-    np.testing.assert_allclose(cv2.imread(rows[0]["picture"])[20, 20], [127, 127, 255], atol=6)  # half red
+    np.testing.assert_allclose(cv2.imread(rows[0]["picture"])[20, 20], [127, 127, 255], atol=6)  # half red, at 16 px
     assert "--colour_scale" in refused(capsys, "flow", *weights, *video, "--no_flo", "--same_scale")
 
 
@@ -188,7 +222,7 @@ def test_the_key_states_the_scale(monkeypatch):
     texts = []
     monkeypatch.setattr(cv2, "putText", lambda picture, text, *_: texts.append(text))
     for scale in (12.34, 0.2):
-        tf.write_picture(Path("flow.png"), np.zeros((100, 100, 2)), scale)
+        flows.write_picture(Path("flow.png"), np.zeros((100, 100, 2)), scale, tf.colour_flow)
     assert texts == ["12.3 px", "1 px"]
 
 
