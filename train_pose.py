@@ -1456,7 +1456,7 @@ class Predictor:
         self, source: Any, device: Any = "auto", model_file: Any = None, args: Args | None = None, **settings: Any
     ) -> None:
         self.args = args or parse_args(["--recipe", "coco"])
-        self.args.model_file = model_file
+        self.args.model_file = model_file or self.args.model_file
         checkpoint = read_checkpoint(source, self.args)
         if not args:
             settings_of(checkpoint, model_file, settings, self.args)
@@ -1464,7 +1464,7 @@ class Predictor:
         self.spec = describe_trained(self.args, checkpoint)
         self.device = common.choose_device(device)
         self.precision: Callable[[], Any] = functools.partial(common.full_float32, self.device)
-        self.model = build_model(self.spec["model"], model_file).eval()
+        self.model = build_model(self.spec["model"], self.args.model_file).eval()
         common.load_weights(self.model, checkpoint)
         common.check_answer(self.model, checkpoint, probe)
         common.to_device(self.model, self.device)
@@ -1499,8 +1499,7 @@ class Predictor:
 def predict(run: common.Run) -> None:
     from prediction import poses  # over folders and videos, with the results stored as they come
 
-    predictor = Predictor(run.checkpoint, run.device, run.args.model_file, run.args)
-    poses.predict(run, predictor, test_window)
+    poses.predict(run, Predictor(run.checkpoint, run.device, args=run.args), test_window)
 
 
 # ---------------------------------------------------------------- flags
@@ -1518,7 +1517,7 @@ def make_parser() -> common.Parser:
     add = parser.group("data")
     add("--train_json", "the training annotations; otherwise found in --data")
     add("--val_json", "the validation annotations")
-    add("--group_by", "a regular expression: samples whose path gives the same match stay on one side of the hold-out")
+    add("--group_by", "a regular expression: images whose path gives the same match stay on one side of the hold-out")
     add("--exif", "how photos with an EXIF turn were labelled, if unclear", None, ["upright", "stored"], older="stored")
 
     add = parser.group("model")

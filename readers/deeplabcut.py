@@ -1,5 +1,6 @@
 """A DeepLabCut project as it lies: config.yaml, and labeled-data/VIDEO/CollectedData_SCORER.csv beside its frames."""
 
+import itertools
 from pathlib import Path
 
 import common
@@ -49,6 +50,8 @@ def read_project(root: Path) -> Record:
     pairs = [list(map(str, pair)) for pair in config.get("skeleton") or [] if isinstance(pair, list)]
     edges = [[names.index(name) for name in pair] for pair in pairs if len(pair) == 2 and {*pair} <= {*names}]
     individuals = len({animal for animals in frames.values() for animal in animals})
+    if config.get("multianimalproject") and isinstance(config.get("individuals"), list):
+        individuals = max(individuals, len(config["individuals"]))  # some may be in no labelled frame
     log(f"{root}: a DeepLabCut project with {common.plural(individuals, 'individual')}")
     return {
         "images": images,
@@ -70,24 +73,33 @@ def find_table(folder: Path, scorer: str | None) -> Path | None:
 
 def read_table(path: Path) -> dict[Path, Record]:
     """{frame: {individual: {body part: (x, y)}}}. A frame without a label has not been looked at, and is left out."""
-    table = tables.Table(path)
-    heads = {tables.plain(row[0]): row for row in [table.header, *table.rows[:3]]}
+    rows = tables.read_rows(path)
+    heads = {row[0].lower(): row for row in list(rows.values())[:20]}
     axes = [axis.lower() for axis in heads.get("coords", [])]
     if "bodyparts" not in heads or "x" not in axes:
         raise UserError(f"{path} lacks DeepLabCut's header rows bodyparts and coords; save it in DeepLabCut again")
-    start = table.rows.index(heads["coords"]) + 1
+
     first = axes.index("x")  # a frame's path takes one column, or three
+    end = first + 2 * axes.count("x")
+    parts = heads["bodyparts"][first:end]
+    animals = heads.get("individuals", [""] * end)[first:end:2]
+    if axes[first:end] != ["x", "y"] * len(animals) or parts[::2] != parts[1::2] or len(parts) != end - first:
+        raise UserError(f"{path}: each body part needs a column x and then a column y; give labels, not predictions")
 
     frames: dict[Path, Record] = {}
-    files = [path.parent / row[first - 1].replace("\\", "/").split("/")[-1] for row in table.rows[start:]]
-    for column in range(first, len(axes), 2):
-        part = heads["bodyparts"][column]
-        animal = heads["individuals"][column] if "individuals" in heads else ""
-        if axes[column : column + 2] != ["x", "y"] or heads["bodyparts"][column + 1] != part:
-            raise UserError(f"{path}: {part} has not one column x and then one column y; give labels, not predictions")
+    for line, row in itertools.dropwhile(lambda item: item[1] != heads["coords"], rows.items()):
+        if row[0].lower() in ("scorer", "individuals", "bodyparts", "coords"):
+            continue
+        try:
+            cells = (row + [""] * end)[first:end]
+            points = np.array([cell.replace(",", ".") or "nan" for cell in cells], float).reshape(-1, 2)
+            if any(row[end:]):
+                raise ValueError("more cells than the header has")
+        except ValueError as error:
+            raise UserError(f"{path}, line {line}: {error}; give numbers, or empty cells") from None
 
-        points = zip(table.numbers(column, start), table.numbers(column + 1, start), strict=True)
-        for file, point in zip(files, points, strict=True):
+        for animal, part, point in zip(animals, parts[::2], points, strict=True):
             if animal != "single" and np.isfinite(point).all():  # "single" holds the parts of no animal
+                file = path.parent / row[first - 1].replace("\\", "/").split("/")[-1]
                 frames.setdefault(file, {}).setdefault(animal, {})[part] = point
-    return {file: frames[file] for file in files if file in frames}
+    return frames

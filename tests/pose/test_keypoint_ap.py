@@ -1,4 +1,4 @@
-"""The ten OKS figures against pycocotools."""
+"""The ten OKS figures against pycocotools, and the pixel error against sums by hand."""
 
 import copy
 import json
@@ -101,3 +101,29 @@ def test_results_for_other_images_or_joints_are_refused(capsys):
     for wrong in ({"image_id": 99}, {"keypoints": [1, 2, 1]}):
         Path("results.json").write_text(json.dumps([results[0] | wrong]))
         assert "results.json" in refused(capsys, "pose", *flags)
+
+
+def pixel_errors(objects, found):
+    known = dict(image_id=0, category_id=1)
+    categories = [{"id": 1, "keypoints": ["head", "tail"]}]
+    truth = {"images": [{"id": 0}], "annotations": [known | one for one in objects], "categories": categories}
+    ours(truth, [known | dict(score=score, keypoints=joints) for score, joints in found])
+    figures = read_json(Path("out/test.json"))["val"]
+    return [figures["pixel_error" + ending] for ending in ("", "_head", "_tail")]
+
+
+def test_the_pixel_error_is_a_mean_over_labelled_joints_of_the_best_detections():
+    objects = [{"keypoints": [10, 10, 2, 50, 50, 1]}, {"keypoints": [200, 10, 2, 0, 0, 0]}]
+    found = [(0.9, [206, 18, 1, 900, 900, 1]), (0.5, [13, 14, 1, 50, 62, 0]), (0.1, [10, 10, 1, 50, 50, 1])]
+    assert pixel_errors(objects, found) == pytest.approx([(10 + 5 + 12) / 3, (10 + 5) / 2, 12])
+
+
+def test_an_object_without_a_detection_is_off_by_its_diagonal():
+    objects = [{"keypoints": [10, 10, 2, 0, 0, 0]}, {"keypoints": [200, 10, 2, 0, 0, 0], "bbox": [190, 0, 30, 40]}]
+    assert pixel_errors(objects, [(0.9, [10, 12, 1, 0, 0, 1])]) == [(2 + 50) / 2, (2 + 50) / 2, None]
+
+
+def test_objects_of_no_size_are_named_and_have_a_pixel_error(capsys):
+    point = {"keypoints": [30, 40, 2, 0, 0, 0], "bbox": [30, 40, 0, 0], "area": 0}
+    assert pixel_errors([point], [(0.9, [30.5, 40, 1, 0, 0, 1])])[0] == 0.5
+    assert "warning: truth.json: 1 of 1 objects have no box" in capsys.readouterr().out

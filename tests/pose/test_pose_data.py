@@ -1,4 +1,4 @@
-"""train_pose.py on json as tools export it, on other people's checkpoints, and from video to action."""
+"""train_pose.py on json as tools export it, and on other people's checkpoints."""
 
 import json
 from pathlib import Path
@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 import torch
 from pycocotools.coco import COCO
-from support import call, load, metrics, read_json, real_data, refused, write_coco, write_video
+from support import call, load, metrics, read_json, real_data, refused, write_coco
 
-import common
 import train_pose as tp
-from tools import link_poses
+from readers import sides
 
 QUICK = ["-n", "demo", "--total_iter", 1, "--batch_size", 2, "--input_res", 64, "--seed", 0, "--work_dir", "run"]
 
@@ -27,7 +26,12 @@ def edited(change=lambda coco: None):
 @pytest.mark.parametrize("name", ["crowdpose", "aic", "ap10k", "deepfasion2", "zebra"])
 def test_real_dialects_train_and_keep_their_category_ids(name):
     (path,) = real_data(f"pose/dialects/{name}").glob("*.json")
-    call("pose", *QUICK, "--train_json", path, "--val_json", path)
+    val = read_json(path)  # the same labels on blank pictures: some of these sets have just one
+    for image in val["images"]:
+        image["file_name"] = Path(image["file_name"]).name
+        cv2.imwrite(image["file_name"], np.zeros((image["height"], image["width"], 3), np.uint8))
+    Path("val.json").write_text(json.dumps(val))
+    call("pose", *QUICK, "--train_json", path, "--val_json", "val.json")
     found, categories = read_json(Path("run/results.json")), read_json(path)["categories"]
     assert found and {result["category_id"] for result in found} <= {category["id"] for category in categories}
     assert len(found[0]["keypoints"]) == len(read_json(path)["annotations"][0]["keypoints"])
@@ -56,14 +60,18 @@ def test_what_a_file_leaves_out_is_derived_and_results_score_the_same_again(caps
             annotation["keypoints"][:3] = [-50, 900, 0.0]  # unlabelled, but with coordinates
 
     edited(sparse)
-    files = ["--train_json", "set/train.json", "--val_json", "set/train.json"]
+    val = write_coco(Path("set"), "val", range(6, 9))
+    val["categories"][0]["id"] = 7
+    val["annotations"] = [annotation | {"category_id": 7} for annotation in val["annotations"]]
+    Path("set/val.json").write_text(json.dumps(val))
+    files = ["--train_json", "set/train.json", "--val_json", "set/val.json"]
     call("pose", *QUICK, *files, "--input_h", 32, "--total_iter", 3, "--flip_test")
     assert all(record["boxes"].min() >= 0 for record in tp.read_coco("set/train.json")[0])
     assert {result["category_id"] for result in read_json(Path("run/results.json"))} <= {0, 7}
-    assert COCO("set/train.json").loadRes("run/results.json").anns
+    assert COCO("set/val.json").loadRes("run/results.json").anns
     call("pose", "--test", "--results", "run/results.json", *files[2:], "--sigmas", 0.1)
     folders = ("run", "work_dirs/pose_results")
-    trained, again = (read_json(Path(run, "test.json"))["val"] | {"weights": ""} for run in folders)
+    trained, again = (read_json(Path(run, "test.json"))["val"] | {"weights": "", "settings": ""} for run in folders)
     assert trained == again
 
 
@@ -95,15 +103,16 @@ def test_numbers_written_as_text_and_a_box_of_nan():
 
 def test_every_one_of_40_people_is_a_target():
     edited(lambda coco: coco.update(annotations=[coco["annotations"][0]] * 40))
-    args = tp.parse_args(["--train_json", "set/train.json", "--val_json", "set/train.json", "--metric", "loss"])
-    assert tp.load_data(args, None)[1][0]["reg_mask"].sum() == 40
+    write_coco(Path("set"), "val", range(6, 8))
+    args = tp.parse_args(["--train_json", "set/val.json", "--val_json", "set/train.json", "--metric", "loss"])
+    assert tp.load_data(args, None)[1]["val"][0]["reg_mask"].sum() == 40
 
 
 @pytest.mark.parametrize(
     "names", ["left_eye right_eye", "L_Ear R_Ear", "forelegL1 forelegR1", "LeftHip RightHip", "wrist-l wrist-r"]
 )
 def test_left_and_right_come_from_the_names(names):
-    assert tp.mirror_order(["tail", *names.split(), "ear"]) == [0, 2, 1, 3]
+    assert sides.mirror_order(["tail", *names.split(), "ear"]) == [0, 2, 1, 3]
 
 
 @pytest.mark.slow
@@ -136,70 +145,3 @@ def test_an_imagenet_trunk_starts_the_model_with_its_channels_turned(capsys):
 def test_other_models_are_refused_by_name(key, named, capsys):
     torch.save({"state_dict": {key: torch.ones(1)}}, "other.pth")
     assert named in refused(capsys, "pose", "--checkpoint", "other.pth", "--predict", "photo.jpg")
-
-
-def test_people_keep_their_track_when_their_order_changes_or_they_vanish():
-    def person(x):
-        return {"keypoints": [x, 10, 1.0, x, 30, 1.0], "bbox": [x, 10, 20, 20], "score": 0.9}
-
-    places = [[0, 100], [103, 2], [106], [109, 6]]
-    clip = link_poses.link([{"detections": list(map(person, xs))} for xs in places], 2, 2)
-    assert clip[:, :, 0, 0].tolist() == [[100, 103, 106, 109], [0, 2, 0, 6]]
-
-
-def test_linking_looks_at_each_detection_a_bounded_number_of_times():
-    class Counted(dict):
-        reads = 0
-
-        def __getitem__(self, key):
-            Counted.reads += 1
-            return super().__getitem__(key)
-
-    def reads(length):  # one person stays; each frame also has a false detection somewhere new
-        def person(x, score):
-            return Counted(keypoints=[x, 10, 1.0], bbox=[x, 10, 20, 20], score=score)
-
-        Counted.reads = 0
-        frames = [{"detections": [person(5, 0.9), person(100 * (time + 1), 0.4)]} for time in range(length)]
-        assert (link_poses.link(frames, 1, 1)[0, :, 0, 0] == 5).all()
-        return Counted.reads
-
-    assert reads(800) < 2.1 * reads(400)
-
-
-@pytest.mark.parametrize(("gap", "tracks"), [(29, 1), (30, 2)])
-def test_a_track_ends_after_a_long_absence(gap, tracks):
-    seen = {"detections": [{"keypoints": [5, 10, 1.0], "bbox": [0, 0, 20, 20], "score": 0.9}]}
-    assert len(link_poses.link([seen, *[{"detections": []}] * gap, seen], 1, 2)) == tracks
-
-
-def test_videos_become_labelled_clips_and_an_empty_one_is_named(capsys):
-    person = {"keypoints": [5, 10, 0.5, 7, 30, 1.0], "bbox": [0, 0, 20, 20], "score": 0.9}
-    frames = {"wave/a.mp4#0": [person], "wave/a.mp4#1": [], "sit/b.mp4#0": []}
-    known = {"height": 40, "width": 60, "edges": [[0, 1]]}
-    Path("found.json").write_text(json.dumps([known | {"input": k, "detections": v} for k, v in frames.items()]))
-    link_poses.main(["found.json", "clips.pkl", "--label_by_folder"])
-
-    data = common.read_pickle("clips.pkl")
-    assert [data["names"][clip["label"]] for clip in data["annotations"]] == ["wave", "sit"]
-    assert data["annotations"][0]["keypoint"].tolist() == [[[[5, 10], [7, 30]], [[0, 0], [0, 0]]]]
-    assert data["annotations"][0]["keypoint_score"][0, 0].tolist() == [0.5, 1] and data["edges"] == [[0, 1]]
-    assert "1 of 2 clips, such as sit/b.mp4" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_from_video_to_action():
-    call("pose", "--total_iter", 500, "--eval_steps", 500, "--seed", 0, "--work_dir", "pose")
-    for record in tp.generate_figures(range(5000, 5040))[0]:  # figures that drift up, or down
-        way, step = [("rise", -1), ("sink", 1)][record["id"] % 2]
-        Path("videos", way).mkdir(parents=True, exist_ok=True)
-        moves = [np.array([[1.0, 0, 0], [0, 1, step * (time - 6)]]) for time in range(12)]
-        frames = [cv2.warpAffine(record["pixels"], move, (96, 96)) for move in moves]
-        write_video(Path(f"videos/{way}/{record['id']}.avi"), frames)
-    call("pose", "--work_dir", "pose", "--vis_thresh", 0.2, "--predict", *sorted(Path().glob("videos/*/*.avi")))
-    link_poses.main(["pose/predictions.json", "clips.pkl", "--label_by_folder"])
-    assert len(common.read_pickle("clips.pkl")["annotations"]) == 40
-    call("skeleton", "-n", "demo", "--data", "clips.pkl", "--total_iter", 100, "--seed", 0, "--work_dir", "action")
-    call("skeleton", "--checkpoint", "action/latest.pth", "--predict", "clips.pkl", "--work_dir", "action")
-    found = read_json(Path("action/predictions.json"))
-    assert sum(entry["top"][0]["name"] == Path(entry["input"]).parent.name for entry in found) >= 36

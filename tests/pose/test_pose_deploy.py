@@ -14,6 +14,7 @@ from support import ROOT, call, load, metrics, read_json, write_coco, write_vide
 
 import common
 import train_pose as tp
+from prediction import videos
 from tools import export
 
 # ---- training
@@ -34,7 +35,7 @@ def test_the_average_and_the_model_each_get_their_own_figures_and_results(tiny):
     assert figures["val"]["loss"] != figures["val_ema"]["loss"]
 
     for ending, state in {"": saved["state_dict"], "_ema": saved["modules"]["val_ema"]}.items():
-        torch.save(saved | {"state_dict": state}, "weights.pth")
+        torch.save(saved | {"state_dict": state, "answer": None}, "weights.pth")
         call("pose", "--test", "--checkpoint", "weights.pth", "--work_dir", tested := Path("tested" + ending))
         assert read_json(tested / "test.json")["val"]["loss"] == pytest.approx(figures["val" + ending]["loss"])
         assert read_json(tested / "results.json") == read_json(Path(f"run/results{ending}.json"))
@@ -71,8 +72,8 @@ def test_a_shrunk_video_gives_an_mp4_and_the_originals_coordinates(finished, mon
         assert found["bbox"] == pytest.approx([64 * number - 0.5, 127.5, 64, 64], abs=0.3)
 
     (video,) = map(str, Path("out/predictions").glob("*.mp4"))
-    assert cv2.VideoCapture(video).get(cv2.CAP_PROP_FPS) == 5
-    for number, shown in zip((0, 2, 4), common.read_video(video), strict=True):
+    for number, (time, shown) in zip((0, 2, 4), videos.read_video(video), strict=True):
+        assert time == pytest.approx(number / 10)
         blue, _, red = shown.astype(int).transpose(2, 0, 1)
         _, columns = np.nonzero(abs(red - blue) > 60)  # only the joints have a colour
         assert columns.mean() / shown.shape[1] == pytest.approx((64 * number + 32) / 480, abs=0.01)
@@ -82,15 +83,15 @@ def test_a_shrunk_video_gives_an_mp4_and_the_originals_coordinates(finished, mon
 
 
 def test_the_pages_way_from_files_to_a_deployed_model(monkeypatch, capsys):
-    section = (ROOT / "docs/pose.md").read_text().split("## From your files")[1].split("\n## ")[0]
+    section = (ROOT / "docs/pose.md").read_text().split("\n## ")[0]
     commands, program = re.findall(r"```\w+\n(.*?)```", section, re.S)
     write_coco(Path("my_set"), "train", range(10))
     shutil.copy("my_set/train/0.png", "my_photo.jpg")
-    common.write_video(Path("my_video.mp4"), [cv2.imread("my_photo.jpg")] * 3, 10)
+    videos.write_video(Path("my_video.mp4"), [(i / 10, cv2.imread("my_photo.jpg")) for i in range(3)])
 
     state = tp.CenterNet("res_18").state_dict()
     torch.save({name: value for name, value in state.items() if re.match("conv1|bn1|layer", name)}, "trunk.pth")
-    monkeypatch.setattr(common, "download", {"hf:timm/resnet18.a1_in1k": Path("trunk.pth")}.get)
+    monkeypatch.setattr(common, "download", lambda source, *_: {"hf:timm/resnet18.a1_in1k": Path("trunk.pth")}[source])
     brief = dict(total_iter=2, batch_size=2, workers=0, seed=383184)  # this seed leaves tied peaks for the export
     monkeypatch.setitem(tp.RECIPES, "small", tp.RECIPES["small"] | brief)
     for line in commands.splitlines():

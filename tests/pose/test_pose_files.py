@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from devices.test_devices import needs_stand_in, on
 from golden.fill import fill
 from support import GOLDEN, assert_same_gradients, call, load, refused, with_golden_weights
-from test_devices import needs_stand_in, on
 from test_pose_models import ARGS, HEADS, LOSS, golden_samples
 
 import common
@@ -90,19 +90,24 @@ def test_a_training_pass_compiles_into_one_graph(arch):
 def test_centernets_weights_tell_their_model_and_its_sizes(arch, keywords, flags):
     Path("mine.py").write_text(common.model_files("pose")[arch].read_text())
     with torch.device("meta"):
-        checkpoint = {"state_dict": built(arch, joints=5, **keywords).state_dict(), "source": "theirs.pth"}
-    found = tp.choose_model(tp.parse_args(["-n", "coco", *flags.format(arch).split()]), checkpoint)
+        checkpoint = {
+            "state_dict": built(arch, joints=5, **keywords).state_dict(),
+            "source": "theirs.pth",
+            "ours": False,
+        }
+    found = tp.read_checkpoint(checkpoint, tp.parse_args(["-n", "coco", *flags.format(arch).split()]))["spec"]["model"]
     assert found == {"arch": "mine" if "mine" in flags else arch, "joints": 5, "classes": 1} | keywords
 
 
 def test_a_copy_without_the_file_says_which_to_copy(tmp_path, monkeypatch):
     with torch.device("meta"):
-        checkpoint = {"state_dict": built("dlav0_34").state_dict(), "source": "theirs.pth"}
+        checkpoint = {"state_dict": built("dlav0_34").state_dict(), "source": "theirs.pth", "ours": False}
     monkeypatch.setattr(common, "HERE", tmp_path)
     with pytest.raises(common.UserError, match=r"dlav0_34\.py, into models/pose/"):
-        tp.read_architecture(checkpoint)
+        tp.load_model(checkpoint)
 
 
+@pytest.mark.slow
 def test_centernets_hourglass_predicts_at_any_size_and_both_stacks_are_fine_tuned(tiny, capsys):
     model = built("hourglass", **NARROW["hourglass"])
     torch.save(as_centernets(model), "theirs.pth")
@@ -122,7 +127,7 @@ def test_centernets_hourglass_predicts_at_any_size_and_both_stacks_are_fine_tune
 def test_dlav0_takes_imagenets_trunk(tiny, monkeypatch):
     trunk = built("dlav0_34").base.state_dict()
     torch.save({name: value for name, value in trunk.items() if "level3.project" not in name}, "trunk.pth")
-    monkeypatch.setattr(common, "download", {"hf:timm/dla34.in1k": Path("trunk.pth")}.get)
+    monkeypatch.setattr(common, "download", lambda source, *_: {"hf:timm/dla34.in1k": Path("trunk.pth")}[source])
     flags = ["--model", "dlav0_34", "--pretrained", "--total_iter", 1, "--lr", 0, "--workers", 0]
     call("pose", *tiny["pose"], *flags, "--work_dir", "run")
     assert torch.equal(tp.load_model("run/best.pth").base.base_layer[0].weight, trunk["base_layer.0.weight"].flip(1))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from support import GOLDEN, assert_same_gradients, with_golden_weights
 
 import train_pose as tp
+from readers import sides
 
 HEADS = ["hm", "wh", "hps", "reg", "hm_hp", "hp_offset"]
 LOSS, DECODE = np.load(GOLDEN / "pose/loss.npz"), np.load(GOLDEN / "pose/decode.npz")
@@ -33,14 +34,16 @@ def test_models_load_from_a_bare_checkpoint(arch):
 def test_architecture_is_read_from_the_shapes(options):
     with torch.device("meta"):
         state = tp.CenterNet(**options).state_dict()
-    assert tp.read_architecture({"state_dict": state, "source": "file"}) == options | {"classes": 1}
+    assert tp.read_checkpoint({"state_dict": state, "source": "file", "ours": False})["spec"]["model"] == options | {
+        "classes": 1
+    }
 
 
 def golden_samples():
     Path("coco.json").write_text(json.dumps({"categories": [{"id": 1}]} | json.loads(str(LOSS["coco_json"]))))
     records, skeleton = tp.read_coco("coco.json")
     records = [record | {"pixels": LOSS[f"image_{i}"]} for i, record in enumerate(records)]
-    dataset = tp.Poses(records, skeleton | {"zoom": None}, ARGS, train=False)
+    dataset = tp.Poses(records, skeleton | {"zoom": None, "mirror": [], "multiple": 32}, ARGS, train=False)
     return torch.utils.data.default_collate([dataset[0], dataset[1]])
 
 
@@ -143,7 +146,7 @@ def test_lazy_maps_decode_as_whole_ones():
 
 def test_flip_test_is_the_originals_less_its_bias():
     one, other = ({name: value[i : i + 1] for name, value in golden_maps().items()} for i in (0, 1))
-    maps = tp.average_mirrored(one, other, tp.mirror_order(tp.COCO_NAMES))
+    maps = tp.average_mirrored(one, other, sides.mirror_order(tp.COCO_NAMES))
     maps["hps"][:, 0::2] -= 0.375
     np.testing.assert_allclose(decoded(maps)[1], DECODE["dets_flip"][..., :39], atol=1e-4)
 
@@ -189,7 +192,7 @@ def test_targets_follow_the_picture_through_rotation_and_mirror(seed):
     record = tp.read_objects([{"keypoints": joints.flatten().tolist(), "category_id": 5}], 2) | {"pixels": pixels}
     args = tp.parse_args("--input_h 96 --input_w 160 --rotate 60 --flip 0.5".split())
     np.random.seed(seed)
-    sample = tp.Poses([record], dict(names=["left", "right"], categories=[5], zoom=0.3), args, train=True)[0]
+    sample = tp.Poses([record], dict(mirror=[1, 0], categories=[5], zoom=0.3), args, train=True)[0]
     mirrored = np.linalg.det(sample["matrix"][:, :2]) < 0
     assert sample["image"].shape == (96, 160, 3) and sample["hm"].shape == (1, 24, 40) and sample["hm"].max() == 1
     for joint in np.flatnonzero(sample["hp_mask"][0]):

@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-import threading
 import tracemalloc
 from pathlib import Path
 
@@ -72,20 +71,21 @@ def test_the_papers_recipe_gives_a_gpu_the_papers_batch():
 
 def test_describing_changes_neither_the_flags_nor_the_checkpoint(tiny):
     trunk = {name: value for name, value in tp.CenterNet("res_18").state_dict().items() if name[:2] in "co bn la"}
-    checkpoint = {"state_dict": trunk, "source": "trunk.pth"}
+    given = {"state_dict": trunk, "source": "trunk.pth", "ours": False}
     args = tp.parse_args(["--data", tiny["pose"][tiny["pose"].index("--data") + 1]])
     flags_before, stem = copy.deepcopy(vars(args)), trunk["conv1.weight"].clone()
 
+    checkpoint = tp.read_checkpoint(given, args)
     assert tp.load_data(args, checkpoint)[2]["model"]["arch"] == "res_18"
-    assert torch.equal(tp.with_our_names(checkpoint)["state_dict"]["conv1.weight"], stem.flip(1))
-    assert vars(args) == flags_before and torch.equal(checkpoint["state_dict"]["conv1.weight"], stem)
+    assert torch.equal(tp.read_checkpoint(checkpoint)["state_dict"]["conv1.weight"], stem.flip(1))
+    assert vars(args) == flags_before and torch.equal(given["state_dict"]["conv1.weight"], stem)
 
 
 # ---- a test on other data
 
 
 def relabelled(change):
-    coco = write_coco(Path("other"), "val", range(20, 27))
+    coco = write_coco(Path("other"), "val", range(30, 37))
     change(coco)
     Path("other/val.json").write_text(json.dumps(coco))
     return ["--test", "--val_json", "other/val.json", "--work_dir", "out"]
@@ -112,7 +112,7 @@ def test_a_test_takes_the_datas_category_ids(origin, finished):
 @pytest.mark.parametrize(
     ("change", "flags", "said"),
     [
-        (lambda coco: renumber(coco, [7, 8]), [], "category ids 1, the data 7, 8"),
+        (lambda coco: renumber(coco, [7, 8]), [], "[7, 8]"),
         (lambda coco: coco["categories"][0]["keypoints"].reverse(), [], "another order"),
         (lambda coco: None, ["--object_size", 30], "--object_size"),
         (lambda coco: None, ["--head_conv", 8], "does not fit"),
@@ -128,28 +128,25 @@ def test_detections_do_not_pile_up_in_memory(monkeypatch):
         rows = np.ones((40, 6 + 3 * 133))  # as for COCO-WholeBody
         return [rows.copy() for _ in pixels], {}
 
-    def write_json_list(path, rows):
-        written.append(sum(1 for _ in rows))
-
     def peak(images):
         person = tp.read_objects([{"keypoints": [5, 5, 2] * 133, "category_id": 1}], 133)
         records = [person | {"id": i, "pixels": np.zeros((32, 32, 3), np.uint8)} for i in range(images)]
-        spec = dict(names=list(map(str, range(133))), edges=[], categories=[1], zoom=None, sigmas=[0.1] * 133)
+        spec = dict(
+            names=list(map(str, range(133))), mirror=[], categories=[1], zoom=None, multiple=32, sigmas=[0.1] * 133
+        )
         with common.Run(tp.parse_args("--test --vis_thresh 1 --input_res 32".split()), needs_weights=False) as run:
             run.prepare(model := torch.nn.Linear(1, 1))
             tracemalloc.start()
             tp.evaluate(run, model, tp.Poses(records, spec, run.args, False), spec)
             size = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
+        assert len(read_json(run.dir / "results.json")) == images * 40
         return size
 
-    written = []
     monkeypatch.setattr(tp, "write_preview", lambda *_: None)
     monkeypatch.setattr(tp, "infer", infer)
     monkeypatch.setattr(tp, "as_result", lambda row: {})
-    monkeypatch.setattr(common, "write_json_list", write_json_list)
     assert peak(384) - peak(256) < 0.1 * 128 * 40 * 405 * 8  # a tenth of the further rows
-    assert written == [384 * 40, 256 * 40]
 
 
 @pytest.mark.slow
@@ -252,6 +249,39 @@ def test_a_model_with_another_stride_is_refused(tiny, capsys):
     assert "hm is (1, 1, 32, 32)" in line
 
 
+def test_weights_of_an_edited_network_or_preprocessing_are_refused(finished, monkeypatch, capsys):
+    weights = finished("pose") / "latest.pth"
+    monkeypatch.setattr(tp, "MEAN", (0.1, 0.2, 0.3))
+    with pytest.raises(common.UserError, match="--edited"):
+        tp.Predictor(weights)
+    assert "--edited" in refused(capsys, "pose", "--test", "--checkpoint", weights)
+    call(
+        "pose", "--checkpoint", weights, "--edited", "--predict", finished("pose") / "preview.png", "--work_dir", "out"
+    )
+    assert len(read_json(Path("out/predictions.json"))) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["folders", "flags"])
+def test_two_files_alone_train_on_cocos_layout_as_the_clone_does(layout):
+    Path("coco/annotations").mkdir(parents=True)
+    files = []
+    for split, numbers in {"train": range(8), "val": range(8, 11)}.items():
+        write_coco(Path("coco"), f"{split}2017", numbers)
+        path = Path(f"coco/{split}2017.json").rename(f"coco/annotations/person_keypoints_{split}2017.json")
+        files += [f"--{split}_json", path]
+    for name in ("common.py", "train_pose.py"):
+        shutil.copy(ROOT / name, ".")
+
+    flags = "-n demo --total_iter 2 --input_res 64 --seed 0 --workers 0".split()
+    flags += files if layout == "flags" else ["--data", "coco"]
+    python("train_pose.py", *flags, "--work_dir", "alone", env={"PYTHONPATH": ""})
+    call("pose", *flags, "--work_dir", "clone")
+    alone, clone = (load(f"{run}/latest.pth") for run in ("alone", "clone"))
+    torch.testing.assert_close(alone["state_dict"], clone["state_dict"], rtol=0, atol=0)
+    assert alone["spec"] == clone["spec"] and not isinstance(alone.get("split"), dict)
+
+
 # ---- predicting
 
 
@@ -306,19 +336,15 @@ def test_a_stopped_prediction_goes_on_where_it_was(finished, photos, monkeypatch
     shutil.rmtree("out")
 
     seen = []
-    before = threading.enumerate()
     monkeypatch.setattr(tp.Predictor, "batch", batch)
     with pytest.raises(SystemExit):
         predicted(finished, *inputs)
-    for thread in threading.enumerate():  # a real stop ends the process, which waits for the batches in hand
-        if thread.name.startswith("ThreadPoolExecutor") and thread not in before:
-            thread.join(60)
     begun = len(seen)
 
     assert predicted(finished, *inputs) == whole
-    assert "going on after 4 inputs" in capsys.readouterr().out
+    assert "going on after 4" in capsys.readouterr().out
     assert sum(seen[begun:]) == 10 - 4
-    assert all(Path(row["picture"]).exists() for row in whole)
+    assert all(Path(row["picture"]).exists() for row in whole if "time" not in row)
 
 
 @pytest.mark.parametrize("fault", ["empty", "too large"])
@@ -333,8 +359,8 @@ def test_a_bad_picture_is_named_and_the_others_are_kept(fault, finished, photos,
 
 
 def test_joints_and_edges_are_drawn_where_they_are():
-    spec = {"names": ["a", "b", "unlabelled"], "edges": [[0, 1], [1, 2]]}
-    drawn = tp.draw(np.zeros((400, 400, 3), np.uint8), np.array([100, 200, 1, 300, 200, 1, 0, 0, 0]), spec)
+    spec = {"names": ["a", "b", "unsure"], "edges": [[0, 1], [1, 2]]}
+    drawn = tp.draw(np.zeros((400, 400, 3), np.uint8), np.array([100, 200, 1, 300, 200, 1, 50, 350, 0]), spec)
     ys, xs = np.nonzero(drawn.any(2))
     assert 95 <= xs.min() < 100 and 300 < xs.max() <= 305 and 195 <= ys.min() <= ys.max() <= 205
     assert drawn[200, 200].argmax() == 1 and drawn[200, 100].tolist() != drawn[200, 300].tolist()
