@@ -5,45 +5,34 @@ python tools/label_video.py dog.mp4 --checkpoint best.pth --out labelled --pose 
 """
 
 import argparse
+import contextlib
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import common  # first: it sets what torch and OpenCV read as they load
-from common import Args, Record, UserError, log
-
-# isort: split
-import numpy as np
-
+import common
 import train_skeleton
-
-if TYPE_CHECKING or not __package__:
-    import draw_actions
-    import segments
-    import tracking
-else:
-    from . import draw_actions, segments, tracking
+from common import Args, Record, UserError, log, plural
+from prediction import videos
+from video import drawing, estimators, output, poses, segments
 
 USUAL_SECONDS = 2.0  # of a window, for weights that do not record their clips' length
 
 
 def load_predictor(args: Args) -> train_skeleton.Predictor:
-    checkpoint = common.read_checkpoint(args.checkpoint)
+    checkpoint = train_skeleton.read_checkpoint(args.checkpoint)
     if not checkpoint["ours"]:
         fix = "fine-tune it on your clips with train_skeleton.py --checkpoint, and give that run's best.pth"
         raise UserError(f"{args.checkpoint} does not record its input and its classes; {fix}")
-    common.check_origin(checkpoint, "skeleton")
-
-    spec = checkpoint["spec"]
-    if (train_skeleton.dims_of(spec["pipelines"]["test"]) or spec.get("dims")) == 3:
+    if checkpoint["spec"]["dims"] == 3:
         raise UserError(f"{args.checkpoint} takes 3D joints, and a video gives 2D; train on video_to_clips.py's clips")
-    train_skeleton.set_option(spec["pipelines"], "UniformSample", "num_clips", 2)  # windows overlap, so two will do
-    return train_skeleton.Predictor(checkpoint, model_file=args.model)
+
+    predictor = train_skeleton.Predictor(checkpoint, model_file=args.model)
+    train_skeleton.set_option(predictor.spec["pipelines"], "UniformSample", "num_clips", 2)  # the windows overlap
+    return predictor
 
 
-def check_pose_model(model: tracking.PoseModel, spec: Record, source: str) -> None:
+def check_pose_model(model: estimators.Estimator, spec: Record, source: str) -> None:
     joints = train_skeleton.joint_count(spec["model"]["layout"])
     trained_with = (spec.get("from_videos") or {}).get("pose")
     if joints != model.joints:
@@ -56,7 +45,7 @@ def check_pose_model(model: tracking.PoseModel, spec: Record, source: str) -> No
 def make_labeller(args: Args, predictor: train_skeleton.Predictor) -> segments.Labeller:
     spec = predictor.spec
     known = spec.get("from_videos") or {}
-    rate = args.fps or known.get("fps") or common.frame_rate(args.video)
+    rate = args.fps or known.get("fps") or videos.frame_rate(args.video)
     if not (args.fps or known):
         log(f"warning: the training clips are taken to have this video's {rate:.4g} frames a second; see --fps")
 
@@ -80,44 +69,23 @@ def make_labeller(args: Args, predictor: train_skeleton.Predictor) -> segments.L
     )
 
 
-def find_actions(labeller: segments.Labeller, scene: tracking.Scene) -> list[Record]:
-    actions = []
-    for person, track in enumerate(common.progress_bar(scene.tracks, desc="naming actions", unit=" people")):
-        others = [other for other in scene.tracks if other is not track]
-        actions += [{"person": person} | segment for segment in labeller.segments(track, others, scene.shape)]
-    return sorted(actions, key=lambda action: (action["start"], action["person"]))
-
-
-def drawn_frames(path: str, scene: tracking.Scene, painter: draw_actions.Painter) -> Iterator[np.ndarray]:
-    rate = common.frame_rate(path)
-    try:
-        for number, image in enumerate(tracking.with_progress(path, "drawing")):
-            yield painter.on_frame(image, number / rate)
-    except UserError:
-        if not scene.damage:  # main reports that, after the part that could be read is written
-            raise
-
-
 def parse_args(argv: list[str] | None) -> Args:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("video")
     add("--checkpoint", required=True, help="weights of train_skeleton.py")
     add("--out", required=True, type=Path, help="the folder to write; the video's poses are kept in its poses/")
-    tracking.add_pose_flag(parser)
-    add(
-        "--threshold",
-        type=common.number(float, 0.01, 1),
-        help="least score (default: 40%% of the way from chance to 1)",
-    )
+    estimators.add_flags(parser)
+    add("--threshold", type=common.number(float, 0.01, 1), help="least score (default: 40%% from chance to 1)")
     add("--window", type=common.number(float, 0.1, 600), help="in seconds (default: as long as a training clip)")
     add("--fps", type=common.number(float, 0.1, 1000), help="of training clips that video_to_clips.py has not made")
     add("--model", help="the file of your own model, if the weights are of one")
     args = parser.parse_args(argv)
 
-    common.open_file(args.video).close()  # a typo stops here, before any work
+    if not Path(args.video).is_file():
+        raise UserError(f"{args.video}: no such file; give one video")
     if Path(args.video).resolve() == (args.out / "actions.mp4").resolve():
-        raise UserError(f"{args.video} would be overwritten by its labelled copy; give another --out")
+        raise UserError(f"{args.video} would be replaced by its labelled copy; give another --out")
     return args
 
 
@@ -125,25 +93,28 @@ def parse_args(argv: list[str] | None) -> Args:
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     predictor = load_predictor(args)
-    model = tracking.load_pose_model(args.pose)
+    model = estimators.load(args)
     check_pose_model(model, predictor.spec, args.checkpoint)
     labeller = make_labeller(args, predictor)
+    painter = drawing.Painter(predictor.spec["names"], train_skeleton.edges_of(predictor.spec["model"]["layout"]))
 
-    scene = tracking.track_video(args.video, model, labeller.rate, args.out / "poses")
-    if not scene.tracks:
-        log(f"warning: {model.name} finds nobody in {args.video}; docs/video.md says where it fails")
-    actions = find_actions(labeller, scene)
-    common.write_json(args.out / "actions.json", actions)
-    for action in actions[:20]:
-        log("person {person}, {start:.1f} to {end:.1f} s: {name} ({score:.0%})".format(**action))
+    with output.drafting(args.out) as draft:
+        scene = poses.track_video(args.video, model, labeller.rate, args.out / "poses")
+        if not scene.tracks:
+            log(f"warning: {model.name} finds nobody in {args.video}; docs/video.md says where it fails")
+        actions = labeller.actions(scene)
+        for action in actions[:20]:
+            log("person {person}, {start:.1f} to {end:.1f} s: {name} ({score:.0%})".format(**action))
 
-    edges = train_skeleton.edges_of(predictor.spec["model"]["layout"])
-    painter = draw_actions.Painter(scene, actions, predictor.spec["names"], edges)
-    common.write_image(args.out / "timeline.png", painter.timeline())
-    common.write_video(
-        args.out / "actions.mp4", drawn_frames(args.video, scene, painter), common.frame_rate(args.video)
-    )
-    log(f"wrote actions.json, actions.mp4 and timeline.png to {args.out}: {len(actions)} actions")
+        common.write_json(draft / "actions.json", actions)
+        common.write_image(draft / "timeline.png", painter.timeline(scene.tracks, actions, scene.seconds))
+        with videos.video_writer(draft / "actions.mp4") as write:
+            frames = painter.video(poses.with_progress(args.video, "drawing"), scene.tracks, actions)
+            with contextlib.suppress(UserError) if scene.damage else contextlib.nullcontext():
+                for time, image in frames:
+                    write(time, image)
+
+    log(f"wrote actions.json, actions.mp4 and timeline.png to {args.out}: {plural(len(actions), 'action')}")
     if scene.damage:
         raise UserError(f"{scene.damage} (those frames are labelled)")
 

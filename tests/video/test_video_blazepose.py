@@ -14,21 +14,22 @@ import pytest
 from support import read_json, real_data
 
 import common
-from tools import blazepose, tracking
+from video import blazepose, mediapipe, poses
 
 
 def test_the_crop_has_the_hips_in_its_middle_and_the_top_straight_above():
-    matrix = blazepose.crop_matrix(np.array([[300.0, 200], [380, 200]]))  # lying, with the head to the right
+    lying = np.array([[300.0, 200], [380, 200]])  # with the head to the right
+    _, matrix = mediapipe.crop(np.zeros((8, 8), np.uint8), lying, 256)
     in_crop = np.array([[128, 128, 1], [128, 128 - 256 / 2.5, 1], [256, 128, 1]])
     np.testing.assert_allclose(in_crop @ matrix.T, [[300, 200], [380, 200], [300, 300]])
 
 
 def test_a_point_moves_to_a_sure_peak_nearby_and_otherwise_stays():
-    heatmaps = np.full((64, 64, 4), -50.0)
+    heatmaps = np.full((64, 64, 39), -50.0)
     heatmaps[1, 10:12, 0] = 5
-    heatmaps[1, 10, 1] = -1
+    heatmaps[1, 10, 5] = -1
     heatmaps[30, 30, 2] = 5
-    points = np.array([[37.0, 2], [37, 2], [37, 2], [-9, 300]])
+    points = np.array([[37.0, 2]] * 6 + [[-9, 300]] * 33)
     np.testing.assert_allclose(blazepose.refine(points, heatmaps), [[42, 4], *points[1:]])
 
 
@@ -38,50 +39,51 @@ def served(tmp_path, monkeypatch):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setattr(blazepose, "ADDRESS", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(mediapipe, "ADDRESS", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(common.time, "sleep", lambda seconds: None)
         yield tmp_path
         server.shutdown()
 
 
-def test_a_download_is_checked_and_kept(served, monkeypatch):
-    monkeypatch.setitem(blazepose.FILES, "model.tflite", (1, hashlib.sha256(b"right").hexdigest()))
+def test_a_download_is_checked_sought_where_it_has_moved_and_kept(served, monkeypatch):
+    monkeypatch.setitem(mediapipe.FILES, "model.tflite", (hashlib.sha256(b"right").hexdigest(), {"": 1, "new/": 2}))
     (served / "model.tflite").write_bytes(b"replaced")
     with pytest.raises(common.UserError, match=r"invalid hash.*--pose"):
-        blazepose.download("model.tflite")
+        mediapipe.fetch("model.tflite", None)
 
-    (served / "model.tflite").write_bytes(b"right")
-    assert blazepose.download("model.tflite").read_bytes() == b"right"
-    (served / "model.tflite").unlink()
-    assert blazepose.download("model.tflite").read_bytes() == b"right"
+    (served / "new").mkdir()
+    (served / "new/model.tflite").write_bytes(b"right")
+    assert mediapipe.fetch("model.tflite", None).read_bytes() == b"right"
+    (served / "new/model.tflite").unlink()
+    assert mediapipe.fetch("model.tflite", None).read_bytes() == b"right"
 
 
 def test_missing_and_damaged_files_and_the_missing_extra_are_named(monkeypatch):
     Path("files/deep").mkdir(parents=True)
     with pytest.raises(common.UserError, match=r"--pose files holds no pose_detection\.tflite"):
-        tracking.load_pose_model("files")
+        blazepose.BlazePose("files")
 
-    for name in blazepose.FILES:
+    for name in mediapipe.FILES:
         Path("files/deep", name).write_text("<html>an error page</html>")
     with pytest.raises(common.UserError, match=r"pose_detection\.tflite: damaged"):
-        tracking.load_pose_model("files")
+        blazepose.BlazePose("files")
 
     monkeypatch.setitem(sys.modules, "ai_edge_litert.interpreter", None)
-    with pytest.raises(common.UserError, match="pip install ai-edge-litert"):
-        tracking.load_pose_model("files")
+    with pytest.raises(ImportError) as error:
+        blazepose.BlazePose("files")
+    assert "pip install ai_edge_litert" in common.explain(error.value)
 
 
 @pytest.mark.slow
 def test_two_who_embrace_keep_their_tracks_with_downloaded_files(served):
-    for name in blazepose.FILES:
-        (served / name).symlink_to(real_data(f"pose/blazepose/{name}").resolve())
+    for path in real_data("pose/blazepose").iterdir():
+        (served / path.name).symlink_to(path.resolve())
     video = str(real_data("video/two_people/ntu_sample.avi"))
-    left, right = tracking.track_video(video, tracking.load_pose_model(None), 15, Path("poses")).tracks
+    left, right = poses.track_video(video, blazepose.BlazePose(None), 15, Path("poses")).tracks
 
-    assert left.seconds_seen == right.seconds_seen == pytest.approx(2.4)
-    hips = [track.joints[:, 11:13, 0].mean(1) for track in (left, right)]
+    assert [left.seconds_seen, right.seconds_seen] == pytest.approx([2.4, 2.4], abs=0.01)
+    hips = [track.at(np.arange(36) / 15)[:, 11:13, 0].mean(1) for track in (left, right)]
     assert (hips[0] + 80 < hips[1]).all()
 
 

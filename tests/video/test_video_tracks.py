@@ -5,19 +5,36 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tools import segments, tracking
+from prediction.linking import Linker
+from video import drawing, measures, poses, segments, tracks
 
 BODY = np.array([[0, 0, 1], [10, 40, 1], [0, 100, 1]], np.float32)  # head, hand, foot
 
 
-def seen_at(x):
-    return {"bbox": [x, 0, 10, 100], "keypoints": (BODY + (x, 0, 0)).ravel()}
+def seen_at(x, clothes=0):
+    return {"bbox": [x, 0, 10, 100], "keypoints": (BODY + (x, 0, 0)).ravel(), "clothes": [clothes] * 3}
+
+
+def track_of(joints, start=0, number=0):
+    """At 10 frames a second."""
+    track = tracks.Track(number)
+    for frame, row in enumerate(joints):
+        track.add(start + frame / 10, row)
+    track.lose(start + len(joints) / 10)
+    return track
+
+
+def tracked(frames):
+    tracker = tracks.Tracker()
+    for frame, people in enumerate(frames):
+        tracker.add(frame / 10, people, width=1000)
+    return tracker.finish(len(frames) / 10)
 
 
 def paths(places):
     """The head's x in each track, for each frame's list of places."""
-    frames = [{"detections": list(map(seen_at, xs))} for xs in places]
-    return [track.joints[:, 0, 0].tolist() for track in tracking.link(frames, 3, rate=10)]
+    found = tracked([list(map(seen_at, xs)) for xs in places])
+    return [track.at(np.arange(len(places)) / 10)[:, 0, 0].round(2).tolist() for track in found]
 
 
 @settings(max_examples=20)
@@ -35,13 +52,48 @@ def test_a_false_detection_neither_counts_nor_takes_over():
     assert paths(places) == [[100] * 8 + [108] * 5]
 
 
+def test_neither_a_double_nor_a_neighbour_takes_the_number_of_one_who_has_left():
+    link = Linker()
+    numbers = []
+    for frame in range(80):
+        places = [165] * (frame >= 40) if frame >= 38 else [185] + [215] * (frame < 10) + [168] * (20 <= frame < 24)
+        numbers.append(link(frame / 30, list(map(seen_at, places))))
+    assert [numbers[frame] for frame in (0, 20, 79)] == [[0, 1], [0, 2], [0]]
+
+
+@pytest.mark.parametrize(
+    ("place", "gap", "back", "count"),
+    [
+        (500, 30, seen_at(620), 1),
+        (500, 60, seen_at(500), 2),  # too long ago
+        (500, 30, seen_at(700), 2),  # too far
+        (500, 10, seen_at(500, clothes=200), 2),
+        (20, 10, seen_at(20), 2),  # gone out of the picture
+    ],
+)
+def test_one_who_is_lost_goes_on_unless_it_must_be_another(place, gap, back, count):
+    found = tracked([[seen_at(place)]] * 10 + [[]] * gap + [[back]] * 10)
+    assert len(found) == count and sum(track.seconds_seen for track in found) == pytest.approx(2)
+
+
+def test_many_passers_by_share_the_timeline_and_each_frame_draws_only_its_own(monkeypatch):
+    many = [track_of([BODY] * 10, start=number, number=number) for number in range(1500)]
+    painter = drawing.Painter(["x"], [(0, 1)])
+    assert len(painter.timeline(many, [], 1500)) < 1000
+
+    drawn = []
+    monkeypatch.setattr(painter, "person", lambda image, track, time, name: drawn.append((track.number, name)))
+    list(painter.video([(7.5, None), (900.5, None)], many, [{"person": 900, "start": 900, "end": 901, "name": "x"}]))
+    assert drawn == [(7, None), (900, "x")]
+
+
 def test_two_results_on_one_person_are_one():
-    assert [person["bbox"][0] for person in tracking.distinct(list(map(seen_at, [100, 104, 130])))] == [100, 130]
+    assert [person["bbox"][0] for person in poses.distinct(list(map(seen_at, [100, 104, 130])))] == [100, 130]
 
 
 def test_resampling_interpolates_but_never_towards_an_unseen_joint():
     joints = np.array([[[10, 10, 1]], [[20, 30, 1]], [[0, 0, 0]]], np.float32)
-    found = tracking.Track(1.0, 10, joints).at(np.array([0.95, 1.0, 1.025, 1.14, 1.16, 1.5]))
+    found = track_of(joints, start=1).at(np.array([0.95, 1.0, 1.025, 1.14, 1.2, 1.5]))
     assert found[:, 0, :2].tolist() == [[0, 0], [10, 10], [12.5, 15], [20, 30], [0, 0], [0, 0]]
 
 
@@ -63,7 +115,7 @@ def by_axis(clip):
 
 def found(joints, predictor=by_axis, others=(), **options):
     labeller = segments.Labeller(predictor, rate=10, window=20, threshold=0.7, **options)
-    rows = labeller.segments(tracking.Track(0, 10, joints), list(others), (480, 640))
+    rows = labeller.segments(track_of(joints), list(others), (480, 640))
     return [(row["name"], pytest.approx(row["start"], abs=0.7), pytest.approx(row["end"], abs=0.7)) for row in rows]
 
 
@@ -81,7 +133,7 @@ def test_an_unsure_model_an_absent_person_and_a_glimpse_give_no_segment():
 
 
 def test_a_still_person_gets_only_a_class_that_is_still():
-    least = segments.least_movements({"x": [shaking(0, 20)[None]], "stand": [shaking(None, 20)[None]]})
+    least = measures.least_movements({"x": [shaking(0, 20)[None]], "stand": [shaking(None, 20)[None]]})
     assert found(shaking(None, 40), lambda clip: [{"name": "x", "score": 1}], movement=least) == []
     assert found(shaking(None, 40), lambda clip: [{"name": "stand", "score": 1}], movement=least) == [("stand", 0, 4)]
 
@@ -89,15 +141,15 @@ def test_a_still_person_gets_only_a_class_that_is_still():
 def test_a_pose_of_rest_is_found_only_if_every_class_leaves_it():
     still = shaking(None, 5)
     once = np.concatenate([still, shaking(0, 10), still])[None]
-    assert segments.find_rest({"x": [once]})["radius"] == pytest.approx(0.2 * 2 / 3 / 2, abs=0.005)
-    assert segments.find_rest({"x": [once], "stand": [still[None]]}) is None
-    assert segments.find_rest({"x": [shaking(0, 30)[None, start : start + 20] for start in range(10)]}) is None
+    assert measures.find_rest({"x": [once]})["radius"] == pytest.approx(0.2 * 2 / 3 / 2, abs=0.005)
+    assert measures.find_rest({"x": [once], "stand": [still[None]]}) is None
+    assert measures.find_rest({"x": [shaking(0, 30)[None, start : start + 20] for start in range(10)]}) is None
 
 
 def test_a_model_of_pairs_gets_the_nearest_other_person_if_one_is_near():
     def partner(clip):
         return [{"name": str(clip["keypoint"][1:, 0, 0, 0].tolist()), "score": 1}]
 
-    others = [tracking.Track(0, 10, shaking(None, 20) + (x, 0, 0)) for x in (900, 150, -80)]
+    others = [track_of(shaking(None, 20) + (x, 0, 0)) for x in (900, 150, -80)]
     assert found(shaking(0, 20), partner, others, persons=2) == [("[120.0]", 0, 2)]
     assert found(shaking(0, 20), partner, others[:1], persons=2) == [("[]", 0, 2)]

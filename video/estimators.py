@@ -1,0 +1,56 @@
+"""What finds the joints in a frame: the choice that both tools offer with --pose."""
+
+import argparse
+import os
+from typing import Protocol
+
+import common
+from common import Args, Record, UserError
+
+# isort: split
+import numpy as np
+
+from video import blazepose
+
+
+class Estimator(Protocol):
+    name: str
+    checksum: str  # of all that decides the answers
+    joints: int
+    skeleton: Record  # the "layout" or the "edges", for a pickle of clips
+
+    def __call__(self, image: np.ndarray, previous: list[Record], search: bool) -> list[Record]:
+        """The people in a BGR frame. Those of the `previous` one may be followed, unless it is time to `search`."""
+
+
+class TrainedPose:
+    """A checkpoint of train_pose.py."""
+
+    def __init__(self, source: str) -> None:
+        import train_pose
+
+        self.predict = train_pose.Predictor(source)
+        weights = {"state_dict": self.predict.model.state_dict()}
+        self.name = source
+        self.checksum = f"{common.weights_checksum(weights)} {self.predict.spec}"
+        self.joints = len(self.predict.spec["names"])
+
+        edges = np.array(self.predict.spec["edges"]).tolist()
+        is_coco = self.joints == 17 and [0, 1] in edges and [13, 15] in edges
+        self.skeleton: Record = {"layout": "coco"} if is_coco else {"edges": edges}
+
+    def __call__(self, image: np.ndarray, previous: list[Record], search: bool) -> list[Record]:
+        return self.predict(image)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    text = "a train_pose.py checkpoint, or a folder with BlazePose's two files (default: download BlazePose)"
+    parser.add_argument("--pose", metavar="SRC", help=text)
+
+
+def load(args: Args) -> Estimator:
+    if args.pose is None or os.path.isdir(args.pose):
+        return blazepose.BlazePose(args.pose)
+    if args.pose.lower().endswith(".tflite"):
+        raise UserError(f"--pose {args.pose}: BlazePose is two files, so give the folder that holds them")
+    return TrainedPose(args.pose)

@@ -1,0 +1,40 @@
+"""label_video.py's folder of results, in which nothing is ever overwritten."""
+
+import contextlib
+import filecmp
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import common
+
+NAMES = ("actions.json", "actions.mp4", "timeline.png")
+
+
+@contextlib.contextmanager
+def drafting(out: Path) -> Iterator[Path]:
+    """A folder to write into. Its files come to `out` once all are whole; earlier ones go to actions.oldN/ first."""
+    draft = out / "actions.partial"
+    with common.locked(out / ".lock"):
+        draft.mkdir(exist_ok=True)
+        for name in NAMES:  # of a run that was killed
+            (draft / name).unlink(missing_ok=True)
+        try:
+            yield draft
+            publish(draft, out)
+        finally:
+            shutil.rmtree(draft)
+
+
+def publish(draft: Path, out: Path) -> None:
+    earlier = [name for name in NAMES if (out / name).exists()]
+    if filecmp.cmpfiles(draft, out, earlier, shallow=False)[0] != earlier:  # of another video, or corrected by hand
+        aside = common.unused_name(out / "actions")
+        aside.mkdir()
+        for name in earlier:
+            (out / name).rename(aside / name)
+        common.log(f"moved the earlier results to {aside}")
+
+    for name in NAMES:
+        if (draft / name).exists():
+            (draft / name).replace(out / name)
