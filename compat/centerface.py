@@ -8,7 +8,6 @@ from typing import Any
 
 import common
 from common import Args, Record, UserError, log
-from compat import centernet
 
 # isort: split
 import cv2
@@ -192,10 +191,7 @@ IMAGENET = "https://download.pytorch.org/models/mobilenet_v2-b0353104.pth"  # to
 
 
 def read_flags(parser: common.Parser, argv: Sequence[str] | None) -> Record:
-    """`parser.typed`, with the port's flags too."""
-    parser.group("CenterNet and its Ascend port")("--dataset", "the recipe wider", None, ["facehp"])
-    centernet.add_flags(parser, LEFT_OUT)
-
+    """`parser.typed`, as the port means them."""
     typed = {name: value for name, value in parser.typed(argv).items() if value not in (None, "")}
     if typed.get("head_conv") == -1:  # like those, the port's way to say "not given"
         del typed["head_conv"]

@@ -27,7 +27,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import train_pose
-from compat import centerface
+from compat import centerface, centernet
 from prediction import poses
 from projects import wider
 from train_pose import JOINTS, SCORE
@@ -484,7 +484,9 @@ def make_parser() -> common.Parser:
     parser.add_video_flags()
 
     add = parser.group("CenterNet and its Ascend port")
+    add("--dataset", "the recipe wider", None, ["facehp"])
     add("--pretrained", "start the trunk from torchvision's ImageNet weights", False)
+    centernet.add_flags(parser, centerface.LEFT_OUT)
 
     parser.show("train_json", "val_json", "input_res", "pretrained", "iou", "vis_thresh")
     return parser

@@ -25,6 +25,7 @@ COLUMNS = {"x": "x|xs|col|column", "y": "y|ys|row", "t": "t|ts|time|timestamps?|
 EVENT_FILES = [f"events.{kind}{packed}" for kind in ("txt", "csv", "tsv") for packed in ("", ".gz")] + ["events.npy"]
 FRAME_LISTS = ["images.txt", "images.csv"]
 NUMBER = r"[-+]?(?:\d+[.,]?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+COMMENT = r"(%|#(?![A-Za-z/0]+[!?]|N/A)).*"  # but not a spreadsheet's #VALUE!
 NAME_THEM = "give `t x y p` a line, or name the columns in the first line"
 
 # ---------------------------------------------------------------- arrays
@@ -89,52 +90,72 @@ def cells_of(line: str, separator: str | None) -> list[str]:
     return [cell.strip(' \t"\n') for cell in line.split(separator)]
 
 
-def read_head(file: Any, size: Sequence[int], path: Path) -> tuple[str, str | None, list[int]]:
-    """The first event's line, its separator, and where x, y, t and p are. Lines above may tell names and a size."""
-    above = []
+def read_head(file: Any, size: Sequence[int], path: Path) -> tuple[list[str], str, str | None]:
+    """The lines above the first event, its own, and its separator. A line of two numbers is the sensor's size."""
+    above: list[str] = []
     for line in itertools.islice(file, 1000):
-        separator = next((mark for mark in ";," if mark in line), None)
-        if separator == "," and len(re.findall(r"[^\s,]\s+[^\s,]", line)) >= 3:  # decimal commas, between blanks
+        data = re.sub(COMMENT, "", line)
+        separator = next((mark for mark in ";," if mark in data), None)
+        if separator == "," and len(re.findall(r"[^\s,]\s+(?=[^\s,])", data)) >= 3:  # decimal commas, between blanks
             separator = None
-        numbers = [cell for cell in cells_of(line, separator) if re.fullmatch(f"{NUMBER}|(?i:true|false)", cell)]
-        is_comment = line.lstrip().startswith(("#", "%"))
-        if len(numbers) >= 4 and not is_comment:
-            break
-        if len(numbers) == 2 == len(line.replace(",", " ").replace(";", " ").split()):
+
+        cells = list(filter(None, cells_of(data, separator)))
+        numbers = [cell for cell in cells if re.fullmatch(f"{NUMBER}|(?i:true|false)", cell)]
+        if len(numbers) >= 4:
+            return above, data, separator
+        if len(numbers) == len(cells) == 2:
             if numbers != [str(size[1]), str(size[0])]:
                 raise UserError(f"{path} is of a {'x'.join(numbers)} sensor, but its frames are {size[1]}x{size[0]}")
-        elif len(numbers) > 1 and not is_comment:
+        elif len(numbers) > len(cells) / 2:
             raise UserError(f"{path}: `{line.strip():.60}` is not four numbers; {NAME_THEM}")
         else:
             above.append(line)
-    else:
-        raise UserError(f"{path}: found no line of four numbers; {NAME_THEM}")
+    raise UserError(f"{path}: found no line of four numbers; {NAME_THEM}")
 
+
+def choose_columns(above: list[str], cells: list[str], path: Path) -> list[int]:
+    """Where x, y, t and p are among an event's cells: as a line above names them, or else in the order t x y p."""
+    unmatched = None
     for header in reversed(above):
-        mark = next((mark for mark in ";\t," if mark in header), None)
-        names = [name for name in cells_of(header, mark) if name or separator]
-        if (columns := find_columns(names)) and len(names) == len(cells_of(line, separator)):
-            return line, separator, columns
-        if columns or (len(list(filter(None, names))) >= 4 and not header.lstrip().startswith(("#", "%"))):
-            raise UserError(f"{path}: cannot match `{header.strip():.60}` to the columns; name them t, x, y and p")
-    if len(numbers) > 4:
-        raise UserError(f"{path}: `{line.strip():.60}` is not four numbers; {NAME_THEM}")
-    filled = [i for i, cell in enumerate(cells_of(line, separator)) if cell]
-    return line, separator, [filled[i] for i in (1, 2, 0, 3)]
+        names = cells_of(header, next((mark for mark in ";\t," if mark in header), None))
+        columns = find_columns(names)
+        if columns and len(names) == len(cells):
+            return columns
+        if columns or (len(names) == len(cells) and all(names) and not re.search(COMMENT, header)):
+            unmatched = unmatched or header
+
+    filled = [i for i, cell in enumerate(cells) if cell]
+    if unmatched:
+        raise UserError(f"{path}: cannot match `{unmatched.strip():.60}` to the columns; name them t, x, y and p")
+    if len(filled) > 4:
+        raise UserError(f"{path}: its lines have more than four numbers; {NAME_THEM}")
+    return [filled[i] for i in (1, 2, 0, 3)]
 
 
-def parse_lines(text: str, separator: str | None, columns: list[int], path: Path) -> np.ndarray:
-    text = text.lower().replace("true", "1").replace("false", "0").replace('"', "")
+def parse_lines(text: str, separator: str | None, columns: list[int], width: int, path: Path) -> np.ndarray:
+    text = re.sub(COMMENT, "", text).lower().replace("true", "1").replace("false", "0").replace('"', "")
     if separator != ",":
         text = text.replace(",", ".")
-    lines = [line for line in text.splitlines() if line.strip(" \t.,;")[:1] not in ("", "#", "%")]
-    try:
-        return np.loadtxt(lines, delimiter=separator, usecols=columns, ndmin=2) if lines else np.zeros((0, 4))
-    except ValueError:
-        if len(lines) > 1:  # to find which
-            for line in lines:
-                parse_lines(line, separator, columns, path)
-        raise UserError(f"{path}: `{lines[0]:.60}` is no event; mend it, or put # before it") from None
+    lines = [line for line in text.splitlines() if line.strip(" \t.,;")]
+    if not lines:
+        return np.zeros((0, 4))
+
+    with contextlib.suppress(ValueError):
+        if all(len(line.split(separator)) <= width for line in lines):
+            return np.loadtxt(lines, comments=None, delimiter=separator, usecols=columns, ndmin=2)
+    if len(lines) > 1:  # to find which
+        for line in lines:
+            parse_lines(line, separator, columns, width, path)
+    raise UserError(f"{path}: `{lines[0]:.60}` is no event; mend it, or put # before it")
+
+
+def read_table(file: Any, size: Sequence[int], path: Path) -> np.ndarray:
+    """A block at a time, since a minute of events has millions of lines."""
+    above, first, separator = read_head(file, size, path)
+    cells = cells_of(first, separator)
+    columns = choose_columns(above, cells, path)
+    blocks = itertools.chain([first], iter(lambda: file.read(2**20) + file.readline(), ""))
+    return np.concatenate([parse_lines(block, separator, columns, len(cells), path) for block in blocks])
 
 
 def read_events(path: Path, size: Sequence[int]) -> np.ndarray:
@@ -147,9 +168,7 @@ def read_events(path: Path, size: Sequence[int]) -> np.ndarray:
             with opener(path, "rb") as file:
                 encoding = json.detect_encoding(file.read(4))
             with opener(path, "rt", encoding=encoding, errors="replace") as file:
-                first, separator, columns = read_head(file, size, path)
-                blocks = itertools.chain([first], iter(lambda: file.read(2**20) + file.readline(), ""))
-                events = np.concatenate([parse_lines(block, separator, columns, path) for block in blocks])
+                events = read_table(file, size, path)
     except (OSError, ValueError, EOFError, zlib.error) as error:
         raise UserError(f"{path}: cannot be read ({error!s:.100}); copy it again") from None
 

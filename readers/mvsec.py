@@ -38,7 +38,7 @@ def flow_between(maps: Any, stamps: np.ndarray, start: float, end: float) -> np.
         pieces.append((np.dstack(maps[i]).astype(np.float32), float(share)))
 
     # Carry each pixel through the maps in turn. One that meets a gap, or leaves the frame, is unknown too.
-    origin = np.dstack(np.indices(maps.shape[2:], np.float32)[::-1])  # x, y
+    origin = np.dstack([*np.indices(maps.shape[2:], np.float32)[::-1]])  # x, y
     position = origin.copy()
     known = np.ones(origin.shape, bool)
     for flow, share in pieces:
