@@ -1,4 +1,4 @@
-"""Listing users' files, and saying which of them are not read."""
+"""Users' files: listing them, saying which are not read, and writing over none."""
 
 from __future__ import annotations
 
@@ -51,3 +51,14 @@ def log_unread(folder: Path) -> None:
     if len(unread) > read:
         raise UserError(f"{found}, which cannot be read; convert them to PNG or JPEG")
     common.log(f"warning: {found}, and are ignored; convert them to PNG or JPEG")
+
+
+def write_keeping(path: Path, data: bytes) -> None:
+    """Write a file. Another that has its name becomes NAME.old1."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder, and is to be written as a file; choose another name")
+    aside = common.unused_name(path) if path.exists() and common.read_bytes(path) != data else None
+    with common.replacing(path, aside) as file:
+        file.write(data)
+    if aside:
+        common.log(f"the earlier {path.name} is kept as {aside}")

@@ -332,7 +332,7 @@ def recover_sides(
     checksum: Callable[[list[int]], Any] | None,
     val_flag: str,
 ) -> np.ndarray | None:
-    """Which samples the run learnt, if this is its data. A lone test split was its "val", and becomes that in `sides`."""
+    """Which samples the run learnt, if this is its data. A lone test split was its "val", so `sides` changes."""
     given = (sides != "train").any()
     learnt = sides == "train" if given else ~earlier_fifth(samples, task)
 

@@ -78,7 +78,7 @@ def find_classes(
 
 
 class Tree:
-    """Which folders are splits, and which are classes. A name alone does not tell: "train" and "test_tube" can be both."""
+    """Which folders are splits, and which are classes. A name alone does not tell: "test_tube" can be a class."""
 
     def __init__(self, types: tuple[str, ...], args: Args | None) -> None:
         self.types = types
@@ -138,9 +138,9 @@ class Tree:
         mostly_named = len(self.filled(root, 2 * len(named) + 1)) <= 2 * len(named)
         if certain or len(nested) >= (1 if mostly_named else 2) or holds_splits(root):
             return named
-        if doubtful := nested or [root / name for name in list_subfolders(root) if re.fullmatch(ONLY_A_SPLIT, name)]:
-            if self.args or nested:  # "training" can be an action
-                raise UserError(f"{doubtful[0]} may be a split or a class; move it away, or {self.as_classes}")
+        flat = [root / name for name in list_subfolders(root) if re.fullmatch(ONLY_A_SPLIT, name)]
+        if doubtful := nested or (self.things == "images" and flat):  # "training" can be an action
+            raise UserError(f"{doubtful[0]} may be a split or a class; move it away, or {self.as_classes}")
         if named:
             log(f"{[folder.name for folder in named]} in {root} hold no class folders, so they are taken as classes")
         return []

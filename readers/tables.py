@@ -16,7 +16,7 @@ import common
 from common import UserError
 
 TABLE_TYPES = (".csv", ".tsv")
-FORMULA = r"'*[=+\-@\t\r]"  # a spreadsheet would compute a cell that starts so
+FORMULA = r"'* *[=+\-@\t\r\n]"  # a spreadsheet would compute a cell that starts so
 
 
 class Table:
@@ -128,6 +128,11 @@ def as_csv(rows: Iterable[Sequence[Any]]) -> str:
     return text.getvalue()
 
 
-def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+def as_bytes(rows: Iterable[Sequence[Any]]) -> bytes:
+    """Without the byte-order mark, Excel assumes a local code page. A file's name can be any bytes."""
     text = as_csv(rows)
-    common.write_file(path, text.encode("ascii" if text.isascii() else "utf-8-sig", "replace"))  # Excel needs the mark
+    return text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
+
+
+def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    common.write_file(path, as_bytes(rows))

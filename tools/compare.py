@@ -4,10 +4,13 @@ python tools/compare.py work_dirs/cls_*
 """
 
 import argparse
+import contextlib
+import glob
 import json
 import os
 import re
 import sys
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +21,8 @@ from common import Record, UserError
 # isort: split
 import numpy as np
 
+LENGTHS = ("total_iter", "epochs")
+
 # ---------------------------------------------------------------- groups of seeds; plot.py uses them too
 
 
@@ -26,9 +31,38 @@ class Group(NamedTuple):
     runs: list[Path]
 
 
+def expand(paths: list[Path]) -> list[Path]:
+    """Wildcards that no shell has expanded, as on Windows. A folder that is named twice counts once."""
+    found = []
+    for path in paths:
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))
+        if not matches:
+            raise UserError(f"{path} does not exist; name run folders")
+        found += matches
+    return list({path.resolve(): path for path in found}.values())
+
+
+def read_state(run: Path) -> Record:
+    """The run's newest checkpoint, or {} if they were deleted."""
+    for name in ("latest.pth", "best.pth"):
+        with contextlib.suppress(OSError, UserError):
+            if (checkpoint := common.read_checkpoint(run / name))["ours"]:
+                return checkpoint
+    return {}
+
+
+def code_of(run: Path) -> str:
+    """The checksum of the code that trained the run: its checkpoint's, or else the same of the folder's copies."""
+    checksum = read_state(run).get("checksums", {}).get("script")
+    if checksum is None:
+        copies = sorted(run.glob("*.py"), key=lambda path: (path.name != "common.py", "train" not in path.name))
+        checksum = zlib.crc32(b"".join(map(common.read_bytes, copies)))
+    return f"{checksum:08x}"
+
+
 def read_settings(run: Path) -> Record:
-    """What config.json says of the experiment: not its seed, nor where and on what it ran."""
-    config = common.read_run_config(run)
+    """What makes the experiment: not its seed, nor where and on what it ran."""
+    config = common.read_config(run)
     if not config:
         return {"folder": str(run)}  # nothing is known, so it stands alone
 
@@ -38,7 +72,7 @@ def read_settings(run: Path) -> Record:
     settings = {name: value for name, value in config.items() if name not in ignored}
     if isinstance(settings.get("data"), str):
         settings["data"] = os.path.normpath(settings["data"])
-    return settings
+    return settings | {"code": code_of(run)}
 
 
 def differences(all_settings: list[Record]) -> list[Record]:
@@ -54,26 +88,18 @@ def differences(all_settings: list[Record]) -> list[Record]:
     return differing
 
 
-def group_seeds(runs: list[Path]) -> list[Group]:
-    """In the order of their first runs. A folder that is named twice counts once."""
-    runs = list({run.resolve(): run for run in runs}.values())
+def group_seeds(runs: list[Path], all_settings: list[Record]) -> list[Group]:
+    """In the order of their first runs."""
     groups: list[Group] = []
-    for run, settings in zip(runs, differences([read_settings(run) for run in runs]), strict=True):
+    for run, settings in zip(runs, differences(all_settings), strict=True):
         group = next((group for group in groups if group.settings == settings), None)
-        if group:
-            warn_of_same_seed(run, group)
-            group.runs.append(run)
-        else:
+        if not group:
             groups.append(Group(settings, [run]))
+        elif common.read_config(run).get("seed") in [common.read_config(other).get("seed") for other in group.runs]:
+            common.warn(f"warning: {run} has the same settings and seed as an earlier run, and is left out")
+        else:
+            group.runs.append(run)
     return groups
-
-
-def warn_of_same_seed(run: Path, group: Group) -> None:
-    seed = common.read_run_config(run).get("seed")
-    for other in group.runs:
-        if common.read_run_config(other).get("seed") == seed:
-            common.warn(f"warning: {other} and {run} have the same settings and seed, so the spread is understated")
-            return
 
 
 def as_text(value: Any) -> str:
@@ -85,24 +111,34 @@ def as_text(value: Any) -> str:
 # ---------------------------------------------------------------- the table
 
 
+def has_finished(run: Path, config: Record) -> bool:
+    """A run that is made longer keeps its old test.json, and at first its old checkpoint too."""
+    lines = common.read_lines(run / "metrics.jsonl") if (run / "metrics.jsonl").exists() else []
+    try:
+        last = json.loads(lines[-1]) if lines else {}
+    except ValueError:  # it is being written
+        return False
+    if last.get("split") == "train" or not (run / "test.json").exists():
+        return False
+
+    state = read_state(run) if (run / "latest.pth").exists() else {}
+    if not state:
+        return True
+    same_length = all(state["settings"].get(name, config.get(name)) == config.get(name) for name in LENGTHS)
+    return same_length and last.get("step", 0) <= state["step"] == state["total_steps"]
+
+
 def has_results(run: Path) -> bool:
     """False, with a warning, for what a wildcard may also match: other folders, and runs that are still going."""
-    if not run.exists():
-        raise UserError(f"{run} does not exist; name run folders")
-    if not common.read_run_config(run):
-        common.warn(f"warning: {run} is no run folder, and is left out")
-        return False
-
-    rows = [row for _, row in common.read_json_lines(run / "metrics.jsonl")]
-    training = rows and rows[-1].get("split") == "train"  # a run that is made longer keeps its old test.json
-    if training or not (run / "test.json").exists():
-        common.warn(f"warning: {run} has not finished, and is left out")
-        return False
-    return True
+    config = common.read_config(run)
+    if config and has_finished(run, config):
+        return True
+    common.warn(f"warning: {run} {'has not finished' if config else 'is no run folder'}, and is left out")
+    return False
 
 
-def read_results(run: Path) -> tuple[dict[str, float], str]:
-    """The figures of test.json under names such as "val top1", and the weights that gave them."""
+def read_results(run: Path) -> tuple[dict[str, float], Record]:
+    """The figures of test.json under names such as "val top1", and the weights and settings that gave them."""
     path = run / "test.json"
     sets = common.read_json(path)
     if not sets or not common.is_our_test(path):
@@ -113,7 +149,8 @@ def read_results(run: Path) -> tuple[dict[str, float], str]:
         for name, value in figures.items():
             if name != "samples" and isinstance(value, int | float):
                 results[f"{split} {name}"] = value
-    return results, next(iter(sets.values()))["weights"]
+    first = next(iter(sets.values()))
+    return results, {"weights": first["weights"]} | first.get("settings", {})
 
 
 def summarise(values: list[float], runs: int) -> str:
@@ -145,16 +182,13 @@ def as_markdown(rows: list[list[Any]]) -> str:
 
 
 def make_table(runs: list[Path]) -> str:
-    results = {}
-    scored_with = {}
+    """Runs that were scored in other ways, such as by best.pth and by latest.pth, get rows of their own."""
+    results, ways = {}, []
     for run in runs:
-        results[run], weights = read_results(run)
-        scored_with[weights] = run
-    if len(scored_with) > 1:
-        mixed = " and ".join(f"{run} with {weights}" for weights, run in scored_with.items())
-        common.warn(f"warning: other weights were scored, {mixed}; --test each run, so that all give best.pth's")
+        results[run], way = read_results(run)
+        ways.append(read_settings(run) | way)
 
-    groups = group_seeds(runs)
+    groups = group_seeds(runs, ways)
     figures = list(dict.fromkeys(name for found in results.values() for name in found))
     rows: list[list[Any]] = [[*groups[0].settings, "runs", *figures]]
     for group in groups:
@@ -170,7 +204,7 @@ def make_table(runs: list[Path]) -> str:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="+", type=Path, help="run folders")
-    runs = list(filter(has_results, parser.parse_args(argv).runs))
+    runs = list(filter(has_results, expand(parser.parse_args(argv).runs)))
     if not runs:
         raise UserError("none of these is the folder of a finished run; name those, as in work_dirs/*")
     common.log(make_table(runs))

@@ -10,6 +10,7 @@ import io
 import itertools
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -26,10 +27,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import train_cls
-import train_flow
-import train_pose
-import train_skeleton
+from compat import flow_weights, forks, skeleton_weights
+from readers import clip_checks, files
 
 OPSET = 17
 TRACED_BATCH = 2
@@ -63,9 +62,7 @@ def generate_clip(seed: int, persons: int, joints: int, channels: int) -> Record
         keypoint[..., 2] += 3
     else:
         keypoint[..., :2] *= 500
-    entry = {"id": str(seed), "keypoint": keypoint}
-    train_skeleton.tidy_annotation(entry, "a generated clip")
-    return entry
+    return clip_checks.tidy({"id": str(seed), "keypoint": keypoint}, "a generated clip")
 
 
 def per_channel(values: Any) -> Tensor:
@@ -80,21 +77,21 @@ def probability_difference(probabilities: np.ndarray, answers: list[list[Record]
     return float(np.max(errors))
 
 
-# ---------------------------------------------------------------- the four graphs
+# ---------------------------------------------------------------- the graphs
 
 
 class Classifier(nn.Module):
     output = "probabilities"
     flags = ("size", "classes")
 
-    def __init__(self, checkpoint: Record, args: Args) -> None:
+    def __init__(self, script: Any, checkpoint: Record, args: Args) -> None:
         super().__init__()
-        self.predictor = train_cls.Predictor(checkpoint, "cpu", model_file=args.model)
+        self.predictor = script.Predictor(checkpoint, "cpu", model_file=args.model)
         self.model = self.predictor.model
         if args.size:
             if args.size[0] != args.size[1]:
                 raise UserError("--size: a classifier takes a square crop; give the same number twice")
-            self.model.style = train_cls.at_size(self.model.style, args.size[0])
+            self.model.style = script.at_size(self.model.style, args.size[0])
 
         style = self.model.style
         self.mean = per_channel(style["mean"])
@@ -121,15 +118,15 @@ class Recognizer(nn.Module):
     output = "probabilities"
     flags = ("classes", *SKELETON_FLAGS)
 
-    def __init__(self, checkpoint: Record, args: Args) -> None:
+    def __init__(self, script: Any, checkpoint: Record, args: Args) -> None:
         super().__init__()
-        self.predictor = train_skeleton.Predictor(checkpoint, "cpu", model_file=args.model)
+        self.predictor = script.Predictor(checkpoint, "cpu", model_file=args.model)
         self.model = self.predictor.model
-        spec = self.predictor.spec = self.describe(checkpoint, args)
+        spec = self.predictor.spec = self.describe(script, checkpoint, args)
 
         pipeline = spec["pipelines"]["test"]
-        joints = train_skeleton.joint_count(spec["model"]["layout"])
-        channels = spec["model"]["in_channels"] // len(train_skeleton.option(pipeline, "feats", ["j"]))
+        joints = script.joint_count(spec["model"]["layout"])
+        channels = spec["model"]["in_channels"] // len(script.option(pipeline, "feats", ["j"]))
         entries = [generate_clip(seed, 1 + seed % 2, joints, channels) for seed in range(CHECKED_BATCH)]
         views: Any = [self.predictor.sample(entry, "a generated clip") for entry in entries]
 
@@ -141,24 +138,21 @@ class Recognizer(nn.Module):
         self.metadata = {"names": spec["names"], "layout": spec["model"]["layout"], "pipeline": pipeline}
         self.metadata["average_clips"] = self.predictor.average
 
-    def describe(self, checkpoint: Record, args: Args) -> Record:
+    def describe(self, script: Any, checkpoint: Record, args: Args) -> Record:
         """The spec that --predict would have. PYSKL's weights store none, so the script judges by a generated clip."""
         flags = [*args.config, "--test"] if args.config else ["--test", "--recipe", "pyskl"]
         for name in SKELETON_FLAGS:
             if name != "config" and (words := getattr(args, name)):
                 flags += [f"--{name}", *words]
-        settings = train_skeleton.parse_args(flags)
+        settings = script.parse_args(flags)
         if args.config:
             self.predictor.average = settings.average_clips
-        elif checkpoint["ours"]:
-            return train_skeleton.with_typed_flags(settings, checkpoint["spec"])
 
-        model: Any = train_skeleton.architecture_of(checkpoint)
-        graphs = [value for name, value in checkpoint["state_dict"].items() if name.endswith(".A")]
-        joints = graphs[0].shape[-1] if graphs else train_skeleton.joint_count(model["layout"])  # PoseC3D has none
+        model = checkpoint["spec"]["model"]
+        joints = checkpoint["spec"].get("joints") or script.joint_count(model["layout"])
         channels = 3 if model["in_channels"] % 3 == 0 else 2
         entry = generate_clip(0, 2, joints, channels) | {"img_shape": (1080, 1920)}  # PYSKL's default
-        return train_skeleton.describe(settings, checkpoint, {}, [entry])
+        return script.describe(settings, checkpoint, {}, [entry])
 
     def forward(self, clips: Tensor) -> Tensor:
         return self.model(clips).softmax(1)
@@ -170,20 +164,22 @@ class Recognizer(nn.Module):
 class Flow(nn.Module):
     output = "flow"
     flags = ("size", "iters")
+    usual_size = (384, 512)
 
-    def __init__(self, checkpoint: Record, args: Args) -> None:
+    def __init__(self, script: Any, checkpoint: Record, args: Args) -> None:
         super().__init__()
-        height, width = args.size or (384, 512)
+        height, width = args.size or self.usual_size
         if height * width > MAX_FLOW_PIXELS:
             raise UserError(f"--size: an exported flow model takes {MAX_FLOW_PIXELS:,} pixels at most; give less")
-        self.predictor = train_flow.Predictor(checkpoint, "cpu", iters=args.iters, model_file=args.model)
+        self.predictor = script.Predictor(checkpoint, "cpu", iters=args.iters, model_file=args.model)
         self.model = self.predictor.model
-
-        first = generate_pictures(height, width)
-        second = np.roll(first, (1, 2), (1, 2))
-        self.pairs = list(zip(first, second, strict=True))
-        self.example = {"frame1": as_input(first), "frame2": as_input(second)}
         self.metadata = {"iters": self.predictor.iters, "resizing": {"mode": "none", "size": [height, width]}}
+        self.pairs, self.example = self.generate(script, generate_pictures(height, width))
+
+    def generate(self, script: Any, first: np.ndarray) -> tuple[list[Any], Record]:
+        """The Predictor's inputs, and the graph's."""
+        second = np.roll(first, (1, 2), (1, 2))
+        return list(zip(first, second, strict=True)), {"frame1": as_input(first), "frame2": as_input(second)}
 
     def forward(self, frame1: Tensor, frame2: Tensor) -> Tensor:
         with torch.enable_grad():  # without, RAFT saves memory by tiles whose bounds depend on the frames
@@ -196,34 +192,21 @@ class Flow(nn.Module):
         return float(np.mean(error / np.linalg.norm(expected, axis=3).clip(1)))
 
 
-class EventFlow(nn.Module):
+class EventFlow(Flow):
     """`grid` is the voxel grid of the events that follow `frame`, as the Predictor's `grid` gives it."""
 
-    output = "flow"
-    flags = ("size", "iters")
+    usual_size = (260, 346)  # a DAVIS346's
 
-    def __init__(self, checkpoint: Record, args: Args) -> None:
-        super().__init__()
-        height, width = args.size or (260, 346)  # a DAVIS346's
-        if height * width > MAX_FLOW_PIXELS:
-            raise UserError(f"--size: an exported flow model takes {MAX_FLOW_PIXELS:,} pixels at most; give less")
-        script = common.import_file("projects/train_events.py", "an event-camera model")
-        self.predictor = script.Predictor(checkpoint, "cpu", iters=args.iters, model_file=args.model)
-        self.model = self.predictor.model
-
-        frames = generate_pictures(height, width)
-        motion = np.full((height, width, 2), (2, 1), np.float32)
-        self.pairs = [(frame, script.event_data.simulate(frame, motion, 0.2)) for frame in frames]
-        grids = np.stack([self.predictor.grid(events, (height, width)) for _, events in self.pairs])
-        self.example = {"frame": as_input(frames), "grid": grids.transpose(0, 3, 1, 2).copy()}
-        self.metadata = {"iters": self.predictor.iters, "grid": self.predictor.spec["grid"]}
-        self.metadata["resizing"] = {"mode": "none", "size": [height, width]}
+    def generate(self, script: Any, first: np.ndarray) -> tuple[list[Any], Record]:
+        self.metadata["grid"] = self.predictor.spec["grid"]
+        motion = np.full((*first.shape[1:3], 2), (2, 1), np.float32)
+        pairs = [(frame, script.event_data.simulate(frame, motion, 0.2)) for frame in first]
+        grids = np.stack([self.predictor.grid(events, first.shape[1:3]) for _, events in pairs])
+        return pairs, {"frame": as_input(first), "grid": grids.transpose(0, 3, 1, 2).copy()}
 
     def forward(self, frame: Tensor, grid: Tensor) -> Tensor:
-        with torch.enable_grad():  # as in Flow
+        with torch.enable_grad():
             return self.model(frame, grid, self.predictor.iters)["flows"][-1]
-
-    difference = Flow.difference
 
 
 class Detector(nn.Module):
@@ -232,9 +215,10 @@ class Detector(nn.Module):
     output = "detections"
     flags = ("size",)
 
-    def __init__(self, checkpoint: Record, args: Args, script: Any = train_pose) -> None:
+    def __init__(self, script: Any, checkpoint: Record, args: Args) -> None:
         super().__init__()
         self.script = script
+        self.pose = getattr(script, "train_pose", script)  # faces build on it
         self.predictor = script.Predictor(checkpoint, "cpu", model_file=args.model, vis_thresh=0.0)
         self.model = self.predictor.model
         settings, spec = self.predictor.args, self.predictor.spec
@@ -244,15 +228,15 @@ class Detector(nn.Module):
             height, width = args.size or (512, 512)
         else:
             resizing = {"mode": "fit"}
-            height, width = args.size or train_pose.input_size(settings)
+            height, width = args.size or self.pose.input_size(settings)
         if height % spec["multiple"] or width % spec["multiple"]:
             raise UserError(f"--size {height} {width}: this model takes multiples of {spec['multiple']}")
         vars(settings).update(keep_res=False, input_h=height, input_w=width)  # so the pictures go in as they are
 
-        self.mean = per_channel(train_pose.MEAN)
-        self.std = per_channel(train_pose.STD)
+        self.mean = per_channel(self.pose.MEAN)
+        self.std = per_channel(self.pose.STD)
         self.categories = torch.tensor(spec["categories"], dtype=torch.float32)
-        stride = train_pose.STRIDE
+        stride = self.pose.STRIDE
         self.to_pixels = torch.tensor([stride] * 4 + [1, 1] + [stride, stride, 1] * len(spec["names"])).float()
 
         self.pictures = generate_pictures(height, width)
@@ -261,21 +245,19 @@ class Detector(nn.Module):
         self.metadata["resizing"] = resizing | {"size": [height, width]}
 
     def maps_of(self, image: Tensor) -> Record:
-        maps = train_pose.stacks(self.model(image))[-1]
+        maps = self.script.stacks(self.model(image))[-1]
         return maps | {"hm": maps["hm"].sigmoid(), "hm_hp": maps["hm_hp"].sigmoid()}
 
-    def forward(self, image: Tensor) -> Tensor:
-        image = (image.flip(1) - self.mean) / self.std  # BGR
+    def decoded(self, image: Tensor) -> Tensor:
         maps = self.maps_of(image)
         if self.predictor.args.flip_test:
-            order = train_pose.mirror_of(self.predictor.spec)
-            maps = train_pose.average_mirrored(maps, self.maps_of(image.flip(3)), order)
-        return self.in_pixels(train_pose.decode(maps, self.predictor.args.K, self.predictor.args.snap_margin))
+            maps = self.script.average_mirrored(maps, self.maps_of(image.flip(3)), self.predictor.spec["mirror"])
+        return self.script.decode(maps, self.predictor.args.K, self.predictor.args.snap_margin)
 
-    def in_pixels(self, rows: Tensor) -> Tensor:
-        """Decoded rows in the input's pixels, and with the file's category ids."""
-        rows = rows * self.to_pixels
-        column = train_pose.CATEGORY
+    def forward(self, image: Tensor) -> Tensor:
+        """Rows in the input's pixels, and with the file's category ids."""
+        rows = self.decoded((image.flip(1) - self.mean) / self.std) * self.to_pixels  # the model takes BGR
+        column = self.pose.CATEGORY
         ids = self.categories[rows[..., column : column + 1].long()]
         return torch.cat([rows[..., :column], ids, rows[..., column + 1 :]], 2)
 
@@ -294,25 +276,24 @@ class Detector(nn.Module):
                     row_errors.append(np.abs(rows - expected).max(1).min() / 10)
 
             best = answer[0]["score"] if answer else 0
-            errors += [abs(rows[0, train_pose.SCORE] - best), np.median(row_errors or [0])]
+            errors += [abs(rows[0, 4] - best), np.median(row_errors or [0])]
         return float(np.max(errors))
 
 
 class FaceDetector(Detector):
-    def __init__(self, checkpoint: Record, args: Args) -> None:
-        if checkpoint.get("released"):
-            raise UserError(f"{args.weights} is ONNX already; export a model that was trained from it")
-        super().__init__(checkpoint, args, common.import_file("projects/train_faces.py", "a face model"))
-
-    def forward(self, image: Tensor) -> Tensor:
-        image = (image.flip(1) - self.mean) / self.std  # BGR
+    def decoded(self, image: Tensor) -> Tensor:
         maps = self.script.find_maps(self.model, image, self.predictor.args.flip_test)
-        return self.in_pixels(self.script.decode(maps, self.predictor.args.K))
+        return self.script.decode(maps, self.predictor.args.K, self.predictor.spec.get("has_points", True))
 
 
 GRAPHS: Record = {"cls": Classifier, "skeleton": Recognizer, "flow": Flow, "pose": Detector}
 GRAPHS |= {"events": EventFlow, "faces": FaceDetector}
 TOLERANCE = 0.005
+ZOOS = {"flow": flow_weights.WEIGHTS, "skeleton": skeleton_weights.WEIGHTS}
+
+# Of the names of other projects' tensors. The first that is found decides: DCEIFlow has RAFT's parts too.
+TELLING_PARTS = {"enet": "events", "fnet": "flow", "feature_encoder": "flow"}
+TELLING_PARTS |= {"cls_head": "skeleton", "hm_hp": "pose", "landmarks": "faces"}
 
 # ---------------------------------------------------------------- tracing and checking
 
@@ -378,31 +359,35 @@ def check(onnxruntime: Any, graph: Any, data: bytes) -> np.ndarray:
     return output
 
 
-def find_task(checkpoint: Record) -> str:
-    source = checkpoint["source"]
-    if checkpoint["ours"]:
+def find_task(source: str) -> str:
+    if not (os.path.exists(source) or re.search(r"[/\\:]|\.[a-z]+$", source)):  # the name of published weights
+        task = next((task for task, zoo in ZOOS.items() if source in zoo), "cls")
+    elif (checkpoint := common.read_checkpoint(source))["ours"]:
         if checkpoint["task"] not in GRAPHS:
-            raise UserError(f"{source} is of train_{checkpoint['task']}.py; only {', '.join(GRAPHS)} can be exported")
+            fix = f"give --script, and as --task the one of {', '.join(GRAPHS)} that it is a fork of"
+            raise UserError(f"{source} is of train_{checkpoint['task']}.py; {fix}")
         return checkpoint["task"]
-
-    parts = {part for name in checkpoint["state_dict"] for part in name.split(".")}
-    telling = {"fnet": "flow", "feature_encoder": "flow", "cls_head": "skeleton", "hm_hp": "pose", "landmarks": "faces"}
-    task = next((task for part, task in telling.items() if part in parts), "cls")
-    if "enet" in parts:  # DCEIFlow has RAFT's parts too
-        task = "events"
-    log(f"by the names of its tensors, {source} is for train_{task}.py; --task overrides that")
+    else:
+        parts = {part for name in checkpoint["state_dict"] for part in name.split(".")}
+        task = next((task for part, task in TELLING_PARTS.items() if part in parts), "cls")
+    log(f"by its names, {source} is for train_{task}.py; --task overrides that")
     return task
 
 
-def build_graph(checkpoint: Record, args: Args) -> Any:
-    task = args.task or find_task(checkpoint)
-    if checkpoint["ours"]:
-        common.check_origin(checkpoint, task)
+def build_graph(args: Args) -> Any:
+    task = args.task or find_task(args.weights)
     for name in ("size", "iters", "classes", *SKELETON_FLAGS):
         if getattr(args, name) and name not in GRAPHS[task].flags:
             raise UserError(f"--{name} does not apply to a {task} model; leave it out")
 
-    graph = GRAPHS[task](checkpoint, args).eval().requires_grad_(False)
+    script = forks.load_script(task, args.script)
+    checkpoint = script.read_checkpoint(args.weights)
+    if args.edited:
+        checkpoint.pop("answer", None)
+    elif not args.script:
+        forks.refuse_unknown_code(checkpoint, args.model)
+
+    graph = GRAPHS[task](script, checkpoint, args).eval().requires_grad_(False)
     if sum(value.nbytes for value in graph.state_dict().values()) > MAX_BYTES:
         raise UserError(f"{args.weights} is too large: an ONNX file holds 2 GiB")
     if args.size:
@@ -410,7 +395,10 @@ def build_graph(checkpoint: Record, args: Args) -> Any:
 
     graph.metadata["task"] = task
     if args.classes:
-        graph.metadata["names"] = read_names(args.classes, len(graph.metadata["names"]))
+        names, count = common.read_lines(args.classes), len(graph.metadata["names"])
+        if len(names) != count:
+            raise UserError(f"{args.classes}: {len(names)} names for {count} classes; give one a line, in label order")
+        graph.metadata["names"] = names
     return graph
 
 
@@ -424,13 +412,6 @@ def check_size(graph: Any) -> None:
         ) from None
 
 
-def read_names(path: str, count: int) -> list[str]:
-    names = common.read_lines(path)
-    if len(names) != count:
-        raise UserError(f"{path}: {len(names)} names for {count} classes; give one a line, in label order")
-    return names
-
-
 def parse_args(argv: list[str] | None) -> Args:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     side = common.number(int, 1, common.MAX_SIDE)
@@ -439,6 +420,8 @@ def parse_args(argv: list[str] | None) -> Args:
     parser.add_argument("--size", nargs=2, type=side, metavar=("H", "W"), help="of the pictures that go in")
     parser.add_argument("--iters", type=common.number(int, 1, 100), help="flow: refinements; otherwise as --predict")
     parser.add_argument("--model", help="the file of a model of your own")
+    parser.add_argument("--script", type=Path, help=forks.HELP)
+    parser.add_argument("--edited", action="store_true", help="export them although other code trained them")
     parser.add_argument("--task", choices=list(GRAPHS), help="for another project's weights; otherwise recognised")
     parser.add_argument("--classes", help="a file of class names in label order, for weights that have none")
     for name in SKELETON_FLAGS:
@@ -449,6 +432,8 @@ def parse_args(argv: list[str] | None) -> Args:
         raise UserError(f"{args.out} is to be written, so it must be a file whose name ends in .onnx")
     if args.model and not (args.model.endswith(".py") and Path(args.model).is_file()):
         raise UserError(f"--model {args.model} is no Python file; only a model of your own needs the flag")
+    if args.weights.lower().endswith(".onnx"):
+        raise UserError(f"{args.weights} is ONNX already; export a model that was trained from it")
     if Path(args.weights).is_dir():
         raise UserError(f"{args.weights} is a folder; name the weights, such as {Path(args.weights, 'best.pth')}")
     return args
@@ -457,10 +442,10 @@ def parse_args(argv: list[str] | None) -> Args:
 @common.command()
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    onnx = common.require("onnx", "exporting", "onnx onnxruntime")
-    onnxruntime = common.require("onnxruntime", "exporting", "onnx onnxruntime")
+    import onnx
+    import onnxruntime
 
-    graph = build_graph(common.read_checkpoint(args.weights), args)
+    graph = build_graph(args)
     data = trace(graph)
     output = check(onnxruntime, graph, data)
 
@@ -468,7 +453,7 @@ def main(argv: list[str] | None = None) -> None:
     for axis, size in zip(model.graph.output[0].type.tensor_type.shape.dim[1:], output.shape[1:], strict=True):
         axis.dim_value = size  # the exporter leaves some of them unknown
     onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in graph.metadata.items()})
-    common.write_file(args.out, model.SerializeToString())
+    files.write_keeping(args.out, model.SerializeToString())
 
     shapes = [f"{name} (N, {', '.join(map(str, array.shape[1:]))})" for name, array in graph.example.items()]
     log(f"wrote {args.out}: {' and '.join(shapes)} -> {graph.output} (N, {', '.join(map(str, output.shape[1:]))})")

@@ -10,7 +10,7 @@ import json
 import math
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common  # first: it sets what torch and OpenCV read as they load
@@ -19,10 +19,8 @@ from common import Record, UserError
 # isort: split
 import numpy as np
 
-if TYPE_CHECKING or not __package__:
-    import compare
-else:
-    from . import compare
+from readers import files
+from tools import compare
 
 Curve = list[tuple[int, float]]  # (step, value)
 DASHES = ["-", "--", ":", "-."]
@@ -69,7 +67,7 @@ def label_of(group: compare.Group, groups: list[compare.Group]) -> str:
     return f"{label} ({len(group.runs)} seeds)" if len(group.runs) > 1 else label
 
 
-def draw_mean(axes: Any, curves: list[Curve], colour: str, kind: int) -> Any:
+def draw_mean(axes: Any, curves: list[Curve], colour: Any, kind: int) -> Any:
     """At each step, of the seeds that have got there. Returns the line."""
     by_step = collections.defaultdict(list)
     for curve in curves:
@@ -87,12 +85,15 @@ def draw_mean(axes: Any, curves: list[Curve], colour: str, kind: int) -> Any:
 
 def draw(runs: list[Path]) -> Any:
     """A colour for each group of seeds, a kind of line for each split, and one legend below the panels."""
+    from matplotlib import colormaps
+    from matplotlib.figure import Figure
+
     names = list(read_curves(runs))
-    groups = compare.group_seeds(runs)
+    groups = compare.group_seeds(runs, [compare.read_settings(run) for run in runs])
     columns = min(4, max(2, len(names)))
     rows = math.ceil(len(names) / columns)
 
-    figure = common.require("matplotlib.figure", "plotting", "matplotlib").Figure(layout="constrained")
+    figure = Figure(layout="constrained")
     panels = {name: figure.add_subplot(rows, columns, place, xlabel="step") for place, name in enumerate(names, 1)}
     for name, axes in panels.items():
         axes.set_title(compare.as_text(name), parse_math=False)
@@ -100,24 +101,17 @@ def draw(runs: list[Path]) -> Any:
     lines = {}
     splits: dict[str, int] = {}
     for number, group in enumerate(groups):
+        colour = f"C{number}" if len(groups) <= 10 else colormaps["turbo"](number / (len(groups) - 1))
         seeds = collections.defaultdict(list)
         for run in group.runs:
             for key, curve in read_run(run).items():
                 seeds[key].append(curve)
         for (name, split), curves in seeds.items():
-            line = draw_mean(
-                panels[name], curves, colour_of(number, len(groups)), splits.setdefault(split, len(splits))
-            )
+            line = draw_mean(panels[name], curves, colour, splits.setdefault(split, len(splits)))
             lines[f"{label_of(group, groups)}: {compare.as_text(split)}"] = line
 
     add_legend(figure, lines, 4 * columns, 3 * rows)
     return figure
-
-
-def colour_of(number: int, count: int) -> Any:
-    if count <= 10:
-        return f"C{number}"
-    return common.require("matplotlib", "plotting").colormaps["turbo"](number / (count - 1))
 
 
 def add_legend(figure: Any, lines: Record, width: float, height: float) -> None:
@@ -149,15 +143,19 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("curves.png"), help="the picture (default: curves.png)")
     args = parser.parse_args(argv)
 
-    figure = draw(with_metrics(args.runs))
+    runs = with_metrics(compare.expand(args.runs))
+    figure = draw(runs)
     out = args.out if args.out.suffix or args.out.is_dir() else args.out.with_suffix(".png")
     kind = out.suffix[1:].lower()
     if kind not in figure.canvas.get_supported_filetypes():
         raise UserError(f"--out {out} is no picture's name; end it in .png, .pdf or .svg")
 
+    # Only a plot of the same runs is replaced, as when it follows them while they train.
+    mark = f"curves of {common.short_hash([str(run.resolve()) for run in runs])}"
     picture = io.BytesIO()
-    figure.savefig(picture, format=kind)
-    common.write_file(out, picture.getvalue())
+    figure.savefig(picture, format=kind, metadata={"Title": mark} if kind in ("png", "pdf", "svg") else None)
+    is_earlier_plot = out.is_file() and mark.encode() in common.read_bytes(out)
+    (common.write_file if is_earlier_plot else files.write_keeping)(out, picture.getvalue())
     common.log(f"wrote {out}")
 
 

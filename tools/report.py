@@ -6,7 +6,6 @@ python tools/report.py work_dirs/RUN --data other_photos      # also takes the s
 
 import argparse
 import collections
-import csv
 import io
 import sys
 from pathlib import Path
@@ -19,8 +18,8 @@ from common import Args, UserError, log
 # isort: split
 import numpy as np
 
-import train_cls
-import train_skeleton
+from compat import forks
+from readers import files, tables
 
 NAMED_CLASSES = 30  # the most that a matrix with names and counts can show legibly
 
@@ -28,7 +27,7 @@ NAMED_CLASSES = 30  # the most that a matrix with names and counts can show legi
 class Answer(NamedTuple):
     input: str  # the file, or the clip's id
     label: int
-    guess: int
+    guess: int  # -1 for a clip that shows nobody
     score: float  # of the guess
 
 
@@ -37,48 +36,34 @@ Confusion = collections.Counter[tuple[int, int]]  # by (label, guess): a full ma
 # ---------------------------------------------------------------- scoring
 
 
-def score_pictures(run: common.Run) -> tuple[list[str], list[Answer]]:
-    _, dataset, spec = train_cls.load_data(run.args, run.checkpoint)
+def score_pictures(script: Any, run: common.Run) -> tuple[list[str], list[Answer]]:
+    _, sets, spec = script.load_data(run.args, run.checkpoint)
+    dataset = next(iter(sets.values()))  # val, if there is one
     dataset.strict = False  # as in validation, an unreadable file is named and left out
-    model, _ = train_cls.prepare_model(run, spec)
+    model, _ = script.prepare_model(run, spec)
 
     answers = {}
-    for index, scores in train_cls.infer(run, model, dataset):
+    for index, scores in script.infer(run, model, dataset):
         source, label = dataset.items[index]
         name = source if isinstance(source, str) else f"picture {index}"
         answers[index] = Answer(name, int(label), int(scores.argmax()), float(scores.max()))
     return spec["names"], run.gather(answers)
 
 
-def score_clips(run: common.Run) -> tuple[list[str], list[Answer]]:
-    _, sets, spec = train_skeleton.load_data(run.args, run.checkpoint)
-    model = train_skeleton.build_model(spec["model"], run.args.model_file)
-    run.prepare(model, spec, name=train_skeleton.model_name(spec["model"]))
+def score_clips(script: Any, run: common.Run) -> tuple[list[str], list[Answer]]:
+    _, sets, spec = script.load_data(run.args, run.checkpoint)
+    model, _ = script.prepare_model(run, spec)
 
     answers = []
-    for clip, scores in zip(sets["test"].clips, train_skeleton.infer(run, model, sets["test"]), strict=True):
-        answers.append(Answer(str(clip["id"]), int(clip["label"]), int(scores.argmax()), float(scores.max())))
+    for clip, scores in zip(sets["test"].clips, script.infer(run, model, sets["test"]), strict=True):
+        guess = int(scores.argmax()) if scores.any() else -1
+        answers.append(Answer(str(clip["id"]), int(clip["label"]), guess, float(scores.max())))
     return spec["names"], answers
 
 
-TASKS: common.Record = {"cls": (train_cls, score_pictures), "skeleton": (train_skeleton, score_clips)}
+TASKS = {"cls": score_pictures, "skeleton": score_clips}
 
 # ---------------------------------------------------------------- tables
-
-
-def as_cell(value: Any) -> Any:
-    """A spreadsheet runs text that looks like a formula, unless an apostrophe comes first."""
-    if isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")):
-        return "'" + value
-    return value
-
-
-def write_csv(path: Path, rows: list[list[Any]]) -> None:
-    file = io.StringIO()
-    csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(as_cell, row) for row in rows)
-    text = file.getvalue()
-    encoding = "utf-8" if text.isascii() else "utf-8-sig"  # without the mark, Excel assumes a local code page
-    common.write_file(path, text.encode(encoding, "backslashreplace"))  # file names can be any bytes
 
 
 def percent(part: int, whole: int) -> float | None:
@@ -102,7 +87,9 @@ def mistakes(names: list[str], answers: list[Answer]) -> list[list[Any]]:
     rows: list[list[Any]] = [["input", "label", "name", "predicted_label", "predicted_name", "score"]]
     for source, label, guess, score in sorted(answers, key=lambda answer: -answer.score):
         if guess != label:
-            rows.append([source, label, names[label], guess, names[guess], round(score, 6)])
+            rows.append(
+                [source, label, names[label], guess, names[guess] if guess >= 0 else "nobody seen", round(score, 6)]
+            )
     return rows
 
 
@@ -121,7 +108,8 @@ def most_confused(confusion: Confusion) -> list[int]:
 
 def tick_labels(names: list[str], classes: list[int]) -> list[str]:
     """The label and the start of the name; the label alone where the font lacks the name's letters."""
-    fonts = common.require("matplotlib.font_manager", "the report", "matplotlib")
+    from matplotlib import font_manager as fonts
+
     letters = fonts.get_font(fonts.findfont(fonts.FontProperties())).get_charmap()
 
     labels = []
@@ -169,8 +157,10 @@ def draw_all(axes: Any, count: int, confusion: Confusion) -> None:
 
 
 def draw_confusion(names: list[str], answers: list[Answer]) -> Any:
-    confusion = collections.Counter((answer.label, answer.guess) for answer in answers)
-    figure = common.require("matplotlib.figure", "the report", "matplotlib").Figure(layout="constrained")
+    from matplotlib.figure import Figure
+
+    confusion = collections.Counter((answer.label, answer.guess) for answer in answers if answer.guess >= 0)
+    figure = Figure(layout="constrained")
 
     if len(names) <= NAMED_CLASSES:
         side = 4 + 0.25 * len(names)
@@ -203,7 +193,7 @@ def find_task(folder: Path) -> str:
 
 def settings_for_test(script: Any, folder: Path, flags: list[str]) -> Args:
     args = script.parse_args([*flags, "--test"])
-    for name in sorted(args.typed - {"checkpoint", "device", "workers", "amp", "model_file"}):
+    for name in sorted(args.typed - {"test", "checkpoint", "device", "workers", "amp", "model_file", "edited"}):
         if name == "predict" or args.group_of.get(name) not in ("data", "model", "testing"):
             raise UserError(f"--{name} does not apply to a report; leave it out")
     return script.parse_args([*flags, "--test", f"--work_dir={folder}"])
@@ -211,26 +201,31 @@ def settings_for_test(script: Any, folder: Path, flags: list[str]) -> Args:
 
 @common.command()
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run", type=Path, help="a run folder")
-    parser.add_argument("flags", nargs=argparse.REMAINDER, help="as for --test: --data, --checkpoint, --device ...")
-    given = parser.parse_args(argv)
-    common.require("matplotlib", "the report")  # before the scoring, which may take minutes
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout, allow_abbrev=False)
+    parser.add_argument("run", type=Path, help="a run folder; flags as for --test may follow: --data, --checkpoint ...")
+    parser.add_argument("--script", type=Path, help=forks.HELP)
+    given, flags = parser.parse_known_args(argv)
+    import matplotlib  # noqa: F401 (if it is missing, say so before the scoring, which may take minutes)
 
-    script, score = TASKS[find_task(given.run)]
-    with common.Run(settings_for_test(script, given.run, given.flags)) as run:
-        names, answers = score(run)
+    task = find_task(given.run)
+    script = forks.load_script(task, given.script)
+    args = settings_for_test(script, given.run, flags)
+    with common.Run(args, lambda source: script.read_checkpoint(source, args)) as run:
+        if not (given.script or args.edited):
+            forks.refuse_unknown_code(run.checkpoint, args.model_file)
+        names, answers = TASKS[task](script, run)
         if not answers:
             raise UserError("none of the validation pictures can be read; replace them")
         if run.rank:
             return
 
         wrong = mistakes(names, answers)
-        write_csv(run.dir / "per_class.csv", per_class(names, answers))
-        write_csv(run.dir / "mistakes.csv", wrong)
+        files.write_keeping(run.dir / "per_class.csv", tables.as_bytes(per_class(names, answers)))
+        files.write_keeping(run.dir / "mistakes.csv", tables.as_bytes(wrong))
         picture = io.BytesIO()
         draw_confusion(names, answers).savefig(picture, format="png")
-        common.write_file(run.dir / "confusion.png", picture.getvalue())
+        files.write_keeping(run.dir / "confusion.png", picture.getvalue())
 
         count = len(wrong) - 1  # less the header
         log(f"{count} mistakes in {len(answers)} samples: top1 {100 - 100 * count / len(answers):.4g}")

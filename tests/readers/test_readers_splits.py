@@ -51,3 +51,16 @@ def test_files_are_listed_in_natural_order_and_unread_ones_counted(capsys):
     assert "1 of 3 pictures are .heic" in "".join(capsys.readouterr())
     with pytest.raises(common.UserError, match=r"\.heic"):
         files.log_unread(Path("set/sub"))
+
+
+@pytest.mark.parametrize(
+    ("split", "names"),
+    [
+        ("train", "train Training TRAIN seg_train train2017 trainset myTrainData crowdpose_trainval train_val"),
+        ("val", "val Valid validation val2017 person_keypoints_val2017 minival valdata"),
+        ("test", "test Testing test-dev2017 TestSet"),
+        (None, "cat trainer restraint valley interval contest latest"),
+    ],
+)
+def test_splits_however_they_are_spelt(split, names):
+    assert {name: splits.split_of(name) for name in names.split()} == dict.fromkeys(names.split(), split)

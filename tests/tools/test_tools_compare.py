@@ -10,8 +10,9 @@ from xml.etree import ElementTree
 import cv2
 import numpy as np
 import pytest
+import torch
 from markdown import markdown
-from support import ROOT, call, metrics, read_json, stopped_at
+from support import ROOT, call, load, metrics, read_json, stopped_at
 
 from tools import compare, plot
 
@@ -111,9 +112,35 @@ def test_what_would_falsify_a_mean_is_named(capsys):
     assert [row[0] for row in rows] == ["runs", "2"]
     assert re.findall(r"warning: (\w+) .* left out", warnings) == ["stopped", "longer", "notes"]
 
-    assert "same settings and seed" in table(capsys, one, shutil.copytree(one, "copy"))[1]
+    rows, warnings = table(capsys, one, shutil.copytree(one, "copy"))
+    assert rows[1][0] == "1" and "copy" in warnings
     call("toy", "--test", "--work_dir", other)
-    assert f"{one} with latest.pth and {other} with best.pth" in table(capsys, one, other)[1]
+    assert [row[:2] for row in table(capsys, one, other)[0]] == [
+        ["weights", "runs"],
+        ["latest.pth", "1"],
+        ["best.pth", "1"],
+    ]
+
+
+@pytest.mark.parametrize("kept", ["latest.pth", "metrics.jsonl"])
+def test_a_run_that_was_made_longer_and_killed_does_not_give_its_old_figures(kept, capsys):
+    short = shutil.copytree(train("run", "--seed", 0), Path("short"))
+    train("run", "--seed", 0, "--total_iter", 20)  # its last row is a validation, as after a kill at that moment
+    for name in {"test.json", "latest.pth", kept}:
+        shutil.copy(short / name, "run")
+    rows, warnings = table(capsys, "run", short)
+    assert [row[0] for row in rows] == ["runs", "1"] and "run has not finished" in warnings
+
+
+def test_a_fork_is_no_further_seed_and_a_star_is_expanded(capsys):
+    runs = seeds(0.05)
+    checkpoint = load(runs[2] / "latest.pth")
+    stock = checkpoint["checksums"]["script"]
+    torch.save(checkpoint | {"checksums": checkpoint["checksums"] | {"script": 0xF0}}, runs[2] / "latest.pth")
+    for path in runs[0].glob("*.pth"):  # as people do to save space
+        path.unlink()
+    rows, _ = table(capsys, "lr*")
+    assert [row[:2] for row in rows] == [["code", "runs"], [f"{stock:08x}", "2"], ["000000f0", "1"]]
 
 
 def test_compare_refuses_in_one_line(capsys):
@@ -167,7 +194,7 @@ def test_folders_of_one_name_stay_apart():
 
 
 def test_plot_writes_a_picture_and_serves_programs():
-    shutil.unpack_archive(ROOT / "tests/release/cls.zip", ".")
+    shutil.unpack_archive(ROOT / "tests/stored_runs/5ec80e4/cls.zip", ".")
     mine = train("mine")
     with open(mine / "metrics.jsonl", "a") as file:
         file.write('{"step": 13, "spl')
@@ -188,8 +215,15 @@ def test_plot_leaves_out_the_other_folders_that_a_wildcard_matches(capsys):
     assert "folder of a training run" in refused(capsys, plot, "answers")
 
 
+def test_plot_replaces_only_its_own_picture_of_the_same_runs():
+    Path("curves.png").write_bytes(b"mine")
+    plot.main([str(train("run"))])
+    plot.main([str(train("run", "--total_iter", 20))])
+    assert [path.read_bytes() for path in Path().glob("curves.png.*")] == [b"mine"]
+
+
 def test_plot_refuses_in_one_line(capsys):
-    assert "nowhere: No such file" in refused(capsys, plot, "nowhere")
+    assert "nowhere does not exist" in refused(capsys, plot, "nowhere")
     assert "is no picture's name" in refused(capsys, plot, train("run"), "--out", "curves.txt")
     for text, message in {"": "logged nothing", "[1]\n": "not a run's", "step,loss\n": "not a run's"}.items():
         Path("run/metrics.jsonl").write_text(text)

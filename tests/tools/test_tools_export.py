@@ -14,7 +14,6 @@ import onnxruntime
 import pytest
 import torch
 from support import ROOT, TASKS, call, load, model_flags, real_data, skeleton_data
-from test_skeleton_data import configured
 from torch import nn
 
 import common
@@ -58,7 +57,14 @@ def save_weights(task, tiny, *flags):
             inputs = parameter.shape[1:].numel()
             nn.init.normal_(parameter, std=0.1 / inputs**0.5)  # larger offsets make 16 deformable layers chaotic
 
-    checkpoint = {"format": 1, "task": task, "checksums": {}, "spec": spec, "state_dict": model.state_dict()}
+    checkpoint = {
+        "format": 1,
+        "task": task,
+        "spec": spec,
+        "state_dict": model.state_dict(),
+        "chosen": {"device": "cpu"},
+    }
+    checkpoint["checksums"] = {"data": [0, ""], "script": 0}
     checkpoint["settings"] = common.settings_of(args, "data", "model", "training")
     checkpoint["testing"] = common.settings_of(args, "testing")
 
@@ -68,7 +74,8 @@ def save_weights(task, tiny, *flags):
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
             module.train().momentum = 1
     predictor.batch({"skeleton": clips(), "flow": pairs()}.get(task) or pictures(128, 128))
-    torch.save(checkpoint | {"state_dict": predictor.model.state_dict()}, "best.pth")
+    answer = common.answer_of(predictor.model.eval(), spec, script.probe)
+    torch.save(checkpoint | {"state_dict": predictor.model.state_dict(), "answer": answer}, "best.pth")
 
 
 def exported(*flags, weights="best.pth"):
@@ -78,6 +85,33 @@ def exported(*flags, weights="best.pth"):
     session = onnxruntime.InferenceSession("model.onnx", options)
     assert {entry.shape[0] for entry in (*session.get_inputs(), *session.get_outputs())} == {"N"}
     return session, {name: json.loads(text) for name, text in session.get_modelmeta().custom_metadata_map.items()}
+
+
+def assert_same_in_other_runtimes():
+    """OpenCV and OpenVINO against onnxruntime, on model.onnx. Detections may tie, so their best score counts."""
+    sys.modules["openvino.tools.ovc"] = None  # importing that converter would send telemetry
+    import openvino
+
+    session = onnxruntime.InferenceSession("model.onnx")
+    inputs = {}
+    for seed, entry in enumerate(session.get_inputs()):
+        noise = np.random.default_rng(seed).random([2, *entry.shape[1:]], np.float32)
+        inputs[entry.name] = noise if entry.name in ("clips", "grid") else 255 * noise
+
+    net = cv2.dnn.readNetFromONNX("model.onnx")
+    for name, array in inputs.items():
+        net.setInput(array, name)
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    found = {
+        "opencv": net.forward(),
+        "openvino": openvino.Core().compile_model("model.onnx", "CPU", options)(inputs)[0],
+    }
+
+    (expected,) = session.run(None, inputs)
+    part = np.s_[:, 0, 4] if expected.ndim == 3 else ...
+    gaps = {name: float(np.abs(output[part] - expected[part]).max()) for name, output in found.items()}
+    print("GAPS", gaps)
+    assert max(gaps.values()) < 0.005, gaps
 
 
 def refused(capsys, *words):
@@ -166,6 +200,14 @@ def test_a_classifier_takes_rgb_whatever_its_weights_take(style, short_side, met
     assert (metadata["names"], metadata["resizing"]["size"]) == (["=a", "b", "ü"], [32, 32])
 
 
+def test_another_file_of_that_name_is_kept(tiny):
+    save_weights("cls", tiny, *SMALL_NET)
+    Path("model.onnx").write_text("mine")
+    exported()
+    exported()
+    assert [path.read_text() for path in Path().glob("model.onnx.*")] == ["mine"]
+
+
 def test_a_recognizer_takes_the_views_of_its_pipeline(tiny):
     save_weights("skeleton", tiny)
     metadata = check_skeleton()
@@ -187,6 +229,7 @@ def test_flow_is_of_the_frames_size(tiny, monkeypatch):
     monkeypatch.setattr(train_flow, "VOLUME_BYTES", 0)  # as for large frames, where the Predictor works tile by tile
     save_weights("flow", tiny)
     assert check_flow() == {"task": "flow", "iters": 2, "resizing": {"mode": "none", "size": [68, 90]}}
+    assert_same_in_other_runtimes()
 
 
 @pytest.mark.parametrize("flags, resizing", [([], {"mode": "fit"}), (["--keep_res", "--flip_test"], {"mode": "pad"})])
@@ -233,6 +276,15 @@ def test_every_model_exports(task, name, tiny):
     # At 128 px the hourglass's bottom is one pixel, and batch norm from so few values would magnify the rounding.
     save_weights(task, tiny, *model_flags(name), *["--input_res", 256] if name == "hourglass" else [])
     assert CHECKS[task]()["task"] == task
+    assert_same_in_other_runtimes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task, flags", [("events", FLOW_SIZE), ("faces", ["--size", 64, 96])])
+def test_the_projects_export(task, flags):
+    shutil.unpack_archive(ROOT / f"tests/stored_runs/eca1d8e/{task}.zip", ".")
+    assert exported(*flags, weights="run/latest.pth")[1]["task"] == task
+    assert_same_in_other_runtimes()
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -252,7 +304,7 @@ def test_the_model_of_your_own_in_the_docs_exports(task, tiny, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_the_first_releases_checkpoints_export(task):
-    shutil.unpack_archive(ROOT / f"tests/release/{task}.zip", ".")
+    shutil.unpack_archive(ROOT / f"tests/stored_runs/5ec80e4/{task}.zip", ".")
     assert exported(*FLOW_SIZE if task == "flow" else [], weights="run/latest.pth")[1]["task"] == task
 
 
@@ -271,8 +323,9 @@ def test_a_bare_state_dict_tells_its_task(task, tiny):
     assert exported(*flags, weights="bare.pth")[1]["task"] == task
 
 
-def test_a_pyskl_config_gives_the_input_of_bare_weights():
-    config = configured()
+def test_a_pyskl_config_gives_the_input_of_bare_weights(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tests/skeleton")
+    config = importlib.import_module("test_skeleton_data").configured()
     call("skeleton", config, "--total_iter", 1, "--work_dir", "run")
     torch.save(load("run/best.pth")["state_dict"], "bare.pth")
 
@@ -383,4 +436,4 @@ def test_a_mistake_gets_one_line(task, words, message, finished, capsys):
 @pytest.mark.parametrize("package", ["onnx", "onnxruntime"])
 def test_a_missing_extra_is_named_at_once(package, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
-    assert "pip install onnx onnxruntime" in refused(capsys, "best.pth", "model.onnx")
+    assert f"pip install {package}" in refused(capsys, "best.pth", "model.onnx")

@@ -75,6 +75,10 @@ def test_pictures_are_reported_as_the_predictor_sees_them():
     assert_pictures_reported("run", "photos/val")
     assert all(path.read_bytes() == data for path, data in before.items())
 
+    Path("run/mistakes.csv").write_text("my notes")
+    report.main(["run"])
+    assert [path.read_text() for path in Path("run").glob("*.old*")] == ["my notes"]
+
     # Other data gets a folder of its own.
     report.main(["run", "--data", str(write_class_folders(Path("others"), range(30, 40)))])
     (folder,) = Path("run").glob("test_others_*")
@@ -93,6 +97,10 @@ def test_without_a_val_folder_only_the_held_out_pictures_count():
     assert [row["samples"] for row in rows] == ["2", "2", "2"]
     assert 100 * sum(int(row["correct"]) for row in rows) / 6 == pytest.approx(load("run/best.pth")["score"])
 
+    write_class_folders(Path(shutil.copytree("photos", "more")), range(30, 33))
+    report.main(["run", "--data", "more"])
+    assert [row["samples"] for row in read_csv(*Path("run").glob("test_more*/per_class.csv"))] == ["3", "3", "3"]
+
 
 def test_clips_are_reported_as_the_predictor_sees_them():
     save_pickle(Path("clips.pkl"), skeleton_data() | {"names": ["wave", "kick", "jump"]})
@@ -103,13 +111,23 @@ def test_clips_are_reported_as_the_predictor_sees_them():
 
 @pytest.mark.parametrize("task", ["cls", "skeleton"])
 def test_a_folder_of_the_first_release_is_reported(task):
-    shutil.unpack_archive(ROOT / f"tests/release/{task}.zip", ".")
+    shutil.unpack_archive(ROOT / f"tests/stored_runs/5ec80e4/{task}.zip", ".")
     shutil.copy("run/latest.pth", "run/best.pth")
     report.main(["run"])
     if task == "cls":
         assert_pictures_reported("run", "photos/val")
     else:
         assert_clips_reported("clips.pkl")
+
+
+def test_a_clip_that_shows_nobody_is_a_mistake():
+    data = skeleton_data()
+    clip = next(clip for clip in data["annotations"] if clip["frame_dir"] in data["split"]["val"] and not clip["label"])
+    clip["keypoint"] = np.zeros_like(clip["keypoint"])
+    save_pickle(Path("clips.pkl"), data)
+    call("skeleton", *QUICK, "--data", "clips.pkl", "--clip_len", 8)
+    report.main(["run"])
+    assert {row["input"]: row["predicted_label"] for row in read_csv("run/mistakes.csv")}[clip["frame_dir"]] == "-1"
 
 
 def test_recall_and_precision_of_a_known_case():
