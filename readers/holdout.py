@@ -18,6 +18,7 @@ import common
 from common import Args, Record, UserError, log
 from readers import twins
 
+KEYS = ("learnt", "held_out", "unused")  # the last are twins of held-out samples, and are not scored either
 NO_GUESS = "--group_by none does not judge by looks"
 
 
@@ -33,7 +34,7 @@ class Sample(NamedTuple):
 class Parts(NamedTuple):
     train: list[int]  # indices of samples, rising; none with --test
     scored: dict[str, list[int]]  # "val", then "test"; with --test either may be absent
-    split: Record  # for the checkpoint: the keys that are "learnt" and "held_out", and the "looks" of the learnt
+    split: Record  # for the checkpoint: the samples' keys under KEYS, and the "looks" of the learnt
 
 
 def divide(
@@ -71,10 +72,13 @@ def divide(
     given = sides != "train"
     pool = ~given & ~(sides == "val").any()  # what a validation set may be taken from
     if args.test:
-        sides[pool & (was_held if given.any() else ~seen)] = "val"
+        new = ~seen & ~np.isin(kin.keys, stored["unused"].numpy())
+        sides[pool & (was_held if given.any() else was_held | new)] = "val"
     elif pool.any():
         barred = seen | kin.twins_of(given)
         held = pool & was_held & ~barred
+        if not continues and 2 * held.sum() > pool.sum():  # a new run may learn what another held out
+            held[:] = False
         if not (continues and held.any()):
             held = choose_fifth(samples, kin, pool & ~kin.twins_of(given), held, barred)
         sides[held] = "val"
@@ -98,45 +102,44 @@ def divide(
     if args.test and sets:
         return Parts([], sets, stored)
     if "val" not in sets and seen.any():
-        raise UserError(f"{source}: the checkpoint has learnt all that could be scored, or its twins; give new data")
+        error = common.DataChanged if continues else UserError
+        raise error(f"{source}: the checkpoint has learnt all that could be scored, or its twins; give new data")
     if not train.any():
         raise UserError(f"{source}: no sample to train on that is not held out too, or a twin; give distinct splits")
     if "val" not in sets:
         fix = f"add samples that are no copies and of another group or video, or give {val_flag}"
         raise UserError(f"{source}: too few distinct samples to hold one out; {fix}")
 
-    # A twin that was left out beside a stretch counts as learnt, so that a test scores what the run scored.
-    spent = train | pool & (sides == "train") & ~np.isin(kin.keys, kin.keys[scored])
-    split = united([all_learnt([], checkpoint), as_split(kin.keys[spent], kin.looks[spent], kin.keys[scored])])
-    return Parts(np.flatnonzero(train).tolist(), sets, split)
+    split = as_split(kin.keys[train], kin.looks[train], kin.keys[scored], kin.keys[pool & ~train & ~scored])
+    return Parts(np.flatnonzero(train).tolist(), sets, united([all_learnt([], checkpoint), split]))
 
 
 def all_learnt(samples: Sequence[Sample], checkpoint: Record | None = None) -> Record:
     """The record of a run that starts from `checkpoint` and trains on all of `samples`, as another set validates."""
     stored = recorded(checkpoint)
-    records = [stored | {"held_out": stored["held_out"][:0]}]
+    records = [as_split(stored["learnt"].numpy(), stored_looks(stored))]
     if samples:
         kin = Kin(samples, stored, None)
-        records.append(as_split(kin.keys, kin.looks, kin.keys[:0]))
+        records.append(as_split(kin.keys, kin.looks))
     return united(records)
 
 
 def recorded(checkpoint: Record | None) -> Record:
     split = (checkpoint or {}).get("split")
-    nothing = np.zeros(0, np.int64)
-    return split if isinstance(split, dict) else as_split(nothing, np.zeros((0, 64), np.int8), nothing)
+    return split if isinstance(split, dict) else as_split(np.zeros(0, np.int64), np.zeros((0, 64), np.int8))
 
 
 def united(splits: Sequence[Record]) -> Record:
     """One record of several, such as those of the sets in a mix."""
-    learnt, held_out = (np.concatenate([split[name].numpy() for split in splits]) for name in ("learnt", "held_out"))
-    return as_split(learnt, np.concatenate(list(map(stored_looks, splits))), held_out)
+    learnt, held_out, unused = (torch.cat([split[name] for split in splits]) for name in KEYS)
+    return as_split(learnt.numpy(), np.concatenate(list(map(stored_looks, splits))), held_out.numpy(), unused.numpy())
 
 
-def as_split(learnt: np.ndarray, looks: np.ndarray, held_out: np.ndarray) -> Record:
+def as_split(learnt: np.ndarray, looks: np.ndarray, held_out: Any = (), unused: Any = ()) -> Record:
     learnt, first = np.unique(learnt, return_index=True)
+    keys = [torch.tensor(np.unique(values), dtype=torch.int64) for values in (learnt, held_out, unused)]
     looks = looks[first] if looks.any() else looks[:0]  # clips have none
-    return {"learnt": torch.tensor(learnt), "held_out": torch.tensor(np.unique(held_out)), "looks": torch.tensor(looks)}
+    return dict(zip(KEYS, keys, strict=True), looks=torch.tensor(looks))
 
 
 def stored_looks(split: Record) -> np.ndarray:

@@ -22,7 +22,7 @@ FORMULA = r"'* *[=+\-@\t\r\n]"  # a spreadsheet would compute a cell that starts
 class Table:
     """The `header` and the `rows` under it, as text, all equally long. Titles and empty rows and columns are gone.
 
-    A table without a header has its first row there; one with several header rows has the others in `rows`.
+    A table without a header has its first row there. For one with several header rows, there is `read_rows`.
     """
 
     def __init__(self, path: str | Path) -> None:

@@ -120,6 +120,9 @@ def test_pairs_that_share_a_frame_stay_together():
 
     sequence = [Sample(str(i), (scene(i), scene(i + 1))) for i in range(10)]
     assert parts_of(sequence)[:2] == (list(range(7)), {"val": [8, 9]})
+    run = parts_of(sequence)
+    assert parts_of(sequence, run, continues=True)[:2] == run[:2]
+    assert parts_of(sequence, run, test=True).scored == run.scored
 
 
 def test_one_fixed_camera_gives_its_last_frames_and_new_ones_are_scored():
@@ -222,6 +225,12 @@ def test_a_continued_run_keeps_its_held_out_set_and_learns_what_is_new():
     twin = Sample("twin", (NEAR_COPIES["darker"](scene(run.scored["val"][0])),))
     grown = parts_of([*samples, twin, *(Sample(f"new{i}", (scene(50 + i),)) for i in range(9))], run, continues=True)
     assert grown.scored == run.scored and grown.train == run.train + list(range(21, 30))
+
+
+def test_a_new_run_may_learn_what_its_start_held_out():
+    samples = [clip(i) for i in range(50)]
+    run = parts_of(samples)
+    assert len(parts_of([samples[i] for i in run.scored["val"]], run).train) == 8
 
 
 def test_a_checkpoint_that_recorded_no_split_has_its_releases_or_none():
