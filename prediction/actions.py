@@ -26,7 +26,7 @@ def label_clips(run: common.Run, make_predictor: Callable[[Record, list[Record]]
 
         predictor: Any = None
         if files or (run.checkpoint["ours"] and not args.config):
-            data = next(iter(files.values()), {"clips": []})
+            data: Record = next(iter(files.values()), {"clips": []})
             predictor = make_predictor(data, data["clips"])
             predictor.average = args.average_clips
 
@@ -57,7 +57,7 @@ def label_clips(run: common.Run, make_predictor: Callable[[Record, list[Record]]
 
 def read_file(path: str) -> Record:
     """A file's contents, with its sound "clips" and the "errors" of the others."""
-    data = clips.read_annotations(path) | {"clips": [], "errors": []}
+    data: Record = clips.read_annotations(path) | {"clips": [], "errors": []}
     clips.unpack_rows(data["annotations"])
     for entry in data["annotations"]:
         try:

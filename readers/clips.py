@@ -45,6 +45,8 @@ def read_annotations(path: str) -> Record:
 
     for index, entry in enumerate(entries):
         entry["id"] = str(entry.get("filename", entry.get("frame_dir", index)))
+        if "from_videos" in data and "source" in entry:  # of its video's bytes: the same with any pose model
+            entry["digest"] = entry["source"]
     about = {"names": names_in(data, path), "layout": layout_in(data, path), "from_videos": data.get("from_videos")}
     return about | {"annotations": entries, "split": {str(name): ids for name, ids in splits.items()}}
 
@@ -188,8 +190,9 @@ def read_splits(args: Args, checkpoint: Record | None, continues: bool, prepare:
     splits = {name: splits[name] for name in roles.values()}
     if not args.test:
         check_labels(splits, roles["train"], source, continued)
-    names = [] if continued else class_names(args, checkpoint, data["names"], splits)
-    return data | {"roles": roles, "splits": splits, "names": names, "benchmark": is_benchmark}
+    if not continued:
+        data["names"] = class_names(args, checkpoint, data["names"], splits)
+    return data | {"roles": roles, "splits": splits, "benchmark": is_benchmark}
 
 
 def hold_out(args: Args, roles: Record, splits: Record, checkpoint: Any, continues: bool, prepare: Any) -> Record:
@@ -200,13 +203,7 @@ def hold_out(args: Args, roles: Record, splits: Record, checkpoint: Any, continu
     named = [(name, entry) for name in splits if name in sides for entry in splits[name]]
     check_ids(named, roles["train"], args.data)
 
-    samples = []
-    for name, entry in named:
-        content = entry["keypoint"]
-        if clip_checks.is_empty(entry):  # two clips that show nobody are no copies of each other
-            content = np.array(list(map(ord, entry["id"])))
-        group = str(entry.get("group", ""))
-        samples.append(holdout.Sample(entry["id"], [content], entry["label"], sides[name], group, video=entry["id"]))
+    samples = [as_sample(entry, sides[name]) for name, entry in named]
 
     def train_checksum(indices: list[int]) -> str:
         clips = (prepare(named[index][1], checkpoint["spec"], args.data) for index in indices)
@@ -230,6 +227,15 @@ def hold_out(args: Args, roles: Record, splits: Record, checkpoint: Any, continu
         roles["test"] = found.get("test") or found["val"]
     roles |= found
     return parts.split
+
+
+def as_sample(entry: Record, side: str) -> holdout.Sample:
+    content = entry["keypoint"]
+    if "digest" in entry or clip_checks.is_empty(entry):  # two clips that show nobody are no copies of each other
+        content = np.array(list(map(ord, str(entry.get("digest", entry["id"])))))
+
+    group, video = str(entry.get("group", "")), str(entry.get("video", entry["id"]))
+    return holdout.Sample(entry["id"], [content], entry["label"], side, group, video)
 
 
 def check_ids(named: list[tuple[str, Record]], train: str, source: str) -> None:

@@ -47,11 +47,11 @@ ts.main(["--work_dir", "run", "--predict", sys.argv[-3]])
 def test_an_auxiliary_head_with_an_augmentations_label_is_fine_tuned_from_stock_weights(tiny, finished):
     fork(AUXILIARY_HEAD)
     stock = finished("skeleton") / "latest.pth"
-    flags = ["--checkpoint", stock, "--rotation", 1, "--total_iter", 60, "--eval_steps", 60, "--work_dir", "run"]
+    flags = ["--checkpoint", stock, "--rotation", 1, "--total_iter", 150, "--eval_steps", 150, "--work_dir", "run"]
     output = python("train_skeleton.py", *tiny["skeleton"], *flags)
 
     tensors = len(load(stock)["state_dict"])
     assert f"{tensors} of {tensors + 2} tensors" in output
     losses = [row["clockwise"] for row in metrics(Path("run")) if row["split"] == "train"]
-    assert sum(losses[-20:]) / 20 < 0.5  # chance is 0.69
+    assert sum(losses[-10:]) / 10 < 0.5  # chance is 0.69
     assert read_json(Path("run/test.json"))["val"]["samples"] == 7

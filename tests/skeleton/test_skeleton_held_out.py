@@ -76,6 +76,16 @@ def test_a_test_scores_no_learnt_clip_after_clips_are_added_and_renamed():
     assert scored() == {"x" + name for name in unseen}
 
 
+def test_a_videos_clip_is_known_again_when_another_pose_model_has_made_it():
+    clips = [clip | {"source": f"{index:08x}"} for index, clip in enumerate(CLIPS)]
+    saved(clips, from_videos={})
+    call("skeleton", *RUN)
+    unseen = scored()
+    saved([clip | {"keypoint": clip["keypoint"] + 1} for clip in clips], from_videos={})
+    call("skeleton", "--test", "--work_dir", "run")
+    assert scored() == unseen
+
+
 @pytest.mark.parametrize("label", [0, 3])
 def test_the_repeated_command_learns_added_clips_and_keeps_the_old_run(label):
     saved(CLIPS[:35])
