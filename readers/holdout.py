@@ -60,13 +60,16 @@ def divide(
         had_learnt = recover_sides(args, samples, sides, checkpoint, continues, source, task, checksum, val_flag)
 
     stored = recorded(checkpoint)
-    kin = Kin(samples, stored, getattr(args, "group_by", None))
+    group_by = getattr(args, "group_by", None)
+    kin = Kin(samples, stored, group_by)
     if had_learnt is not None:
         stored = as_split(kin.keys[had_learnt], kin.looks[had_learnt], kin.keys[~had_learnt])
 
     # What was held out stays so, even if it is a twin of something learnt: the ends of a stretch can be.
     learnt = np.isin(kin.keys, stored["learnt"].numpy())
     was_held = np.isin(kin.keys, stored["held_out"].numpy()) & ~learnt
+    if args.test and group_by:  # the run may have had no groups
+        was_held &= ~np.isin(kin.units, kin.units[learnt])
     seen = kin.twins_of(learnt, absent=True) & ~was_held
 
     given = sides != "train"
@@ -148,7 +151,7 @@ def stored_looks(split: Record) -> np.ndarray:
 
 def log_left_out(samples: Sequence[Sample], which: np.ndarray, why: str) -> None:
     if which.any():
-        example = samples[which.argmax()].name
+        example = samples[int(which.argmax())].name
         log(f"data: {which.sum()} samples {why}, or a twin or their group is; such as {example}; {NO_GUESS}")
 
 

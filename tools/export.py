@@ -289,7 +289,7 @@ class FaceDetector(Detector):
 GRAPHS: Record = {"cls": Classifier, "skeleton": Recognizer, "flow": Flow, "pose": Detector}
 GRAPHS |= {"events": EventFlow, "faces": FaceDetector}
 TOLERANCE = 0.005
-ZOOS = {"flow": flow_weights.WEIGHTS, "skeleton": skeleton_weights.WEIGHTS}
+ZOOS: Record = {"flow": flow_weights.WEIGHTS, "skeleton": skeleton_weights.WEIGHTS}
 
 # Of the names of other projects' tensors. The first that is found decides: DCEIFlow has RAFT's parts too.
 TELLING_PARTS = {"enet": "events", "fnet": "flow", "feature_encoder": "flow"}

@@ -146,6 +146,8 @@ def test_a_video_is_parted_only_if_it_is_the_only_one():
 def test_group_by_reads_the_path_below_the_data_folder():
     samples = [clip(i, i % 2)._replace(name=f"/disks1/set/s{i // 6}/{i}") for i in range(60)]
     assert list(Counter(i // 6 for i in parts_of(samples, group_by=r"s\d+").scored["val"]).values()) == [6, 6]
+    with pytest.raises(common.UserError, match="has learnt"):  # a run without the flag knows every subject
+        parts_of(samples, parts_of(samples), test=True, group_by=r"s\d+")
     for pattern in ("(", "subject"):
         with pytest.raises(common.UserError, match="--group_by"):
             parts_of(samples, group_by=pattern)
