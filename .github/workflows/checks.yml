@@ -4,12 +4,10 @@ permissions:
   contents: read
 jobs:
   checks:
-    runs-on: ubuntu-22.04
+    runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # the tests read the first release from git
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -1,12 +1,26 @@
 """A script as a researcher takes it: copied into an empty folder, imported, exported; and the docs' fifth task."""
 
+import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, assert_same_run, python, read_json, refused
+from support import (
+    ROOT,
+    TASKS,
+    assert_same_run,
+    call,
+    in_standard_layout,
+    load,
+    python,
+    read_json,
+    refused,
+    save_pickle,
+    skeleton_data,
+)
 
 import common
 import train_cls
@@ -14,20 +28,84 @@ import train_flow
 import train_pose
 import train_skeleton
 
+IN_THE_FORK = """
+import contextlib, importlib, io, json, sys
+import common, numpy as np
 
-@pytest.mark.parametrize(
-    ("task", "flags", "needed"),
-    [
-        ("skeleton", ["config.py"], "compat/pyskl.py"),
-        ("cls", ["--cfg", "config.yaml"], "compat/pycls.py"),
-        ("flow", ["--checkpoint", "raft_large", "--test"], "compat/TASK_weights.py"),
-    ],
-)
-def test_a_copy_of_two_files_says_which_third_one_it_needs(task, flags, needed, monkeypatch, capsys):
+task, commands = sys.argv[1], json.loads(sys.argv[2])
+script = importlib.import_module(f"train_{task}")
+endings = {}
+for name, flags in commands.items():
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        try:
+            script.main([str(flag) for flag in flags])
+        except SystemExit as stop:
+            endings[name] = [stop.code, errors.getvalue()]
+
+picture = np.full((40, 48, 3), 99, np.uint8)
+if task == "skeleton":
+    inputs = [common.read_pickle(commands["train"][commands["train"].index("--data") + 1])["annotations"][0]]
+else:
+    inputs = [picture] * (2 if task == "flow" else 1)
+settings = {"vis_thresh": 0} if task == "pose" else {}
+assert len(script.Predictor("run/best.pth", "cpu", **settings)(*inputs))
+json.dump(endings, open("endings.json", "w"))
+"""
+
+
+def beyond_two_files(task, tiny):
+    """Flags that need a folder, with its name."""
+    torch.save({"weight": torch.zeros(1)}, "theirs.pth")
+    data = Path(tiny[task][tiny[task].index("--data") + 1])
+    other_layout = {
+        "skeleton": save_pickle(Path("unsplit.pkl"), {"annotations": skeleton_data()["annotations"]}),
+        "cls": data / "train",
+    }
+    needs = {
+        "prediction": ["--checkpoint", "run/best.pth", "--predict", data],
+        "compat": ["--checkpoint", "theirs.pth", "--test"],
+        "readers": ["-n", "demo", "--data", other_layout.get(task, data)],
+    }
+    return {folder: [*flags, "--work_dir", f"needs_{folder}"] for folder, flags in needs.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", TASKS)
+def test_a_copy_of_two_files_does_the_standard_things_and_names_the_folder_for_others(task, tiny):
+    for name in ("common.py", f"train_{task}.py"):
+        shutil.copy(ROOT / name, ".")
+    flags = in_standard_layout(task, tiny)
+    needs = beyond_two_files(task, tiny)
+    commands = {
+        "demo": ["--total_iter", 1, "--batch_size", 2, "--work_dir", "demo"],
+        "train": [*flags, "--total_iter", 4, "--work_dir", "run"],
+        "resume": ["--resume", "--total_iter", 6, "--work_dir", "run"],
+        "test": ["--test", "--checkpoint", "run/latest.pth", "--work_dir", "tested"],
+    }
+    output = python("-c", IN_THE_FORK, task, json.dumps(commands | needs, default=str))
+
+    endings = read_json(Path("endings.json"))
+    assert endings.keys() == needs.keys(), endings
+    for folder, (code, error) in endings.items():
+        assert code and error.count("\n") == 1 and f"{folder}/" in error
+
+    assert Path("demo/preview.png").exists() and "resuming from step 4" in output
+    trained, tested = (list(read_json(Path(name, "test.json")).values())[-1] for name in ("run", "tested"))
+    figures = {name: value for name, value in tested.items() if isinstance(value, int | float)}
+    assert figures["samples"] == 7 and figures == {name: trained[name] for name in figures}
+
+    # With its folders, the script trains the same weights.
+    call(task, *flags, "--total_iter", 4, "--work_dir", "clone")
+    call(task, "--resume", "--total_iter", 6, "--work_dir", "clone")
+    torch.testing.assert_close(*(load(f"{name}/latest.pth")["state_dict"] for name in ("run", "clone")), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("task", "flags"), [("skeleton", ["config.py"]), ("cls", ["--cfg", "config.yaml"])])
+def test_a_copy_of_two_files_names_the_folder_for_a_config(task, flags, monkeypatch, capsys):
     monkeypatch.setattr(common, "HERE", Path.cwd())
-    Path("config.py").touch()
-    Path("config.yaml").touch()
-    assert needed in refused(capsys, task, *flags)
+    monkeypatch.setitem(sys.modules, "compat", None)
+    Path(flags[-1]).touch()
+    assert "compat/" in refused(capsys, task, *flags)
 
 
 def test_a_checkpoint_names_a_model_and_never_a_path():
@@ -53,7 +131,7 @@ def test_a_file_in_models_is_listed_without_being_run(monkeypatch):
 
 @pytest.mark.slow
 def test_the_fifth_task_learns_and_resumes_exactly_on_two_processes():
-    text = re.findall(r"```python\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.S)[0]
+    (text,) = re.findall(r'```python\n("""Segmentation.*?)```', (ROOT / "docs/forking.md").read_text(), re.S)
     assert text.count("\n") < 80
     Path("train_seg.py").write_text(text)
     shutil.copy(ROOT / "common.py", ".")
@@ -70,7 +148,7 @@ def test_the_fifth_task_learns_and_resumes_exactly_on_two_processes():
 
 
 IMPORTS = """
-import os, signal, sys, cv2, numpy, torch
+import os, signal, sys, cv2, filelock, numpy, torch
 def state():
     return dict(os.environ), torch.get_num_threads(), cv2.getNumThreads(), torch.get_rng_state().tolist(), os.listdir()
 sys.modules["fcntl"] = sys.modules["resource"] = None  # as on Windows

@@ -175,7 +175,7 @@ def flags_of(module):
     typed = {}
     for command in (" ".join(map(str, words)) for words in commands):
         with contextlib.suppress(module.common.UserError):  # 1 is not a value of this flag
-            typed[command] = parser.typed(command.split())
+            typed[command] = {name: value for name, value in parser.typed(command.split()).items() if value is not None}
     return typed
 
 

@@ -18,6 +18,7 @@ import common
 HERE = Path(__file__).parent
 RUNS = [f"{path.parent.name}/{path.stem}" for path in sorted(HERE.glob("*/*.zip"))]
 HELD_OUT = [f"eca1d8e/{task}" for task in ("skeleton", "cls", "pose", "faces")]  # the release chose their split
+LEARNT_ALL = "eca1d8e/flow"  # of a flat folder of pairs, which the release scored as if it were held out
 ROUNDING = 0.02  # of how far the second half moves the weights; SSE4 kernels in place of AVX-512 give 0.004
 
 
@@ -25,6 +26,7 @@ class Stored:
     """A run, unpacked into the current folder."""
 
     def __init__(self, name):
+        self.name = name
         release, self.task = name.split("/")
         self.answers = read_json(HERE / release / "answers.json")[self.task]
         self.flags = self.answers["flags"]
@@ -50,9 +52,10 @@ def stored(request, monkeypatch):
 def assert_scores_as_the_release(stored, data):
     found = make.score(stored.task, data)
     assert found["inputs"] == pytest.approx(stored.answers["inputs"], abs=1e-3)
-    for name, figures in stored.answers["test"].items():
+    for (name, figures), (its_name, ours) in zip(stored.answers["test"].items(), found["test"].items(), strict=True):
         numbers = {key: value for key, value in figures.items() if isinstance(value, int | float)}
-        assert {key: found["test"][name][key] for key in numbers} == pytest.approx(numbers, rel=1e-3)
+        assert {key: ours[key] for key in numbers} == pytest.approx(numbers, rel=1e-3)
+        assert "train" in its_name if stored.name == LEARNT_ALL else its_name == name
 
 
 def test_it_scores_the_same_on_the_same_samples(stored):
@@ -171,7 +174,11 @@ def test_a_pickle_of_video_to_clips_trains_a_new_run_that_knows_its_videos():
 
 INTERFACE = read_json(HERE / "eca1d8e/interface.json")
 PUBLIC = INTERFACE.pop("public")
-GONE = {"tools.link_poses", "common.Run.predictions"}  # CHANGELOG.md says what to do instead
+
+# CHANGELOG.md has the upgrade step for each of these.
+GONE = {"tools.link_poses", "common.Run.predictions"}
+RENAMED = {"max_cards": "max_gpus"}
+CHANGED_FROM_ARGUMENT = {"Run.__init__": 2, "Run.prepare": 4, "Run.report": 3, "Run.write_test": 2}
 
 
 @pytest.mark.parametrize("name", sorted(INTERFACE.keys() - GONE))
@@ -179,7 +186,8 @@ def test_every_flag_model_and_recipe_means_the_same(name):
     parser = make.parser_of(importlib.import_module(name))
     for command, values in INTERFACE[name].items():
         if values is not None:
-            assert values.items() <= parser.typed(command.split()).items(), command
+            expected = {RENAMED.get(setting, setting): value for setting, value in values.items()}
+            assert expected.items() <= parser.typed(command.split()).items(), command
         else:
             assert command in parser._option_string_actions
 
@@ -190,5 +198,6 @@ def test_a_public_name_takes_the_same_calls(name):
     offered = make.arguments(pkgutil.resolve_name(name))
 
     kept = [argument for argument in PUBLIC[name] if not argument.startswith("**")]
+    kept = kept[: CHANGED_FROM_ARGUMENT.get(name.removeprefix("common."))]
     assert [now if "=" in then else now.split("=")[0] for then, now in zip(kept, offered, strict=False)] == kept
     assert all("=" in argument or argument.startswith("*") for argument in offered[len(kept) :])

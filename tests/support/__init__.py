@@ -139,6 +139,26 @@ class TinySets(dict):
         return self[task]
 
 
+def in_standard_layout(task, tiny):
+    """The tiny run's flags, with its data in the form that a script reads without the folder readers/."""
+    flags = list(tiny[task])
+    data = Path(flags[flags.index("--data") + 1])
+    if task == "pose":
+        return [*flags, "--train_json", str(data / "train.json"), "--val_json", str(data / "val.json")]
+    if task == "flow":
+        Path("chairs/data").mkdir(parents=True)
+        Path("chairs/FlyingChairs_train_val.txt").write_text("1\n" * 20 + "2\n" * 7)
+        for path in data.glob("*/*"):
+            number, part = path.stem.split("_")
+            name = f"chairs/data/{int(number) + 1:05d}_{part}"
+            if part == "flow":
+                Path(f"{name}.flo").write_bytes(path.read_bytes())
+            else:
+                cv2.imwrite(f"{name}.ppm", cv2.imread(str(path)))
+        flags[flags.index("--data") + 1] = "chairs"
+    return flags
+
+
 def model_flags(model):
     """--model, with what it needs on the tiny data. At its own width, a checkpoint of the hourglass takes 2.3 GB."""
     needs = {"hourglass": ["--input_res", 128, "--network", '{"width": 16, "head_conv": 16}']}
