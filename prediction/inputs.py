@@ -40,7 +40,7 @@ def find(names: Sequence[str], paths: Sequence[str] | None, results: Path) -> tu
     for path in paths:
         if Path(os.path.abspath(path)).is_relative_to(os.path.abspath(results)):
             raise UserError(f"{path} lies in {results}, where the results go; choose another --work_dir")
-    return list(dict.fromkeys(paths)), unread
+    return list(paths), unread
 
 
 def in_folder(folder: str, results: Path) -> list[str]:
