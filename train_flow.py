@@ -182,11 +182,12 @@ def numbers_in(*folders: Path) -> list[int]:
 
 def chairs_in(root: Path, folder: Path, part: str) -> list[str]:
     """The names of a part's pairs. RAFT keeps the split's file in the current folder."""
-    for path in itertools.product((root, root.parent, "."), ("FlyingChairs_train_val.txt", "chairs_split.txt")):
-        if Path(*path).exists():
-            marks = common.read_text(Path(*path)).split()
+    places = (root, root.parent, Path())
+    for place, name in itertools.product(places, ("FlyingChairs_train_val.txt", "chairs_split.txt")):
+        if (place / name).exists():
+            marks = common.read_text(place / name).split()
             if not marks or set(marks) - {"1", "2"}:
-                raise UserError(f"{Path(*path)}: each line must be 1 (training) or 2 (validation); copy it again")
+                raise UserError(f"{place / name}: each line must be 1 (training) or 2 (validation); copy it again")
             return [f"{n:05d}" for n, mark in enumerate(marks, 1) if (mark == "1") == (part == "train")]
 
     names = sorted(set(names_in(folder, r"(.*)_(?:img\d\.ppm|flow\.flo)")))
@@ -559,12 +560,13 @@ def load_data(args: Args, checkpoint: Record | None, continues: bool = False) ->
     if common.has_folder("readers"):
         from readers import pairs
 
-        published = RECIPES[args.recipe].get("mix", ())
+        published = RECIPES.get(args.recipe, {}).get("mix", ())
         train, scored, split = pairs.hold_out(args, checkpoint, continues, sets, train, scored, published, checksum_of)
         pairs.check_truth(args, [train, scored], read_pair, is_sparse, MAX_FLOW)
 
     for name, files in train.items():
-        log(f"data: {repeats[name]} x {len(files)} pairs of {name} to train on, such as {files[0][0]}")
+        often = f", {repeats[name]} times an epoch" if repeats[name] > 1 else ""
+        log(f"data: {common.plural(len(files), 'pair')} of {name} to train on{often}, such as {files[0][0]}")
     for name, files in scored.items():
         purpose = "score on training data" if files == train.get(name) else "score"
         log(f"data: {common.plural(len(files), 'pair')} of {name} to {purpose}, such as {files[0][0]}")
@@ -922,11 +924,11 @@ def build_model(options: Record, model_file: str | None = None) -> Any:
         module = common.import_model("flow", name, model_file)
         return module.build(**options if name in getattr(module, "NAMES", ()) else keywords)
 
-    for key, limit in (("levels", 8), ("thin", 32)):
-        if options.get(key, 1) not in range(1, limit + 1):
-            raise UserError(f"--network: {key} must be 1 to {limit}, not {options[key]}")
-    if unknown := options.keys() - inspect.signature(RAFT).parameters:
-        raise UserError(f"--network: RAFT takes {inspect.signature(RAFT)}, not {min(unknown)}")
+    limits = {"levels": range(1, 9), "thin": range(1, 33), "small": range(2), "relative": range(2)}
+    for key, value in options.items():
+        is_known = key in inspect.signature(RAFT).parameters  # a fork's own too
+        if not is_known or (key in limits and not (isinstance(value, int) and value in limits[key])):
+            raise UserError(f"--network: RAFT takes levels (1 to 8), thin (1 to 32) and relative, not {key} = {value}")
     return RAFT(**options)
 
 
@@ -954,7 +956,7 @@ def read_checkpoint(source: str | Path | Record, args: Args | None = None) -> Re
     from compat import flow_weights  # RAFT's, torchvision's and SEA-RAFT's
 
     typed = named_model(args) | args.network if args and "model" in args.typed else {}
-    return flow_weights.translate(checkpoint, build_model, typed, args and args.model_file)
+    return flow_weights.translate(checkpoint, build_model, typed, args.model_file if args else None)
 
 
 def describe(args: Args, checkpoint: Record | None) -> Record:

@@ -58,7 +58,7 @@ def store(out: Predictions, first: Frame, second: Frame, found: np.ndarray, colo
     """All is in the frames' own pixels. Only the picture keeps the size that --max_side gave them."""
     args = out.run.args
     height, width = first.size
-    flow = found * np.float32([width / found.shape[1], height / found.shape[0]])
+    flow = found * np.array([width / found.shape[1], height / found.shape[0]], np.float32)
     longest = longest_vector(flow)
 
     picture = out.file_for(first, ".png")

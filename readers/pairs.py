@@ -231,7 +231,7 @@ def list_rows(kind: str, root: Path, sources: Sources) -> list[tuple[str, str, P
 
 
 def is_learnt(samples: list[holdout.Sample], checkpoint: Record | None) -> bool:
-    return bool(np.isin(holdout.all_learnt(samples)["learnt"], holdout.recorded(checkpoint)["learnt"]).all())
+    return len(holdout.all_learnt(samples, checkpoint)["learnt"]) == len(holdout.recorded(checkpoint)["learnt"])
 
 
 def divide(
@@ -246,7 +246,8 @@ def divide(
         checkpoint = None
         if not train:  # all of it is new
             return train, scored, holdout.all_learnt([])
-    if not scored or (len(rows) == 1 and (train or is_learnt(samples, checkpoint))):  # one pair cannot be divided
+    is_whole = len(rows) == 1 if train else not given and is_learnt(samples, checkpoint)  # none can be held out
+    if is_whole or not scored:
         return train, as_learnt(scored), holdout.all_learnt([one for one in samples if one.split == "train"])
 
     as_asked = args if train else Args(**vars(args) | {"test": True})  # a set that only validates

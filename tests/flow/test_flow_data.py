@@ -415,6 +415,7 @@ def test_a_flow_file_past_the_limit_is_refused_unread(header):
         ("--zoom 0 500", "to 4"),
         ("--mix kitti=1000000000", "to 10000"),
         ('--network {"levels":1000000}', "levels"),
+        ('--network {"thin":2.0}', "not thin"),
         ('--network {"depth":3}', "not depth"),
         pytest.param("--network " + "[" * 100_000, "no JSON object", id="nested json"),
         ("--zoom 0 1", "generated pairs"),

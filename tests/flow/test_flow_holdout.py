@@ -111,6 +111,8 @@ def test_a_benchmark_is_divided_by_scene_except_in_its_own_stage():
     write_flow_pairs(Path("mine"), range(5))
     call("flow", *SHORT, "--data", ".", "--mix", "own", "--validation", "sintel_final", "--work_dir", "run")
     assert samples() == {"sintel_final": 5} and load("run/latest.pth")["checksums"]["data"][0] == 5
+    call("flow", "--test", "--work_dir", "run")
+    assert samples() == {"sintel_clean": 5, "sintel_final": 5, "own_train": 5}
     write_flow_pairs(Path("mine"), [5])
     assert sides("--data", "mine", "--test", checkpoint=tf.read_checkpoint("run/best.pth"))[1] == {
         "own": {"mine/5_img1.png"}

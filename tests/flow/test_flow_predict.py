@@ -155,7 +155,7 @@ def test_a_still_scene_is_nearly_white(flags):
     state["update_block.flow_head.conv2.weight"].zero_()
     state["update_block.flow_head.conv2.bias"].copy_(torch.tensor([0.04 / 8, 0]))
     torch.save(state, "still.pth")
-    (row,) = predicted("still.pth", *write_frames("a.png", "b.png"), *flags)
+    (row,) = predicted("still.pth", *2 * write_frames("a.png"), *flags)
     assert row["max_length"] == pytest.approx(0.04) and cv2.imread(row["picture"]).min() == int(255 * 0.96)
 
 
