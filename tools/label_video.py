@@ -98,7 +98,7 @@ def main(argv: list[str] | None = None) -> None:
     labeller = make_labeller(args, predictor)
     painter = drawing.Painter(predictor.spec["names"], train_skeleton.edges_of(predictor.spec["model"]["layout"]))
 
-    with output.drafting(args.out) as draft:
+    with output.drafting(args.out) as draft, videos.video_writer(draft / "actions.mp4") as write:
         scene = poses.track_video(args.video, model, labeller.rate, args.out / "poses")
         if not scene.tracks:
             log(f"warning: {model.name} finds nobody in {args.video}; docs/video.md says where it fails")
@@ -108,11 +108,9 @@ def main(argv: list[str] | None = None) -> None:
 
         common.write_json(draft / "actions.json", actions)
         common.write_image(draft / "timeline.png", painter.timeline(scene.tracks, actions, scene.seconds))
-        with videos.video_writer(draft / "actions.mp4") as write:
-            frames = painter.video(poses.with_progress(args.video, "drawing"), scene.tracks, actions)
-            with contextlib.suppress(UserError) if scene.damage else contextlib.nullcontext():
-                for time, image in frames:
-                    write(time, image)
+        with contextlib.suppress(UserError) if scene.damage else contextlib.nullcontext():
+            for time, image in painter.video(poses.with_progress(args.video, "drawing"), scene.tracks, actions):
+                write(time, image)
 
     log(f"wrote actions.json, actions.mp4 and timeline.png to {args.out}: {plural(len(actions), 'action')}")
     if scene.damage:

@@ -10,7 +10,7 @@ from common import Args, Record, UserError
 # isort: split
 import numpy as np
 
-from video import blazepose
+from video import blazepose, detr, everybody
 
 
 class Estimator(Protocol):
@@ -46,11 +46,28 @@ class TrainedPose:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     text = "a train_pose.py checkpoint, or a folder with BlazePose's two files (default: download BlazePose)"
     parser.add_argument("--pose", metavar="SRC", help=text)
+    text = f"what finds people for BlazePose: DETR's weights, or none for a few large faces (default: {detr.DEFAULT})"
+    parser.add_argument("--detector", metavar="SRC", help=text)
+
+
+def load_detector(source: str) -> detr.Detector:
+    fix = "--detector none does without, but finds only a few large people"
+    try:
+        return detr.Detector(source)
+    except ImportError:
+        raise UserError(f"the person detector needs: pip install huggingface_hub safetensors; {fix}") from None
+    except UserError as error:
+        raise UserError(f"{error} ({fix})") from None
 
 
 def load(args: Args) -> Estimator:
     if args.pose is None or os.path.isdir(args.pose):
-        return blazepose.BlazePose(args.pose)
+        if args.detector == "none":
+            return blazepose.BlazePose(args.pose)
+        return everybody.Everybody(args.pose, load_detector(args.detector or detr.DEFAULT))
+
+    if args.detector not in (None, "none"):
+        raise UserError(f"--detector serves only BlazePose, and --pose {args.pose} does without; leave it out")
     if args.pose.lower().endswith(".tflite"):
         raise UserError(f"--pose {args.pose}: BlazePose is two files, so give the folder that holds them")
     return TrainedPose(args.pose)
