@@ -317,10 +317,15 @@ class Run:
     # ---- between processes
 
     def from_rank_0(self, function: Callable[[], Any]) -> Any:
-        """Call `function` on rank 0 alone, and give every rank the result."""
-        box = [function() if self.rank == 0 else None]
+        """Call `function` on rank 0 alone, and give every rank the result, or its UserError."""
+        try:
+            box = [function() if self.rank == 0 else None]
+        except UserError as error:
+            box = [error]
         if self.world > 1:
             dist.broadcast_object_list(box, group=self._side)
+        if isinstance(box[0], UserError):
+            raise box[0]
         return box[0]
 
     def gather(self, found: dict[int, Any]) -> list[Any]:
