@@ -58,10 +58,12 @@ COCO_SIGMAS = [0.26 / 10] + [sigma / 10 for sigma in COCO_PARTS.values() for _ i
 # A skeleton has the joints' "names", the "edges" between them, and the ids of the "categories" that have them.
 
 
-def read_skeleton(coco: Record) -> Record:
+def read_skeleton(coco: Record, source: Any) -> Record:
+    """The one skeleton that the file's annotations use."""
     jointed = [annotation for annotation in coco["annotations"] if annotation.get("keypoints")]
     if not jointed:
-        raise ValueError("boxes but no keypoints" if coco["annotations"] else "no annotations")
+        what = "boxes but no keypoints" if coco["annotations"] else "no annotations"
+        raise UserError(f"{source} has {what}; export the labels with their keypoints")
 
     ids = {int(annotation["category_id"]) for annotation in jointed}  # some tools write numbers as text
     categories = {int(category["id"]): category for category in coco.get("categories", [])}
@@ -69,7 +71,7 @@ def read_skeleton(coco: Record) -> Record:
     namings = {tuple(category["keypoints"]) for category in used if category.get("keypoints")}
     names = list(min(namings, default=range(len(jointed[0]["keypoints"]) // 3)))
     if len(namings) > 1 or any(len(annotation["keypoints"]) != 3 * len(names) for annotation in jointed):
-        raise ValueError("it mixes skeletons, or its names and x, y, v triples disagree")
+        raise UserError(f"{source} mixes skeletons, or its names and x, y, v triples disagree; keep to one skeleton")
     ids |= {i for i in categories if categories[i].get("keypoints") == names}  # classes with no object in this file
 
     edges = np.array(used[0].get("skeleton") or [], int).reshape(-1, 2)
@@ -132,7 +134,7 @@ def read_coco(path: Any, coco: Any = None) -> tuple[list[Record], Record]:
     """A keypoint json, or the `coco` that a reader has made of other labels -> the records and the skeleton."""
     coco = coco or common.read_json(path)
     try:
-        skeleton = read_skeleton(coco) | coco.get("of_the_skeleton", {})
+        skeleton = read_skeleton(coco, path) | coco.get("of_the_skeleton", {})
         if common.has_folder("readers"):
             from readers import keypoints
 
@@ -954,10 +956,12 @@ def describe(args: Args, checkpoint: Record | None, skeleton: Record) -> Record:
     is_built_in = arch in MODELS and not args.model_file
     limits = {"head_conv": 4096} | (NARROWING if is_built_in and arch.startswith("res") else {})
     for name, value in args.network.items():
-        if "network" not in args.typed and name not in limits | stated:  # a recipe's sizes are a ResNet's
-            options.pop(name, None)
-        elif "network" in args.typed and is_built_in and value not in range(1, limits.get(name, 0) + 1):
+        if "network" not in args.typed:
+            if name not in limits and not trained:  # a recipe's sizes are written for a ResNet
+                del options[name]
+        elif is_built_in and not (isinstance(value, int) and 1 <= value <= limits.get(name, 0)):
             raise UserError(f"--network: {arch} takes no {name} of {value}; it takes from 1 up to {limits}")
+
     if args.head_conv >= 0:
         options["head_conv"] = args.head_conv
     options |= {"joints": len(skeleton["names"]), "classes": len(skeleton["categories"])}
@@ -1569,6 +1573,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         typed = centernet.typed(parser, argv)
     else:
         typed = parser.typed(argv)
+    typed = {name: value for name, value in typed.items() if value not in (None, "")}  # CenterNet's "not given"
     if typed.get("object_size"):  # crops at one scale need a test at that scale
         typed.setdefault("keep_res", True)
 

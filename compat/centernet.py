@@ -73,11 +73,11 @@ def translate(checkpoint: Record, args: Args | None, built_in: Collection[str]) 
     if "spec" in checkpoint:
         return checkpoint
     state = dict(checkpoint["state_dict"])
-    file = args and args.model_file
+    file = args.model_file if args else None
     if args and (file or args.model not in built_in):  # a model's file is to take the weights
         arch = Path(file).stem if file else args.model
         reader = getattr(common.import_model("pose", arch, file), "read_architecture", lambda state: None)
-        options = {"arch": arch} | (reader(state) or {})
+        options: Record = {"arch": arch} | (reader(state) or {})
     else:
         options = recognise(state, checkpoint["source"])
 
@@ -87,7 +87,7 @@ def translate(checkpoint: Record, args: Args | None, built_in: Collection[str]) 
 
         is_coco = options["joints"] == 17
         names = sides.COCO_NAMES if is_coco else list(map(str, range(options["joints"])))
-        spec = {"model": options, "zoom": None, "names": names, "mirror": sides.mirror_order(names)}
+        spec: Record = {"model": options, "zoom": None, "names": names, "mirror": sides.mirror_order(names)}
         spec |= {"edges": sides.COCO_EDGES if is_coco else [], "categories": list(range(1, options["classes"] + 1))}
         return checkpoint | {"spec": spec}
 
@@ -161,7 +161,7 @@ def typed(parser: common.Parser, argv: Sequence[str] | None) -> Record:
     if faces := re.search(r"--(arch|model|dataset)[ =](mobilev2_\d+|facehp)(?!\S)", command):
         raise UserError(f"{faces[0]} is CenterFace's; give this command to projects/train_faces.py")
 
-    flags = {name: value for name, value in parser.typed(argv).items() if value not in (None, "")}  # its "not given"
-    if flags.keys() & {"dataset", "centernet_task"}:
+    flags = parser.typed(argv)
+    if flags.get("dataset") or flags.get("centernet_task"):
         flags.setdefault("recipe", "coco")
     return flags

@@ -21,7 +21,7 @@ def read_project(root: Path) -> Record:
     if project == root:
         folders = [root / "labeled-data" / name for name in common.list_subfolders(root / "labeled-data")]
 
-    frames = {}
+    frames: dict[Path, Record] = {}
     for folder in folders:
         if table := find_table(folder, config.get("scorer")):
             frames |= read_table(table)
@@ -62,7 +62,7 @@ def read_project(root: Path) -> Record:
 
 
 def find_table(folder: Path, scorer: str | None) -> Path | None:
-    found = sorted(folder.glob("CollectedData*.csv"))
+    found = sorted(folder.glob("CollectedData*.[cC][sS][vV]"))
     found = [path for path in found if path.stem == f"CollectedData_{scorer}"] or found
     if len(found) > 1:
         raise UserError(f"{found[0]} and {found[1]} both label {folder.name}; name one as the scorer in config.yaml")

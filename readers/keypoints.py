@@ -75,9 +75,8 @@ def choose_json(root: Path, args: Args) -> dict[str, Path]:
 
     by_split = collections.defaultdict(list)
     for path in paths:
-        by_split[splits.split_of(path.stem) or splits.split_of(path.parent.relative_to(root).name)].append(path)
-    if len(paths) == 1 and not args.train_json:
-        by_split = collections.defaultdict(list, train=paths)
+        named = splits.split_of(path.stem) or splits.split_of(path.parent.relative_to(root).name)
+        by_split["train" if len(paths) == 1 and not args.train_json else named].append(path)
 
     wanted = {"train": by_split["train"] or by_split[None]}
     if args.train_json or (args.test and by_split["val"]):
@@ -221,9 +220,11 @@ def in_terms_of(labelled: Record, spec: Record, is_named: bool) -> Record:
 
 def find_strays(records: list[Record], source: Path) -> None:
     """An export may name pictures by their place in the tool's own store. Find those by the ends of their paths."""
-    strays = [record for record in records if not os.path.isfile(record["file"])]
-    if not strays:
+    missing = [record["file"] for record in records if not os.path.isfile(record["file"])]
+    if not missing:
         return
+    if len(missing) < len(records):  # the paths are right, so a namesake elsewhere is another picture
+        raise UserError(f"{source}: {len(missing)} images are missing, such as {missing[0]}; put them there")
 
     def parts(path: str) -> list[str]:  # Label Studio quotes names, and puts an id before an upload's
         words = re.split(r"/|\?d=", urllib.parse.unquote(path))
@@ -236,8 +237,8 @@ def find_strays(records: list[Record], source: Path) -> None:
     for path in files.list_files(root, common.IMAGE_TYPES):
         by_name[parts(path)[0]].append(path)
 
-    owners = {os.path.abspath(record["file"]): record["file"] for record in records}
-    for record in strays:
+    owners: dict[str, str] = {}
+    for record in records:
         stated = record["file"]
         name = os.path.basename(stated)
         fits = {
@@ -246,11 +247,11 @@ def find_strays(records: list[Record], source: Path) -> None:
         }
         best = [path for path in fits if fits[path] == max(fits.values())]
         if not best:
-            raise UserError(f"{source}: {len(strays)} images are missing, such as {stated}; put them in {root}")
+            raise UserError(f"{source}: no picture in {root} is named {name}; put the images there")
         if len(best) > 1 or owners.setdefault(best[0], stated) != stated:
             raise UserError(f"{source}: {name} may be {best[-1]} or another picture; give file_name as it lies here")
         record["file"] = best[0]
-    log(f"{source}: {len(strays)} images were found by their names, such as {strays[0]['file']}")
+    log(f"{source}: the images were found by their names, such as {records[0]['file']}")
 
 
 def stated_size(head: bytes) -> tuple[int, int] | None:

@@ -72,7 +72,7 @@ def list_pictures(path: Path, config: Record, split: str) -> list[str]:
     bases = [path.absolute().parent / top, path.absolute().parent]
     entries = config.get(split) or []
 
-    pictures = []
+    pictures: list[str] = []
     for entry in entries if isinstance(entries, list) else [entries]:
         place = locate(entry, bases)
         if not place and split != "test":  # Roboflow lists a test split, whether or not there is one
@@ -87,6 +87,9 @@ def list_pictures(path: Path, config: Record, split: str) -> list[str]:
 def read_objects(picture: str, size: tuple[int, int], count: int, dims: int, ids: list[int]) -> list[Record]:
     """A line is the class, the box's centre and sides, and each joint's x, y and perhaps v, as shares of the image."""
     path = Path(re.sub(r"(.*[\\/])images([\\/])", r"\1labels\2", picture)).with_suffix(".txt")
+    if not path.exists():
+        path = path.with_suffix(".TXT")
+
     objects = []
     for number, line in enumerate(common.read_text(path).splitlines() if path.exists() else [], 1):
         if not line.strip():

@@ -222,6 +222,12 @@ def test_a_name_that_fits_two_pictures_or_two_names_for_one_are_refused(stated, 
     assert "0.png" in refused(capsys, "pose", *QUICK, "--data", write_export(stated))
 
 
+def test_a_missing_picture_is_not_replaced_by_a_namesake(capsys):
+    for path in ["val/0.png", *(f"images/{i}.png" for i in range(1, 6))]:
+        write_picture("set/" + path)
+    assert "images/0.png" in refused(capsys, "pose", *QUICK, "--data", write_export("{i}.png"))
+
+
 def write_turned_photos(joints):
     """Stored 128 wide and 96 high, and shown 96 wide and 128 high."""
     exif = b"Exif\0\0MM\0*" + bytes.fromhex("00000008 0001 0112 0003 00000001 0006 0000 00000000")
