@@ -82,7 +82,7 @@ def test_a_folder_in_natural_order_on_one_colour_scale(weights):
 def test_frames_are_not_paired_across_videos_or_folders(weights):
     videos = [write_video(Path(name), FRAMES[:3]) for name in ("a.avi", "b_flow.avi")]
     files = write_frames("scenes/x/1.png", "scenes/x/2.png", "scenes/y/3.png", "scenes/y/4.png")
-    assert len(predicted(weights, *files)) == 2
+    assert len(predicted(weights, *files)) == 2 and len(predicted(weights, videos[0], videos[0])) == 4
     assert inputs_of(predicted(weights, *videos, "scenes")) == [
         *("a.avi#0 a.avi#1", "a.avi#1 a.avi#2", "b_flow.avi#0 b_flow.avi#1", "b_flow.avi#1 b_flow.avi#2"),
         *("scenes/x/1.png scenes/x/2.png", "scenes/y/3.png scenes/y/4.png"),
