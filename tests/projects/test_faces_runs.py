@@ -72,6 +72,12 @@ def test_predictor_predict_and_test_agree(data, whole):
         np.testing.assert_allclose([face[key] for face in tested], expected, atol=0.02)
 
 
+def test_an_edited_network_refuses_the_weights(whole, monkeypatch):
+    monkeypatch.setattr(train_faces.InvertedResidual, "forward", lambda block, x: block.conv(x) + 1)
+    with pytest.raises(common.UserError, match="latest.pth"):
+        train_faces.Predictor(whole / "latest.pth")
+
+
 def test_the_released_trunk_stays_as_it_is_under_a_new_neck(data, capsys):
     state = write_release("release.onnx")
     flags = ["--input_res", 32, "--batch_size", 2, "--total_iter", 1, "--workers", 0]
@@ -205,6 +211,7 @@ def test_on_the_stand_in_gpu():
 def test_the_exported_graph_gives_the_predictors_faces(whole):
     pictures = [cv2.resize(record["pixels"], (64, 64)) for record in SPLITS["train"][:5]]
     checkpoint = load(whole / "latest.pth")
+    del checkpoint["answer"]  # of the weights as they are before the next lines
     predictor = train_faces.Predictor(whole / "latest.pth", vis_thresh=0)
     for module in predictor.model.modules():  # after three steps, the statistics would leave the heat map flat
         if isinstance(module, torch.nn.BatchNorm2d):
