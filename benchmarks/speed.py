@@ -5,23 +5,25 @@ python benchmarks/speed.py raft_step ap --device cpu --rounds 7
 """
 
 import argparse
-import functools
+import contextlib
+import io
 import multiprocessing
+import os
 import re
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
-sys.path[:0] = [str(Path(__file__).resolve().parents[1]), str(Path(__file__).resolve().parent)]
-import workloads
-
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
+from benchmarks import workloads
+
+# isort: split
+import torch
 
 
 def peak_megabytes(device: str) -> float:
@@ -31,25 +33,29 @@ def peak_megabytes(device: str) -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0]) / 1024 if status.exists() else float("nan")
 
 
-def serve(pipe: Any, build: Callable[..., Any], device: str, folder: Path) -> None:
-    """Do the work once for each message."""
+def serve(pipe: Any, workload: Callable[..., None], device: str) -> None:
+    """Give the workload a turn for each message, and answer with what that took."""
+
+    def turns() -> Iterator[None]:
+        while pipe.recv():
+            began = time.perf_counter()
+            yield
+            torch.get_device_module(device).synchronize()
+            pipe.send((time.perf_counter() - began, peak_megabytes(device)))
+
     try:
-        work = build(device, folder)
+        with contextlib.redirect_stdout(io.StringIO()):
+            workload(device, turns())
     except ImportError as error:
-        return pipe.send(f"skipped: {error}")
-    while pipe.recv():
-        began = time.perf_counter()
-        work()
-        torch.get_device_module(device).synchronize()
-        pipe.send((time.perf_counter() - began, peak_megabytes(device)))
+        pipe.send(f"skipped: {error}")
 
 
-def compare(title: str, contenders: dict[str, Callable[..., Any]], device: str, folder: Path, rounds: int) -> None:
+def compare(title: str, contenders: dict[str, Callable[..., None]], device: str, rounds: int) -> None:
     """The contenders take turns, so that all meet the same noise. The first is ours; the first round is not counted."""
     pipes, context = {}, multiprocessing.get_context("spawn")
-    for name, build in contenders.items():
+    for name, workload in contenders.items():
         pipes[name], theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, build, device, folder)).start()
+        context.Process(target=serve, args=(theirs, workload, device)).start()
         theirs.close()
     found: dict[str, list[Any]] = {name: [] for name in pipes}
     for _ in range(rounds + 1):
@@ -75,20 +81,21 @@ def compare(title: str, contenders: dict[str, Callable[..., Any]], device: str, 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help=f"any of: {' '.join(workloads.ALL)}")
-    parser.add_argument("--device", choices=["cpu", "cuda", "npu", "mps"], help="otherwise the fastest")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "npu", "mps"], default="auto")
     parser.add_argument("--rounds", type=common.COUNT, default=5, help="timed turns of each contender (default: 5)")
     args = parser.parse_args(argv)
     if unknown := set(args.names) - set(workloads.ALL):
         raise common.UserError(f"{min(unknown)} is no benchmark; choose among {' '.join(workloads.ALL)}")
-    present = (kind for kind in ("cuda", "npu", "mps") if hasattr(torch, kind) and getattr(torch, kind).is_available())
-    device = args.device or next(present, "cpu")
+    device = common.choose_device(args.device).type
     threads = torch.get_num_threads()
     print(f"torch {torch.__version__} on {device}, {threads} threads, float32; median time, peak memory")
-    with tempfile.TemporaryDirectory() as folder:
-        time_one = functools.partial(compare, device=device, folder=Path(folder), rounds=args.rounds)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as exits:
+        exits.callback(os.chdir, Path.cwd())
+        os.chdir(folder)
         for name in args.names or workloads.ALL:
-            workloads.write_data(name, Path(folder))
-            time_one(name, workloads.ALL[name])
+            contenders = dict(workloads.ALL[name])
+            workloads.write_data(contenders.pop("data"))
+            compare(name, contenders, device, args.rounds)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import ROOT, TORCHRUN, finish, free_port, launch, metrics, python, script, started, wait_for
 
-STAND_IN = {"PYTHONPATH": str(ROOT / "tests/standins/fake_cuda/site")}
+STAND_IN = {"PYTHONPATH": str(ROOT / "tests/devices/standins/fake_cuda/site")}
 REUSE_MEMORY = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**30))  # fewer page faults
 pytestmark = pytest.mark.skipif(
     not (sys.platform == "linux" and re.fullmatch(r"2\.13\.\d+\+cpu", torch.__version__) and shutil.which("g++")),
@@ -20,7 +20,9 @@ slow = pytest.mark.slow
 
 def check(name, *choice):
     options = ["-q", "--tb=short", "--show-capture=no", "--basetemp=checks", "-p", "no:cacheprovider", *choice]
-    output = python("-m", "pytest", ROOT / "tests/on_cuda" / name, *options, env=STAND_IN | REUSE_MEMORY, timeout=1200)
+    output = python(
+        "-m", "pytest", ROOT / "tests/devices/on_cuda" / name, *options, env=STAND_IN | REUSE_MEMORY, timeout=1200
+    )
     assert "skipped" not in output.splitlines()[-1]
     return output
 

@@ -8,7 +8,7 @@ from support import ROOT, TASKS, call, load, metrics, python, read_json, script
 
 import common
 
-STAND_IN = {"PYTHONPATH": str(ROOT / "tests/standins"), "NPU_REPORT": "npu.json"}
+STAND_IN = {"PYTHONPATH": str(ROOT / "tests/devices/standins"), "NPU_REPORT": "npu.json"}
 needs_stand_in = pytest.mark.skipif(
     not torch.__version__.startswith("2.13") or torch.cuda.is_available(),
     reason="the stand-in npu needs torch 2.13 and no GPU",

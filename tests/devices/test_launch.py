@@ -15,6 +15,7 @@ from support import (
     call,
     finish,
     free_port,
+    in_standard_layout,
     launch,
     load,
     python,
@@ -31,9 +32,8 @@ pytestmark = pytest.mark.slow  # each process spends seconds on importing torch
 def test_torchrun_trains_a_script_copied_into_an_empty_folder(task, tiny):
     for name in ("common.py", f"train_{task}.py"):
         shutil.copy(ROOT / name, ".")
-    output = launch(
-        *TORCHRUN, "--nproc_per_node", 2, f"train_{task}.py", *tiny[task], "--device", "cpu", "--work_dir", "run"
-    )
+    flags = [*in_standard_layout(task, tiny), "--device", "cpu", "--work_dir", "run"]
+    output = launch(*TORCHRUN, "--nproc_per_node", 2, f"train_{task}.py", *flags)
     assert output.count("2 processes over gloo") == 1 and "\r" not in output
     # one process scores these weights as the two did
     together = next(iter(read_json(Path("run/test.json")).values()))
@@ -74,7 +74,9 @@ def test_one_command_a_rank_gives_exactly_two_processes(task, tiny):
 
 
 def test_eight_ranks_on_the_cpu_with_fewer_samples_than_ranks():
-    flags = ["-n", "demo", "--data", write_flow_pairs(Path("pairs"), range(3)), "--total_iter", 2, "--work_dir", "run"]
+    write_flow_pairs(Path("pairs/train"), range(3))
+    write_flow_pairs(Path("pairs/val"), range(3, 6))
+    flags = ["-n", "demo", "--data", "pairs", "--total_iter", 2, "--work_dir", "run"]
     output = launch(*TORCHRUN, "--nproc_per_node", 8, *script("flow"), "--gpus", "0,1", "--device", "cpu", *flags)
     assert "8 processes" in output and output.count("--gpus is unused") == 1
     together = read_json(Path("run/test.json"))
@@ -102,7 +104,8 @@ with common.Run(toy.parse_args(None)) as run:
 
 def test_ranks_that_stop_right_after_a_message_keep_their_exit_status():
     Path("late.py").write_text(LATE_MESSAGE)
-    with started(sys.executable, "late.py", "--nprocs", 2, env={"PYTHONPATH": str(ROOT / "tests")}) as process:
+    paths = {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests/support'}"}
+    with started(sys.executable, "late.py", "--nprocs", 2, env=paths) as process:
         output = finish(process, ok=False)
     assert process.returncode == 3 and "terminate" not in output, output
 

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, TORCHRUN, assert_same_run, launch, script
 
 pytestmark = pytest.mark.slow
-TWO_NODES = ["bash", ROOT / "tests/standins/two_nodes.sh"]
+TWO_NODES = ["bash", ROOT / "tests/devices/standins/two_nodes.sh"]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,6 +1,6 @@
 """Kill runs of the four scripts with SIGKILL at random moments; each must end as an undisturbed one does.
 
-python tests/soak.py --kills 100
+python tests/support/soak.py --kills 100
 """
 
 import argparse
@@ -17,9 +17,10 @@ from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # DDP warns at each start
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import support
+sys.path[:0] = map(str, Path(__file__).resolve().parents[1:3])
 import torch._dynamo  # noqa: F401  optimisers import it; done here, each forked run is spared seconds
+
+import support
 
 # The runs of several ranks have 150 steps, so a row of metrics.jsonl covers three, and most saves fall between rows.
 SHORT = ["--total_iter", 14, "--save_steps", 1]
@@ -78,7 +79,7 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=100, help="in all, shared among the scripts and process counts")
     share = -(-parser.parse_args().kills // len(RUNS))
     with tempfile.TemporaryDirectory() as name:
-        tiny = support.write_tiny_sets(Path(name))
+        tiny = support.TinySets(Path(name))
         for task, world, length in RUNS:
             tally = soak(task, world, [*tiny[task], *length], Path(name), share)
             print(f"{task} on {world}:", ", ".join(f"{count} {what}" for what, count in tally.items()), flush=True)

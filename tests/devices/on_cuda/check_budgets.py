@@ -1,7 +1,6 @@
 """Kernels and peak memory at full size. These are dry runs of the stand-in: tensors get memory, but no values."""
 
 import gc
-from pathlib import Path
 
 import pytest
 import torch
@@ -106,18 +105,19 @@ def test_a_1080p_pair_fits_a_gpu_of_4_gib(monkeypatch):
 @pytest.mark.parametrize("name", workloads.ALL)
 def test_our_side_of_each_benchmark_runs(name, monkeypatch):
     monkeypatch.setattr(workloads, "SCORED_IMAGES", 20)
-    workloads.write_data(name, Path.cwd())
-    work = workloads.ALL[name]["ours"]("cuda", Path.cwd())
-    kernels.seen.clear()
-    result = work()
+    taken = []
 
-    if name.startswith("ap"):
-        assert result["samples"] == 20 and 0 < result["AP"] < 100
-    elif name.endswith("loader"):
-        assert result >= 2  # batches
-    elif name.endswith("feed"):
-        assert kernels.seen.kernels["exp_"] == 5 * 2  # batches x persons, drawn on the device
-    else:
-        convolutions = kernels.seen.kernels["convolution"]
-        assert convolutions == 6 if name == "c3d_step" else convolutions > 10
-        assert bool(kernels.seen.kernels["convolution_backward"]) == name.endswith("step")
+    def turns():
+        kernels.seen.clear()
+        yield
+        taken.append(kernels.seen.kernels.copy())
+
+    workloads.write_data(workloads.ALL[name]["data"])
+    workloads.ALL[name]["ours"]("cuda", turns())
+
+    (counts,) = taken
+    if name.endswith("feed"):
+        assert counts["exp_"] == 50 * 2  # batches x persons, drawn on the device
+    elif name.endswith(("step", "inference")):
+        assert counts["convolution"] == 6 if name == "c3d_step" else counts["convolution"] > 10
+        assert bool(counts["convolution_backward"]) == name.endswith("step")

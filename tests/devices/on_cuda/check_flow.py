@@ -19,7 +19,7 @@ def test_correlation_and_upsampling_train_in_full_float32(amp, tiny):
 
 @torch.no_grad()
 def test_instance_norm_keeps_half_precision_and_the_cpus_values():
-    norm, x = train_flow.instance_norm(4), torch.randn(2, 4, 6, 6)
+    norm, x = train_flow.InstanceNorm(4), torch.randn(2, 4, 6, 6)
     with torch.autocast("cuda", torch.float16):
         found = norm(x.half().cuda())
     assert found.dtype == torch.float16
