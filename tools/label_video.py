@@ -66,6 +66,8 @@ def make_labeller(args: Args, predictor: train_skeleton.Predictor) -> segments.L
         persons=train_skeleton.option(spec["pipelines"]["test"], "num_person", 2),
         movement=known.get("movement", {}),
         rest=known.get("rest"),
+        classes=known.get("classes", {}),
+        tolerance=args.tolerance,
     )
 
 
@@ -77,6 +79,8 @@ def parse_args(argv: list[str] | None) -> Args:
     add("--out", required=True, type=Path, help="the folder to write; the video's poses are kept in its poses/")
     estimators.add_flags(parser)
     add("--threshold", type=common.number(float, 0.01, 1), help="least score (default: 40%% from chance to 1)")
+    text = "how unlike its class's clips a movement may be, as a factor on the limit that they give (default: 1)"
+    add("--tolerance", type=common.number(float, 0.1, 100), default=1.0, help=text)
     add("--window", type=common.number(float, 0.1, 600), help="in seconds (default: as long as a training clip)")
     add("--fps", type=common.number(float, 0.1, 1000), help="of training clips that video_to_clips.py has not made")
     add("--model", help="the file of your own model, if the weights are of one")

@@ -7,7 +7,7 @@ import numpy as np
 
 from common import Record, UserError, log, plural
 from readers import holdout
-from video import measures
+from video import measures, novelty
 from video.tracks import Scene
 
 
@@ -122,5 +122,6 @@ def collect(videos: list[Video], rate: float, persons: int, joints: int) -> Reco
         "fps": rate,
         "movement": measures.least_movements(taught),
         "rest": measures.find_rest(taught),
+        "classes": novelty.learn(taught),
     }
     return data

@@ -9,6 +9,7 @@ import numpy as np
 import common
 import train_skeleton
 from common import Record
+from video import novelty
 from video.measures import body_size, distances_from, movement, placed
 from video.tracks import Scene, Track
 
@@ -54,6 +55,8 @@ class Labeller:
     persons: int = 1  # that the model takes
     movement: dict[str, float] = dataclasses.field(default_factory=dict)  # the least, by class
     rest: Record | None = None
+    classes: dict[str, Record] = dataclasses.field(default_factory=dict)  # what novelty.learn gives
+    tolerance: float = 1.0
 
     def actions(self, scene: Scene) -> list[Record]:
         """Everybody's segments, each with its "person"."""
@@ -71,29 +74,42 @@ class Labeller:
         if len(times) < self.window / 3:
             return
         for first, last in stretches(track.at(times), self.rest, self.window):
-            names, scores = self.best_by_frame(track, others, times[first:last], shape)
+            stretch = times[first:last]
+            clip = self.cast(track, others, stretch)
+            names, scores = self.best_by_frame(track, others, stretch, shape)
             for start, stop in runs(np.where(scores >= self.threshold, names, "")):
-                if scores[start] >= self.threshold and stop - start >= self.window / 4:
+                is_long = stop - start >= self.window / 4
+                if scores[start] >= self.threshold and is_long and self.is_familiar(names[start], clip, start, stop):
                     yield {
-                        "start": round(times[first + start], 2),
-                        "end": round(min(times[first + stop - 1] + 1 / self.rate, track.end), 2),
+                        "start": round(stretch[start], 2),
+                        "end": round(min(stretch[stop - 1] + 1 / self.rate, track.end), 2),
                         "name": str(names[start]),
                         "score": round(float(scores[start:stop].mean()), 3),
                     }
+
+    def windows(self, frames: int) -> list[slice]:
+        length = min(self.window, frames)
+        spare = frames - length
+        starts = np.unique(np.linspace(0, spare, 1 + round(HOPS * spare / length + 0.5)).round().astype(int))
+        return [slice(start, start + length) for start in starts]
+
+    def is_familiar(self, name: str, clip: np.ndarray, start: int, stop: int) -> bool:
+        """Whether these frames of a clip, or a window about them, are like the class's training clips."""
+        if name not in self.classes:
+            return True
+        first, last = max(start - self.window // 4, 0), stop + self.window // 4
+        about = clip[:, first:last]
+        parts = [clip[:, start:stop], *(about[:, frames] for frames in self.windows(about.shape[1]))]
+        return novelty.strangeness([part for part in parts if part.any()], self.classes[name]) <= self.tolerance
 
     def best_by_frame(
         self, track: Track, others: list[Track], times: np.ndarray, shape: tuple[int, int]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each frame's best name and its score, as a mean over the windows that hold the frame."""
-        length = min(self.window, len(times))
-        spare = len(times) - length
-        starts = np.unique(np.linspace(0, spare, 1 + round(HOPS * spare / length + 0.5)).round().astype(int))
-        weights = np.hanning(length + 2)[1:-1].astype(np.float32) ** 2  # a window speaks for its middle
-
+        weights = np.hanning(min(self.window, len(times)) + 2)[1:-1] ** 2  # a window speaks for its middle
         totals = np.zeros(len(times), np.float32)
         sums = {"": totals.copy()}
-        for start in starts:
-            frames = slice(start, start + length)
+        for frames in self.windows(len(times)):
             totals[frames] += weights
             for answer in self.classify(self.cast(track, others, times[frames]), shape):
                 if answer["name"] not in sums:

@@ -121,11 +121,16 @@ def test_group_by_keeps_a_person_on_one_side_of_the_hold_out(dots, capsys):
     assert Path(aside).name == Path(up).name
 
 
-def test_added_videos_are_learnt_and_the_earlier_results_kept(dots):
+def test_added_videos_are_learnt_and_learnt_ones_never_scored(dots):
     two_classes(*range(4))
     command = ["skeleton", *TINY, "--data", "clips.pkl", "--work_dir", "run"]
     first = clips_of("v")
     call(*command)
+    held_out = set(np.load("run/scores.npz")["ids"])
+
+    clips_of("v", "--fps", "5")  # no clip has the numbers that it had
+    call("skeleton", "--checkpoint", "run/best.pth", "--test", "--data", "clips.pkl", "--work_dir", "test")
+    assert set(np.load("test/scores.npz")["ids"]) == held_out
 
     two_classes(4, 5)
     clips_of("v")
@@ -222,6 +227,13 @@ def test_each_person_gets_their_actions_at_any_frame_rate(rate, weights, dots):
     assert resting.min() > 80 and np.ptp(resting) < 20
     assert np.ptp(bar) > 100 and np.corrcoef(acting, bar)[0, 1] > 0.9
     assert np.ptp(timeline[14 + 34, 100 + 1070 * 3 // 7]) == 0  # the second row is at rest then
+
+
+def test_a_movement_that_was_not_taught_gets_no_name(weights, dots, monkeypatch):
+    monkeypatch.setitem(WAYS, "across", (-22, -16))
+    video = film("new.avi", [(40, [(0, "across"), (3, "up")])], 5)
+    assert [(action["name"], round(action["start"])) for action in label(video, weights)] == [("up", 3)]
+    assert len(label(video, weights, "--tolerance", 10, "--threshold", 0.5)) == 2
 
 
 def test_actions_and_the_written_video_follow_the_clock_of_an_uneven_video(weights, dots):

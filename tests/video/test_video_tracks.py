@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prediction.linking import Linker
-from video import drawing, measures, poses, segments, tracks
+from video import drawing, measures, novelty, poses, segments, tracks
 
 BODY = np.array([[0, 0, 1], [10, 40, 1], [0, 100, 1]], np.float32)  # head, hand, foot
 
@@ -153,3 +153,24 @@ def test_a_model_of_pairs_gets_the_nearest_other_person_if_one_is_near():
     others = [track_of(shaking(None, 20) + (x, 0, 0)) for x in (900, 150, -80)]
     assert found(shaking(0, 20), partner, others, persons=2) == [("[120.0]", 0, 2)]
     assert found(shaking(0, 20), partner, others[:1], persons=2) == [("[]", 0, 2)]
+
+
+def swing(size=1.0, power=1.0, axis=1, frames=30):
+    """(1, T, V, 3): the hand goes out and back once. `power` moves the turning point in time."""
+    joints = shaking(None, frames)
+    joints[:, 1, axis] -= 40 * size * np.sin(np.pi * np.linspace(0, 1, frames) ** power) ** 2
+    return joints[None]
+
+
+def test_a_class_takes_its_movement_at_any_size_pace_and_place_but_no_other():
+    (known,) = novelty.learn({"lift": [swing(), swing(power=1.1)], "once": [swing()]}).values()
+    panned = swing() + np.arange(30)[:, None, None] * (3, 0, 0)
+    for clip in (swing(size=0.6), swing(power=0.7), swing(frames=12), swing() * (3, 3, 1), panned):
+        assert novelty.strangeness([clip], known) < 1
+    for clip in (swing(axis=0), swing(size=-1), shaking(1, 30)[None], shaking(None, 30)[None]):
+        assert novelty.strangeness([clip], known) > 1
+
+
+def test_a_class_of_unlike_clips_has_a_wider_limit():
+    known = novelty.learn({"a": [swing()] * 16, "b": [swing()] * 16, "unlike": [swing(), swing(axis=0)]})
+    assert known["unlike"]["limit"] > 2 * known["a"]["limit"]

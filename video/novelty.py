@@ -1,0 +1,66 @@
+"""None of these: a model names any movement, and surely too. So a name also needs a likeness to that class's clips.
+
+What is compared is how each joint moves about its mean place, whatever the body's build and the movement's size, with
+time warped to fit. A class's limit is a little more than its training clips differ from each other.
+"""
+
+import numpy as np
+
+from common import Record
+from video import measures
+
+FRAMES = 16
+WARP = 5  # frames by which one movement may be ahead of another
+EXAMPLES = 16  # that are kept of a class
+MARGIN = 1.15
+LEAST_LIMIT = 0.4  # a few takes of one person are more alike than anybody else's will be
+
+
+def signature(clip: np.ndarray) -> np.ndarray:
+    """(M, T, V, 3) -> (FRAMES, 2 V), for the person who moves most. A frame's length is about 1, or less if still."""
+    joints = max(filter(np.any, clip), key=measures.movement)
+    joints = joints[joints.any((1, 2))]
+    points = measures.placed(joints) / measures.body_size(joints)
+    moves = points - points.mean(0)
+    moves = (moves - np.ma.median(moves, 1, keepdims=True)).filled(0)  # a camera may move too
+    moves = moves * (2 * joints[..., 2].mean(0)).clip(max=1)[:, None]  # a hidden joint is guessed, and wanders
+
+    times = np.linspace(0, len(moves) - 1, FRAMES)
+    moves = np.stack([np.interp(times, np.arange(len(moves)), one) for one in moves.reshape(len(moves), -1).T], 1)
+    return moves / np.sqrt((moves**2).sum(1).mean() + 1e-4 * joints.shape[1])
+
+
+def distances(some: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """(A, B) between signatures: the root of the mean square along the best warping of time."""
+    totals = np.full((FRAMES + 1, FRAMES + 1, len(some), len(others)), np.inf)
+    totals[0, 0] = 0
+    for i in range(FRAMES):
+        for j in range(max(0, i - WARP), min(FRAMES, i + WARP + 1)):
+            cost = ((some[:, None, i] - others[:, j]) ** 2).sum(2)
+            totals[i + 1, j + 1] = cost + np.min([totals[i, j + 1], totals[i + 1, j], totals[i, j] + cost], 0)
+    return np.sqrt(totals[-1, -1] / (2 * FRAMES))
+
+
+def learn(by_class: dict[str, list[np.ndarray]]) -> dict[str, Record]:
+    """For each class of several clips, its "examples" in hundredths and its "limit", in lists for a checkpoint."""
+    examples = {}
+    spreads = {}
+    for name, clips in by_class.items():
+        if len(clips) > 1:
+            chosen = np.linspace(0, len(clips) - 1, min(len(clips), EXAMPLES)).astype(int)
+            own = examples[name] = np.array([signature(clips[index]) for index in chosen])
+            to_others = distances(own, own)[~np.eye(len(own), dtype=bool)].reshape(len(own), -1)
+            spreads[name] = np.median(to_others, 1)
+
+    known = {}
+    for name, own in examples.items():
+        usual = max(np.quantile(spreads[name], 0.9), np.quantile(np.concatenate(list(spreads.values())), 0.9))
+        limit = max(MARGIN * float(usual), LEAST_LIMIT)
+        known[name] = {"examples": (100 * own).round().astype(int).tolist(), "limit": limit}
+    return known
+
+
+def strangeness(clips: list[np.ndarray], known: Record) -> float:
+    """Of the likeliest of these clips, against one class. Above 1 is beyond its limit."""
+    found = distances(np.array(list(map(signature, clips))), np.array(known["examples"]) / 100)
+    return float(np.median(found, 1).min() / known["limit"])
