@@ -211,12 +211,12 @@ def test_on_the_stand_in_gpu():
 def test_the_exported_graph_gives_the_predictors_faces(whole):
     pictures = [cv2.resize(record["pixels"], (64, 64)) for record in SPLITS["train"][:5]]
     checkpoint = load(whole / "latest.pth")
-    del checkpoint["answer"]  # of the weights as they are before the next lines
     predictor = train_faces.Predictor(whole / "latest.pth", vis_thresh=0)
     for module in predictor.model.modules():  # after three steps, the statistics would leave the heat map flat
         if isinstance(module, torch.nn.BatchNorm2d):
             module.train().momentum = 1
     predictor.batch(pictures)
+    checkpoint["answer"] = common.answer_of(predictor.model, predictor.spec, train_faces.probe)
     torch.save(checkpoint | {"state_dict": predictor.model.eval().state_dict()}, "best.pth")
 
     export.main(["best.pth", "faces.onnx"])
