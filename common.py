@@ -684,11 +684,13 @@ class Run:
             write_checkpoint(self.dir / name, self._as_checkpoint(self.models[""]))
 
     def _as_checkpoint(self, model: nn.Module, score: float | None = None) -> Record:
+        weights = finite_weights(model, self.step)
+        data = [self._data["count"], self._data["checksum"]]
         return {
             # to use the model
             "format": FORMAT,
             "task": self.args.task,
-            "state_dict": finite_weights(model, self.step),
+            "state_dict": weights,
             "spec": self.spec,  # the script's own: what rebuilds the model and its preprocessing
             "answer": answer_of(model, self.spec, self._probe) if self._probe else None,
             "settings": self._settings,  # the flags that identify the run
@@ -707,7 +709,7 @@ class Run:
             "modules": {name: module.state_dict() for name, module in self._modules.items()},
             "chosen": self._chosen,  # what was picked automatically and changes the bits
             "window": self._losses.window,  # losses that are in no row of metrics.jsonl yet
-            "checksums": {"data": [self._data["count"], self._data["checksum"]], "script": self._code},
+            "checksums": {"data": data, "script": self._code, "weights": weights_checksum({"state_dict": weights})},
             "resumed_from": self._resumed_from,  # the --checkpoint of a --resume, so that the command can be repeated
         }
 
@@ -1639,8 +1641,8 @@ def answer_of(model: nn.Module, spec: Record, probe: Any) -> list[float]:
 def check_answer(model: nn.Module, checkpoint: Record, probe: Any) -> None:
     """Refuse weights that were trained in another network. An edit need not change the shape of any tensor."""
     stored = checkpoint.get("answer") if checkpoint.get("ours") else None
-    if stored is None:
-        return
+    if stored is None or checkpoint["checksums"].get("weights") != weights_checksum(checkpoint):
+        return  # weights that were averaged or pruned since have another answer
     found = answer_of(model, checkpoint["spec"], probe)
     devices = {checkpoint["chosen"]["device"], next(model.parameters()).device.type}
     tolerance = 1e-3 if devices <= {"cpu", "cuda"} else 0.05  # an NPU's float32 is partly half precision

@@ -285,6 +285,15 @@ def test_weights_are_refused_by_an_edited_network_with_the_same_tensors(use, mon
     call("toy", "--checkpoint", "run/best.pth", "--work_dir", "tuned")  # any network may start from them
 
 
+def test_weights_that_a_user_has_changed_are_not_taken_for_a_forks():
+    call("toy", *RUN)
+    saved = load("run/best.pth")
+    saved["state_dict"]["weight"][0] = 0
+    torch.save(saved, "pruned.pth")
+    call("toy", "--test", "--checkpoint", "pruned.pth", "--work_dir", "scored")
+    assert read_json(Path("scored/test.json"))["val"]["error"] > 0
+
+
 def test_a_resume_keeps_the_code_that_ran_before():
     call("toy", *RUN)
     Path("run/toy.py").write_text("# the only copy of an edit")
