@@ -87,16 +87,24 @@ def exported(*flags, weights="best.pth"):
     return session, {name: json.loads(text) for name, text in session.get_modelmeta().custom_metadata_map.items()}
 
 
-def assert_same_in_other_runtimes():
-    """OpenCV and OpenVINO against onnxruntime, on model.onnx. Detections may tie, so their best score counts."""
+@pytest.fixture
+def runs(monkeypatch):
+    """The inputs and the output of each call of onnxruntime."""
+    found = []
+    real = onnxruntime.InferenceSession.run
+
+    def run(session, names, inputs):
+        found.append((inputs, *real(session, names, inputs)))
+        return [found[-1][1]]
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", run)
+    return found
+
+
+def assert_same_in_other_runtimes(inputs, expected):
+    """OpenCV and OpenVINO against onnxruntime, on model.onnx. Detections may tie, so their best row counts."""
     sys.modules["openvino.tools.ovc"] = None  # importing that converter would send telemetry
     import openvino
-
-    session = onnxruntime.InferenceSession("model.onnx")
-    inputs = {}
-    for seed, entry in enumerate(session.get_inputs()):
-        noise = np.random.default_rng(seed).random([2, *entry.shape[1:]], np.float32)
-        inputs[entry.name] = noise if entry.name in ("clips", "grid") else 255 * noise
 
     net = cv2.dnn.readNetFromONNX("model.onnx")
     for name, array in inputs.items():
@@ -107,10 +115,8 @@ def assert_same_in_other_runtimes():
         "openvino": openvino.Core().compile_model("model.onnx", "CPU", options)(inputs)[0],
     }
 
-    (expected,) = session.run(None, inputs)
-    part = np.s_[:, 0, 4] if expected.ndim == 3 else ...
+    part = np.s_[:, 0] if expected.ndim == 3 else ...
     gaps = {name: float(np.abs(output[part] - expected[part]).max()) for name, output in found.items()}
-    print("GAPS", gaps)
     assert max(gaps.values()) < 0.005, gaps
 
 
@@ -225,11 +231,11 @@ def test_whole_clips_may_have_any_length(tiny):
     check_skeleton()
 
 
-def test_flow_is_of_the_frames_size(tiny, monkeypatch):
+def test_flow_is_of_the_frames_size(tiny, monkeypatch, runs):
     monkeypatch.setattr(train_flow, "VOLUME_BYTES", 0)  # as for large frames, where the Predictor works tile by tile
     save_weights("flow", tiny)
     assert check_flow() == {"task": "flow", "iters": 2, "resizing": {"mode": "none", "size": [68, 90]}}
-    assert_same_in_other_runtimes()
+    assert_same_in_other_runtimes(*runs[-1])
 
 
 @pytest.mark.parametrize("flags, resizing", [([], {"mode": "fit"}), (["--keep_res", "--flip_test"], {"mode": "pad"})])
@@ -272,19 +278,21 @@ def families():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task, name", families())
-def test_every_model_exports(task, name, tiny):
+def test_every_model_exports(task, name, tiny, runs):
     # At 128 px the hourglass's bottom is one pixel, and batch norm from so few values would magnify the rounding.
     save_weights(task, tiny, *model_flags(name), *["--input_res", 256] if name == "hourglass" else [])
     assert CHECKS[task]()["task"] == task
-    assert_same_in_other_runtimes()
+    assert_same_in_other_runtimes(*runs[-1])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task, flags", [("events", FLOW_SIZE), ("faces", ["--size", 64, 96])])
-def test_the_projects_export(task, flags):
+def test_the_projects_export(task, flags, runs, monkeypatch):
+    faces = importlib.import_module("projects.train_faces")
+    monkeypatch.setitem(faces.MODELS, "narrow", [4, 4, 4, 4, 4, 8, 8, 8])  # the stored run's
     shutil.unpack_archive(ROOT / f"tests/stored_runs/eca1d8e/{task}.zip", ".")
     assert exported(*flags, weights="run/latest.pth")[1]["task"] == task
-    assert_same_in_other_runtimes()
+    assert_same_in_other_runtimes(*runs[-1])
 
 
 @pytest.mark.parametrize("task", TASKS)
