@@ -46,6 +46,14 @@ def rgb(batch):
     return np.stack([cv2.cvtColor(picture, cv2.COLOR_BGR2RGB) for picture in batch]).transpose(0, 3, 1, 2).astype("f")
 
 
+def calibrate(predictor, inputs):
+    """Batch norm's first statistics would let the activations vanish or explode."""
+    for module in predictor.model.modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
+            module.train().momentum = 1
+    predictor.batch(inputs)
+
+
 def save_weights(task, tiny, *flags):
     """best.pth of the model that these flags build, with an output that depends on every layer and on the input."""
     script = importlib.import_module(f"train_{task}")
@@ -68,12 +76,8 @@ def save_weights(task, tiny, *flags):
     checkpoint["settings"] = common.settings_of(args, "data", "model", "training")
     checkpoint["testing"] = common.settings_of(args, "testing")
 
-    # Batch norm's first statistics would let the activations vanish or explode.
     predictor = script.Predictor(checkpoint | {"ours": True, "source": "new"}, "cpu", model_file=args.model_file)
-    for module in predictor.model.modules():
-        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
-            module.train().momentum = 1
-    predictor.batch({"skeleton": clips(), "flow": pairs()}.get(task) or pictures(128, 128))
+    calibrate(predictor, {"skeleton": clips(), "flow": pairs()}.get(task) or pictures(128, 128))
     answer = common.answer_of(predictor.model.eval(), spec, script.probe)
     torch.save(checkpoint | {"state_dict": predictor.model.state_dict(), "answer": answer}, "best.pth")
 
@@ -291,6 +295,10 @@ def test_the_projects_export(task, flags, runs, monkeypatch):
     faces = importlib.import_module("projects.train_faces")
     monkeypatch.setitem(faces.MODELS, "narrow", [4, 4, 4, 4, 4, 8, 8, 8])  # the stored run's
     shutil.unpack_archive(ROOT / f"tests/stored_runs/eca1d8e/{task}.zip", ".")
+    if task == "faces":  # after so few steps its heat map is flat, and the peaks would tie
+        predictor = faces.Predictor("run/latest.pth", "cpu")
+        calibrate(predictor, pictures(128, 128))
+        torch.save(load("run/latest.pth") | {"state_dict": predictor.model.state_dict()}, "run/latest.pth")
     assert exported(*flags, weights="run/latest.pth")[1]["task"] == task
     assert_same_in_other_runtimes(*runs[-1])
 
