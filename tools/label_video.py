@@ -1,4 +1,4 @@
-"""Name each person's actions in a video over time: actions.json, actions.mp4 and timeline.png. See docs/video.md.
+"""Name each person's actions in a video over time: as tables, as a video and on a timeline. See docs/video.md.
 
 python tools/label_video.py new.mp4 --checkpoint best.pth --out labelled
 python tools/label_video.py dog.mp4 --checkpoint best.pth --out labelled --pose work_dirs/dogs/best.pth
@@ -14,7 +14,7 @@ import common
 import train_skeleton
 from common import Args, Record, UserError, log, plural
 from prediction import videos
-from video import drawing, estimators, output, poses, segments
+from video import drawing, estimators, intervals, output, poses, scores, segments
 
 USUAL_SECONDS = 2.0  # of a window, for weights that do not record their clips' length
 
@@ -68,7 +68,18 @@ def make_labeller(args: Args, predictor: train_skeleton.Predictor) -> segments.L
         rest=known.get("rest"),
         classes=known.get("classes", {}),
         tolerance=args.tolerance,
+        background=known.get("background", []),
     )
+
+
+def read_truth(table: Path, video: str, background: list[str]) -> list[intervals.Interval]:
+    """The table's intervals in this video."""
+    rows = intervals.read(table, video)
+    named = intervals.most_alike(str(Path(video).absolute()), sorted({row.video for row in rows}))
+    if len(named) != 1:
+        cause = f"both {named[0]} and {named[1]}" if named else "no row"
+        raise UserError(f"--truth {table} has {cause} for {video}; a row with no label lists a video with no action")
+    return [row for row in rows if row.video == named[0] and row.label and row.label not in background]
 
 
 def parse_args(argv: list[str] | None) -> Args:
@@ -78,6 +89,7 @@ def parse_args(argv: list[str] | None) -> Args:
     add("--checkpoint", required=True, help="weights of train_skeleton.py")
     add("--out", required=True, type=Path, help="the folder to write; the video's poses are kept in its poses/")
     estimators.add_flags(parser)
+    add("--truth", type=Path, metavar="TABLE", help="intervals to score the actions against, in scores.json")
     add("--threshold", type=common.number(float, 0.01, 1), help="least score (default: 40%% from chance to 1)")
     text = "how unlike its class's clips a movement may be, as a factor on the limit that they give (default: 1)"
     add("--tolerance", type=common.number(float, 0.1, 100), default=1.0, help=text)
@@ -100,6 +112,7 @@ def main(argv: list[str] | None = None) -> None:
     model = estimators.load(args)
     check_pose_model(model, predictor.spec, args.checkpoint)
     labeller = make_labeller(args, predictor)
+    truth = read_truth(args.truth, args.video, labeller.background) if args.truth else None
     painter = drawing.Painter(predictor.spec["names"], train_skeleton.edges_of(predictor.spec["model"]["layout"]))
 
     with output.drafting(args.out) as draft, videos.video_writer(draft / "actions.mp4") as write:
@@ -111,12 +124,18 @@ def main(argv: list[str] | None = None) -> None:
             log("person {person}, {start:.1f} to {end:.1f} s: {name} ({score:.0%})".format(**action))
 
         common.write_json(draft / "actions.json", actions)
+        intervals.write(draft / "actions.csv", str(Path(args.video).resolve()), actions)
+        if truth is not None:
+            common.write_json(draft / "scores.json", figures := scores.score(actions, truth, scene.seconds))
+            log(f"against {args.truth}: {common.as_text(figures)}")
         common.write_image(draft / "timeline.png", painter.timeline(scene.tracks, actions, scene.seconds))
         with contextlib.suppress(UserError) if scene.damage else contextlib.nullcontext():
             for time, image in painter.video(poses.with_progress(args.video, "drawing"), scene.tracks, actions):
                 write(time, image)
 
-    log(f"wrote actions.json, actions.mp4 and timeline.png to {args.out}: {plural(len(actions), 'action')}")
+    log(
+        f"wrote actions.json, actions.csv, actions.mp4 and timeline.png to {args.out}: {plural(len(actions), 'action')}"
+    )
     if scene.damage:
         raise UserError(f"{scene.damage} (those frames are labelled)")
 

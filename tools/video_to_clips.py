@@ -1,6 +1,7 @@
 """Turn videos of actions into a pickle of skeleton clips for train_skeleton.py. See docs/video.md.
 
 python tools/video_to_clips.py my_videos clips.pkl     # my_videos/CLASS/*.mp4, or train/ and val/ of those
+python tools/video_to_clips.py intervals.csv clips.pkl # long videos, with the columns video, start, end and label
 python tools/video_to_clips.py my_dogs clips.pkl --pose work_dirs/dogs/best.pth
 """
 
@@ -11,6 +12,7 @@ import os
 import pickle
 import statistics
 import sys
+from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -18,7 +20,7 @@ import common
 from common import Args, UserError, log, plural
 from prediction.videos import frame_rate
 from readers import files, holdout, splits, tables
-from video import clips, estimators, poses
+from video import clips, estimators, intervals, poses, windows
 from video.clips import Video
 
 USUAL_RATE = 15  # frames a second: enough for a person's actions, at half the cost of 30
@@ -39,6 +41,36 @@ def list_videos(folder: Path) -> list[Video]:
 
     _, by_split = splits.find_classes(folder, files.VIDEO_TYPES)
     return [Video(path, names[path], label, split) for split, pairs in by_split.items() for path, label in pairs]
+
+
+def videos_in_table(table: Path) -> list[Video]:
+    by_path: dict[str, list[intervals.Interval]] = {}
+    for row in intervals.read(table):
+        by_path.setdefault(os.path.normpath(row.video), []).append(row)
+
+    videos = []
+    for path, rows in by_path.items():
+        name = Path(os.path.relpath(path, table.parent)).as_posix()
+        stated = {splits.split_of(row.split) or row.split for row in rows if row.split}
+        if len(stated) > 1 or stated - set(splits.SPELLINGS):
+            raise UserError(
+                f"{rows[0].where}: its video has the split {sorted(stated)}; give one of train, val and test"
+            )
+
+        split = next(filter(None, [*stated, *map(splits.split_of, name.split("/")[-2::-1])]), "train")
+        labelled = [row for row in rows if row.label]
+        videos.append(Video(path, name, None, split, labelled, [row.group for row in rows]))
+
+    if not any(video.intervals for video in videos):
+        raise UserError(f"{table} only lists videos; give some rows a start, an end and a label")
+    if all(video.split != "train" for video in videos):  # a folder such as test_footage/ is no split on its own
+        for video in videos:
+            video.split = "train"
+    log(
+        f"{table}: "
+        + ", ".join(f"{plural(n, 'video')} in {name}" for name, n in Counter(v.split for v in videos).items())
+    )
+    return videos
 
 
 def choose_rate(videos: list[Video]) -> float:
@@ -85,16 +117,21 @@ def is_pickle_of_ours(path: Path) -> bool:
 def parse_args(argv: list[str] | None) -> Args:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("folder", type=Path, help="CLASS/*.mp4, or train/ and val/ of those; one action a video")
+    add("videos", type=Path, help="a folder of CLASS/*.mp4 with one action a video, or a table of intervals")
     add("out", type=Path, help="the pickle to write; each video's poses are kept in OUT.poses/")
     estimators.add_flags(parser)
     add("--fps", type=common.number(float, 0.1, 1000), help="of the clips (default: 15 at most)")
+    add("--window", type=common.number(float, 0.1, 600), help="a clip's seconds, for a table (default: 1 to 3)")
     add("--num_person", "--num-person", type=common.COUNT, help="people in a clip (default: 2 if most have, else 1)")
     add(
         "--group_by", "--group-by", metavar="REGEX", help="videos whose path gives the same match are held out together"
     )
     args = parser.parse_args(argv)
 
+    if args.videos.is_file() and args.videos.name.lower().endswith(files.VIDEO_TYPES):
+        raise UserError(f"{args.videos} is one video; give a folder of videos, or a table of their intervals")
+    if args.window and args.videos.is_dir():
+        raise UserError(f"--window is for a table of intervals; each video in {args.videos} is one clip")
     if args.out.name.lower().endswith(files.VIDEO_TYPES + tables.TABLE_TYPES):
         raise UserError(f"{args.out} is no name for the pickle to write; give one such as clips.pkl")
     if os.path.lexists(args.out) and not is_pickle_of_ours(args.out):
@@ -105,10 +142,13 @@ def parse_args(argv: list[str] | None) -> Args:
 @common.command()
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    videos = list_videos(args.folder)
-    clips.check_classes(videos, videos, "add some to the training folder, or spell the class alike in all splits")
+    videos = videos_in_table(args.videos) if args.videos.is_file() else list_videos(args.videos)
+    taught = {label for video in videos if video.split == "train" for label in video.labels}
+    clips.check_classes(videos, taught, "add some to the training split, or spell the class alike in all splits")
     for video, match in zip(videos, holdout.matches(args.group_by, [video.name for video in videos]), strict=False):
-        video.group = match
+        video.groups.append(match)
+    rows = [row for video in videos for row in video.intervals or []]
+    seconds = (args.window or windows.choose_length(rows)) if rows else None
 
     cache = Path(f"{args.out}.poses")
     with common.locked(cache / ".lock"):
@@ -118,9 +158,12 @@ def main(argv: list[str] | None = None) -> None:
 
         scenes = [video.scene for video in videos if video.scene.tracks]
         if not scenes:
-            nobody = f"{model.name} finds nobody in {args.folder}; docs/video.md says what to use then"
+            nobody = f"{model.name} finds nobody in {args.videos}; docs/video.md says what to use then"
             raise UserError(errors[0] if errors else nobody)
-        data = clips.collect(videos, rate, args.num_person or clips.choose_persons(scenes), model.joints)
+        persons = args.num_person or (
+            1 if any(row.person is not None for row in rows) else clips.choose_persons(scenes)
+        )
+        data = clips.collect(videos, rate, persons, model.joints, seconds)
         data["from_videos"]["pose"] = model.name
         content = pickle.dumps(data | model.skeleton)
 

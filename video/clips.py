@@ -1,32 +1,41 @@
 """From the tracks in labelled videos to the clips that train_skeleton.py learns."""
 
 import dataclasses
+import re
 from typing import Any
 
 import numpy as np
 
 from common import Record, UserError, log, plural
 from readers import holdout
-from video import measures, novelty
+from video import measures, novelty, windows
+from video.intervals import Interval
 from video.tracks import Scene
+from video.windows import Window
+
+NO_ACTION = r"(?i)\W*(background|nothing|none|no[\W_]?action|others?)\W*"  # classes that are learnt but never reported
 
 
 @dataclasses.dataclass
 class Video:
     path: str
     name: str  # within the set
-    label: str | None = None
+    label: str | None = None  # of the whole video
     split: str = "train"
-    group: Any = None  # videos of one group stay on one side of the hold-out
+    intervals: list[Interval] | None = None  # in place of a label
+    groups: list[Any] = dataclasses.field(default_factory=list)  # videos that share one are held out together
     digest: str = ""  # of its bytes
     scene: Scene = dataclasses.field(default_factory=lambda: Scene([], 0, (0, 0)))
 
+    @property
+    def labels(self) -> list[str]:
+        return [self.label] if self.label else [interval.label for interval in self.intervals or []]
 
-def check_classes(videos: list[Video], taught: list[Video], why: str) -> None:
-    labels = {video.label for video in taught if video.split == "train"}
+
+def check_classes(videos: list[Video], taught: set[str], why: str) -> None:
     for video in videos:
-        if video.label not in labels:
-            raise UserError(f"{video.path}: the class {video.label} has no video to train on; {why}")
+        for label in set(video.labels) - taught:
+            raise UserError(f"{video.path}: the class {label} has no video to train on; {why}")
 
 
 def choose_persons(scenes: list[Scene]) -> int:
@@ -38,10 +47,13 @@ def choose_persons(scenes: list[Scene]) -> int:
     return persons
 
 
-def prominent(scene: Scene, times: np.ndarray, persons: int, joints: int) -> np.ndarray:
-    """(M, T, V, 3): those who are largest and seen for longest in that time. It is all zero if nobody is."""
-    found = [track.at(times) for track in scene.tracks if track.start <= times[-1] and times[0] < track.end]
-    found = sorted(filter(np.any, found), key=lambda one: -one.any((1, 2)).sum() * measures.body_size(one))
+def prominent(scene: Scene, times: np.ndarray, persons: int, joints: int, lead: int | None = None) -> np.ndarray:
+    """(M, T, V, 3): the person numbered `lead`, and those who are largest and seen for longest. Zero if nobody is."""
+    tracks = [track for track in scene.tracks if track.start <= times[-1] and times[0] < track.end]
+    found = list(filter(np.any, (track.at(times) for track in tracks if track.number != lead)))
+    found.sort(key=lambda one: -one.any((1, 2)).sum() * measures.body_size(one))
+    if lead is not None:
+        found.insert(0, scene.tracks[lead].at(times))
     return np.stack(found[:persons]) if found else np.zeros((1, len(times), joints, 3), np.float32)
 
 
@@ -67,61 +79,75 @@ def first_copies(videos: list[Video], joints: int) -> list[int]:
 
 
 def without_leaks(videos: list[Video], joints: int) -> list[Video]:
-    """Copies join one group, which is named after its first video. No part of a held-out group is trained on."""
-    ties = first_copies(videos, joints), [video.group for video in videos]
-    firsts = holdout.joined(np.arange(len(videos)), *map(holdout.equal_pairs, ties))
-    videos = [dataclasses.replace(video, group=videos[first].name) for video, first in zip(videos, firsts, strict=True)]
+    """Copies and all that share a group become one group. No part of a held-out group is trained on."""
+    owners = np.array([index for index, video in enumerate(videos) for _ in video.groups], int)
+    shared = owners[holdout.equal_pairs(group for video in videos for group in video.groups)]
+    firsts = holdout.joined(np.arange(len(videos)), shared, holdout.equal_pairs(first_copies(videos, joints)))
+    videos = [dataclasses.replace(video, groups=[videos[i].name]) for video, i in zip(videos, firsts, strict=True)]
 
-    held_out = {video.group for video in videos if video.split != "train"}
-    if leaked := [video.path for video in videos if video.split == "train" and video.group in held_out]:
-        log(
-            f"not trained on, as a copy or their group is held out: {plural(len(leaked), 'video')}, such as {leaked[0]}"
-        )
-    return [video for video in videos if video.split != "train" or video.group not in held_out]
-
-
-def annotation(video: Video, joints: np.ndarray) -> Record:
-    """In PYSKL's form. The hold-out knows a clip by its "source", whatever its name, rate and pose model."""
-    return {
-        "frame_dir": video.name,
-        "total_frames": joints.shape[1],
-        "img_shape": video.scene.shape,
-        "keypoint": joints[..., :2],
-        "keypoint_score": joints[..., 2],
-        "group": video.group,
-        "source": video.digest,
-    }
+    held_out = {video.groups[0] for video in videos if video.split != "train"}
+    if leaked := [video.path for video in videos if video.split == "train" and video.groups[0] in held_out]:
+        log(f"not trained on, as a copy or the group is held out: {plural(len(leaked), 'video')}, such as {leaked[0]}")
+    return [video for video in videos if video.split != "train" or video.groups[0] not in held_out]
 
 
-def collect(videos: list[Video], rate: float, persons: int, joints: int) -> Record:
-    """The pickle's content."""
+def cut(videos: list[Video], seconds: float | None, is_alone: bool) -> list[list[Window]]:
+    """Each video's clips: itself, or windows of so many `seconds`."""
+    if seconds:
+        return windows.thinned([windows.cut(video.intervals or [], video.scene, seconds, is_alone) for video in videos])
+    return [[Window(0, video.scene.seconds, video.label)] for video in videos]
+
+
+def collect(videos: list[Video], rate: float, persons: int, joints: int, seconds: float | None = None) -> Record:
+    """The pickle's content, in PYSKL's form. `seconds` is the windows' length, for videos with intervals."""
     kept = without_leaks([video for video in videos if video.scene.seconds], joints)
-    shown = [video for video in kept if video.scene.tracks]
-    check_classes(videos, shown, "each is unreadable, held out too or shows nobody; add others, or see --pose")
-
-    names = sorted({video.label for video in videos if video.label})
-    data: Record = {"annotations": [], "names": names}
+    is_one_group = len({video.groups[0] for video in kept}) == 1
+    annotations = []
     splits: dict[str, list[str]] = {}
     taught: dict[str, list[np.ndarray]] = {}
-    for video in kept:
-        times = np.arange(max(1, round(video.scene.seconds * rate))) / rate
-        found = prominent(video.scene, times, persons, joints)
-        clip = annotation(video, found)
-        data["annotations"].append(clip)
-        splits.setdefault(video.split, []).append(clip["frame_dir"])
-        if video.label:
-            clip["label"] = names.index(video.label)
-            if video.split == "train" and found.any():
-                taught.setdefault(video.label, []).append(found)
+    for video, own in zip(kept, cut(kept, seconds, is_one_group), strict=True):
+        for window in own:
+            times = window.start + np.arange(max(1, round(window.seconds * rate))) / rate
+            found = prominent(video.scene, times, persons, joints, window.person)
+            if seconds and found[0].any((1, 2)).mean() < 0.5:  # label_video.py would not ask the model
+                if window.label == windows.BACKGROUND:
+                    continue
+                found[:] = 0
 
-    if len(splits) > 1:  # otherwise train_skeleton.py holds some clips out
-        data["split"] = splits
+            clip = {
+                "frame_dir": video.name + window.suffix,
+                "total_frames": len(times),
+                "img_shape": video.scene.shape,
+                "keypoint": found[..., :2],
+                "keypoint_score": found[..., 2],
+                "group": video.groups[0] + window.part * is_one_group,
+                "source": video.digest + window.part,  # how the hold-out knows it, at any name, rate and pose model
+            }
+            annotations.append(clip | {"label": window.label} if window.label else clip)
+            splits.setdefault(video.split, []).append(video.name + window.suffix)
+            if window.label and video.split == "train" and found.any():
+                taught.setdefault(window.label, []).append(found)
 
-    # What label_video.py needs to know of the training clips, to tell an action from a pause
-    data["from_videos"] = {
+    check_classes(videos, set(taught), "each is unreadable, held out too or shows nobody; add others, or see --pose")
+    names = sorted({clip["label"] for clip in annotations if "label" in clip})
+    for clip in annotations if names else []:
+        clip["label"] = names.index(clip["label"])
+
+    data = {"annotations": annotations, "names": names, "from_videos": measure(taught, names, rate, bool(seconds))}
+    return data | {"split": splits} if len(splits) > 1 else data  # otherwise train_skeleton.py holds some clips out
+
+
+def measure(taught: dict[str, list[np.ndarray]], names: list[str], rate: float, are_windows: bool) -> Record:
+    """What label_video.py needs to know of the training clips, to tell an action from a pause and from any other."""
+    background = [name for name in names if re.fullmatch(NO_ACTION, name)]
+    for name in set(background) - {windows.BACKGROUND}:
+        log(f"the class {name} is taken for the background, which is never reported; another name changes that")
+
+    actions = {name: clips for name, clips in taught.items() if name not in background}
+    return {
         "fps": rate,
-        "movement": measures.least_movements(taught),
-        "rest": measures.find_rest(taught),
-        "classes": novelty.learn(taught),
+        "background": background,
+        "movement": measures.least_movements(actions),
+        "rest": None if are_windows else measures.find_rest(actions),  # windows begin anywhere
+        "classes": novelty.learn(actions),
     }
-    return data

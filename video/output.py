@@ -8,7 +8,7 @@ from pathlib import Path
 
 import common
 
-NAMES = ("actions.json", "actions.mp4", "timeline.png")
+NAMES = ("actions.json", "actions.csv", "actions.mp4", "timeline.png", "scores.json")
 
 
 @contextlib.contextmanager

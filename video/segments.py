@@ -57,6 +57,7 @@ class Labeller:
     rest: Record | None = None
     classes: dict[str, Record] = dataclasses.field(default_factory=dict)  # what novelty.learn gives
     tolerance: float = 1.0
+    background: list[str] = dataclasses.field(default_factory=list)  # classes that are no action
 
     def actions(self, scene: Scene) -> list[Record]:
         """Everybody's segments, each with its "person"."""
@@ -77,15 +78,24 @@ class Labeller:
             stretch = times[first:last]
             clip = self.cast(track, others, stretch)
             names, scores = self.best_by_frame(track, others, stretch, shape)
-            for start, stop in runs(np.where(scores >= self.threshold, names, "")):
-                is_long = stop - start >= self.window / 4
-                if scores[start] >= self.threshold and is_long and self.is_familiar(names[start], clip, start, stop):
+            for start, stop in self.sure_runs(names, scores):
+                is_action = names[start] not in self.background and stop - start >= self.window / 4
+                if is_action and self.is_familiar(names[start], clip, start, stop):
                     yield {
                         "start": round(stretch[start], 2),
                         "end": round(min(stretch[stop - 1] + 1 / self.rate, track.end), 2),
                         "name": str(names[start]),
                         "score": round(float(scores[start:stop].mean()), 3),
                     }
+
+    def sure_runs(self, names: np.ndarray, scores: np.ndarray) -> list[tuple[int, int]]:
+        """Of frames with one name. A model that knows the background would say so: a doubt does not part an action."""
+        found: list[tuple[int, int]] = []
+        for start, stop in runs(np.where(scores >= self.threshold, names, "")):
+            if scores[start] >= self.threshold:
+                goes_on = found and names[found[-1][0]] == names[start] and start - found[-1][1] <= self.window
+                found.append((found.pop()[0] if goes_on and self.background else start, stop))
+        return found
 
     def windows(self, frames: int) -> list[slice]:
         length = min(self.window, frames)
