@@ -485,7 +485,7 @@ class Clips(torch.utils.data.Dataset):
         self.pipeline = pipeline
         self.test = not args
         self.checksum = common.data_checksum(clips)
-        self.split: Record | None = None  # what a training set holds, for its checkpoints
+        self.split: Record | None = None  # which clips are learnt and which held out, for the checkpoints
 
         copies = [args.class_prob[clip["label"]] for clip in clips] if args and args.class_prob else 1
         self.order = np.tile(np.arange(len(clips)).repeat(copies), args.repeat if args else 1)
@@ -532,7 +532,7 @@ def read_splits(args: Args, checkpoint: Record | None, continues: bool) -> Recor
     """The name of the split for each of the "roles", the annotations of those "splits", and what else the file says."""
     if not args.data and args.recipe != "demo":
         raise UserError("--data is missing: name a PYSKL pickle")
-    if args.data and common.has_folder("readers"):
+    if args.data and (args.group_by or common.has_folder("readers")):
         from readers import clips  # checks the file, finds its splits and names, and holds clips out
 
         return clips.read_splits(args, checkpoint, continues, prepare_clip)
@@ -577,8 +577,7 @@ def load_data(args: Args, checkpoint: Record | None, continued: Record | None = 
     sets = {}
     for role, name in roles.items():
         sets[role] = Clips(name, packed[name], spec["pipelines"][role], args if role == "train" else None)
-    if "train" in sets:
-        sets["train"].split = data.get("learnt")
+        sets[role].split = data.get("learnt")
 
     counts = ", ".join(f"{len(clips)} clips in {name}" for name, clips in packed.items())
     views, persons, frames, joints, channels = sets["test"][0]["clips"].shape

@@ -158,7 +158,8 @@ def read_splits(args: Args, checkpoint: Record | None, continues: bool, prepare:
     continued = checkpoint["spec"] if checkpoint and checkpoint["ours"] and continues else None
     data = read_annotations(source)
     listed = list(data["split"])
-    is_benchmark = bool(re.fullmatch(BENCHMARKS, Path(source).stem) and listed and args.recipe in (None, "pyskl"))
+    is_published = bool(listed and re.fullmatch(BENCHMARKS, Path(source).stem))
+    is_benchmark = is_published and args.recipe in (None, "pyskl") and not args.group_by
     roles = choose_splits(args, listed, is_benchmark)
 
     names = dict.fromkeys(roles.values())
