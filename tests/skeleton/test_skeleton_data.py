@@ -113,7 +113,7 @@ def test_a_stored_run_of_format_1_opens_and_goes_on(capsys):
         ("num_stages=2", "data_bn_type='MVC', num_person=1", "num_person=2"),
         ("clip_len=8, ", "", "needs clip_len"),
         ("lr=0.1", "lr='0.1'", "lr='0.1'"),
-        ("'PreNormalize2D'", "'PreNormalize3D'", "look 2D"),
+        ("'PreNormalize2D'", "'PreNormalize3D'", "--dims 2"),
         # past the limits
         ("num_classes=3", "num_classes=10**9", "100,000"),
         ("clip_len=8", "clip_len=10**9", "10,000"),
