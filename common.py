@@ -239,7 +239,7 @@ class Run:
         self.models: dict[str, nn.Module] = {}  # to score, by the ending of their sets' names: "", and "_ema"
         self._net: Any = None  # the model, wrapped for training
         self._probe: Any = None
-        self._has_all_weights = False
+        self.has_all_weights = False
         self._average_rate: Callable[[int], float] | None = None
 
         # and `rounds` these
@@ -369,7 +369,7 @@ class Run:
         self._probe = probe
         if self.checkpoint:
             is_new_run = self.training and not self.continues
-            self._has_all_weights = load_weights(model, self.checkpoint, fresh if is_new_run else None)
+            self.has_all_weights = load_weights(model, self.checkpoint, fresh if is_new_run else None)
 
         self.models[""] = model.to(self.device)
         if self._chosen.setdefault("channels_last", suits_channels_last(self.device, large and self.training)):
@@ -463,7 +463,7 @@ class Run:
 
         if self.continues:
             self._restore(self.checkpoint)
-        elif score_start and self._has_all_weights:
+        elif score_start and self.has_all_weights:
             self._validated = -1
         if self._validated >= self.total_steps:
             return log(f"the run in {self.dir} is finished; add --fresh to start over, or ask for a longer one")
@@ -1555,7 +1555,7 @@ def read_weights(path: Path) -> Record:
     safe.load = lambda file, **options: SafeUnpickler(file, **options).load()
     try:
         if data[8:10] == b'{"':
-            return safetensors.torch.load(data)
+            return dict(sorted(safetensors.torch.load(data).items()))  # whose order differs between processes
         if data.startswith(b"PK"):
             archive = zipfile.ZipFile(io.BytesIO(data))
             if archive.testzip():  # torch.load does not look at the checksums
