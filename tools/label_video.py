@@ -67,6 +67,7 @@ def make_labeller(args: Args, predictor: train_skeleton.Predictor) -> segments.L
         movement=known.get("movement", {}),
         rest=known.get("rest"),
         classes=known.get("classes", {}),
+        are_hands=spec["model"]["layout"] == "handmp",
         tolerance=args.tolerance,
         background=known.get("background", []),
     )
@@ -109,7 +110,7 @@ def parse_args(argv: list[str] | None) -> Args:
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     predictor = load_predictor(args)
-    model = estimators.load(args)
+    model = estimators.load(args, predictor.spec["model"]["layout"] == "handmp")
     check_pose_model(model, predictor.spec, args.checkpoint)
     labeller = make_labeller(args, predictor)
     truth = read_truth(args.truth, args.video, labeller.background) if args.truth else None

@@ -20,8 +20,9 @@ import common
 from common import Args, UserError, log, plural
 from prediction.videos import frame_rate
 from readers import files, holdout, splits, tables
-from video import clips, estimators, intervals, poses, windows
+from video import clips, estimators, hands, intervals, poses, windows
 from video.clips import Video
+from video.tracks import Scene
 
 USUAL_RATE = 15  # frames a second: enough for a person's actions, at half the cost of 30
 
@@ -107,6 +108,20 @@ def track_all(videos: list[Video], model: estimators.Estimator, rate: float, cac
     return errors
 
 
+def choose_persons(args: Args, rows: list[intervals.Interval], scenes: list[Scene]) -> int:
+    """Two if the actions seem to be of pairs. A passer-by in some videos must not become a part of the action."""
+    if args.joints == "hands":
+        return 2
+    if any(row.person is not None for row in rows):
+        return 1
+
+    pairs = sum(sum(track.seconds_seen > scene.seconds / 2 for track in scene.tracks) > 1 for scene in scenes)
+    persons = 2 if pairs > len(scenes) / 2 else 1
+    kept = "two most prominent people" if persons == 2 else "most prominent person"
+    log(f"{pairs} of {len(scenes)} videos show several people, so a clip keeps its {kept}; --num_person overrides that")
+    return persons
+
+
 def is_pickle_of_ours(path: Path) -> bool:
     with contextlib.suppress(UserError, OSError):
         content = common.read_pickle(path)
@@ -120,6 +135,7 @@ def parse_args(argv: list[str] | None) -> Args:
     add("videos", type=Path, help="a folder of CLASS/*.mp4 with one action a video, or a table of intervals")
     add("out", type=Path, help="the pickle to write; each video's poses are kept in OUT.poses/")
     estimators.add_flags(parser)
+    add("--joints", choices=["body", "hands"], default="body", help="hands, for gestures and signs (default: body)")
     add("--fps", type=common.number(float, 0.1, 1000), help="of the clips (default: 15 at most)")
     add("--window", type=common.number(float, 0.1, 600), help="a clip's seconds, for a table (default: 1 to 3)")
     add("--num_person", "--num-person", type=common.COUNT, help="people in a clip (default: 2 if most have, else 1)")
@@ -152,7 +168,9 @@ def main(argv: list[str] | None = None) -> None:
 
     cache = Path(f"{args.out}.poses")
     with common.locked(cache / ".lock"):
-        model = estimators.load(args)
+        model = estimators.load(args, args.joints == "hands")
+        if args.joints == "hands" and model.skeleton != hands.Hands.skeleton:
+            raise UserError(f"--joints hands is MediaPipe's, and --pose {args.pose} has its own joints; leave one out")
         rate = args.fps or choose_rate(videos)
         errors = track_all(videos, model, rate, cache)
 
@@ -160,9 +178,7 @@ def main(argv: list[str] | None = None) -> None:
         if not scenes:
             nobody = f"{model.name} finds nobody in {args.videos}; docs/video.md says what to use then"
             raise UserError(errors[0] if errors else nobody)
-        persons = args.num_person or (
-            1 if any(row.person is not None for row in rows) else clips.choose_persons(scenes)
-        )
+        persons = args.num_person or choose_persons(args, rows, scenes)
         data = clips.collect(videos, rate, persons, model.joints, seconds)
         data["from_videos"]["pose"] = model.name
         content = pickle.dumps(data | model.skeleton)

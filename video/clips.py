@@ -38,15 +38,6 @@ def check_classes(videos: list[Video], taught: set[str], why: str) -> None:
             raise UserError(f"{video.path}: the class {label} has no video to train on; {why}")
 
 
-def choose_persons(scenes: list[Scene]) -> int:
-    """Two if the actions seem to be of pairs. A passer-by in some videos must not become a part of the action."""
-    pairs = sum(sum(track.seconds_seen > scene.seconds / 2 for track in scene.tracks) > 1 for scene in scenes)
-    persons = 2 if pairs > len(scenes) / 2 else 1
-    kept = "two most prominent people" if persons == 2 else "most prominent person"
-    log(f"{pairs} of {len(scenes)} videos show several people, so a clip keeps its {kept}; --num_person overrides that")
-    return persons
-
-
 def prominent(scene: Scene, times: np.ndarray, persons: int, joints: int, lead: int | None = None) -> np.ndarray:
     """(M, T, V, 3): the person numbered `lead`, and those who are largest and seen for longest. Zero if nobody is."""
     tracks = [track for track in scene.tracks if track.start <= times[-1] and times[0] < track.end]

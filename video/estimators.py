@@ -10,7 +10,7 @@ from common import Args, Record, UserError
 # isort: split
 import numpy as np
 
-from video import blazepose, detr, everybody
+from video import blazepose, detr, everybody, hands
 
 
 class Estimator(Protocol):
@@ -44,7 +44,7 @@ class TrainedPose:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    text = "a train_pose.py checkpoint, or a folder with BlazePose's two files (default: download BlazePose)"
+    text = "a train_pose.py checkpoint, or a folder with MediaPipe's .tflite files (default: download those)"
     parser.add_argument("--pose", metavar="SRC", help=text)
     text = f"what finds people for BlazePose: DETR's weights, or none for a few large faces (default: {detr.DEFAULT})"
     parser.add_argument("--detector", metavar="SRC", help=text)
@@ -60,14 +60,16 @@ def load_detector(source: str) -> detr.Detector:
         raise UserError(f"{error} ({fix})") from None
 
 
-def load(args: Args) -> Estimator:
-    if args.pose is None or os.path.isdir(args.pose):
+def load(args: Args, of_hands: bool = False) -> Estimator:
+    if args.pose and args.pose.lower().endswith(".tflite"):
+        raise UserError(f"--pose {args.pose}: MediaPipe's models are two files, so give the folder that holds them")
+    is_mediapipe = args.pose is None or os.path.isdir(args.pose)
+
+    if is_mediapipe and not of_hands:
         if args.detector == "none":
             return blazepose.BlazePose(args.pose)
         return everybody.Everybody(args.pose, load_detector(args.detector or detr.DEFAULT))
 
     if args.detector not in (None, "none"):
-        raise UserError(f"--detector serves only BlazePose, and --pose {args.pose} does without; leave it out")
-    if args.pose.lower().endswith(".tflite"):
-        raise UserError(f"--pose {args.pose}: BlazePose is two files, so give the folder that holds them")
-    return TrainedPose(args.pose)
+        raise UserError("--detector serves only BlazePose, not hands or another --pose; leave it out")
+    return hands.Hands(args.pose) if is_mediapipe else TrainedPose(args.pose)

@@ -25,6 +25,14 @@ FILES = {  # the sha256, and the places in Google's store, which moves files and
         "e9a5c5cb17f736fafd4c2ec1da3b3d331d6edbe8a0d32395855aeb2cdfd64b9f",
         {"": 1661875894245786, "modules/pose_landmark/": 1782183658450386},
     ),
+    "palm_detection_full.tflite": (
+        "1b14e9422c6ad006cde6581a46c8b90dd573c07ab7f3934b5589e7cea3f89a54",
+        {"tasks/testdata/vision/": 1782185042117966},
+    ),
+    "hand_landmark_full.tflite": (
+        "11c272b891e1a99ab034208e23937a8008388cf11ed2a9d776ed3d01d0ba00e3",
+        {"tasks/testdata/vision/": 1782184776133771},
+    ),
 }
 WHEEL = "pip download --no-deps --python-version 3.12 --platform win_amd64 mediapipe==0.10.21"
 BY_HAND = f"on any system, {WHEEL}, unzip that wheel, and give its folder as --pose"

@@ -46,6 +46,19 @@ def stretches(joints: np.ndarray, rest: Record | None, window: int) -> list[tupl
     ]
 
 
+def once(actions: list[Record]) -> list[Record]:
+    """Where two hands give the same sign at the same time, it is one sign, of the hand that began."""
+    kept = []
+    latest: dict[str, Record] = {}
+    for action in actions:
+        if action["name"] in latest and action["start"] < latest[action["name"]]["end"]:
+            latest[action["name"]]["end"] = max(latest[action["name"]]["end"], action["end"])
+        else:
+            kept.append(action)
+            latest[action["name"]] = action
+    return kept
+
+
 @dataclasses.dataclass
 class Labeller:
     predictor: train_skeleton.Predictor
@@ -57,6 +70,7 @@ class Labeller:
     rest: Record | None = None
     classes: dict[str, Record] = dataclasses.field(default_factory=dict)  # what novelty.learn gives
     tolerance: float = 1.0
+    are_hands: bool = False  # then two tracks, however far apart, make one sign
     background: list[str] = dataclasses.field(default_factory=list)  # classes that are no action
 
     def actions(self, scene: Scene) -> list[Record]:
@@ -67,7 +81,8 @@ class Labeller:
             meets = np.flatnonzero((spans[:, 0] < track.end) & (track.start < spans[:, 1]))
             others = [scene.tracks[index] for index in meets if scene.tracks[index] is not track]
             actions += [{"person": track.number} | segment for segment in self.segments(track, others, scene.shape)]
-        return sorted(actions, key=lambda action: (action["start"], action["person"]))
+        actions.sort(key=lambda action: (action["start"], action["person"]))
+        return once(actions) if self.are_hands else actions
 
     def segments(self, track: Track, others: list[Track], shape: tuple[int, int]) -> Iterator[Record]:
         """{"start", "end", "name", "score"}, in seconds. `shape` is the video's (height, width)."""
@@ -140,7 +155,7 @@ class Labeller:
             if other.start <= times[-1] and times[0] < other.end:
                 theirs = other.at(times)
                 apart = np.ma.filled(abs(placed(joints) - placed(theirs)).max(2).mean(), np.inf)
-                if apart < 2 * body_size(joints):
+                if apart < (np.inf if self.are_hands else 2 * body_size(joints)):
                     near.append((float(apart), theirs))
         near.sort(key=lambda pair: pair[0])
         return np.stack([joints, *(theirs for _, theirs in near[: self.persons - 1])])

@@ -14,6 +14,8 @@ import pytest
 from support import read_json, real_data
 
 import common
+from prediction import videos
+from tools import video_to_clips
 from video import blazepose, mediapipe, poses
 
 
@@ -104,3 +106,21 @@ def test_the_joints_are_those_that_coco_marks():
             distances = np.linalg.norm(joints[:, :2] - marked[:, :2], axis=1)[marked[:, 2] > 0]
             misses.append(distances.mean() / max(truth["bbox"][2:]))
     assert len(misses) >= 5 and np.median(misses) < 0.04
+
+
+@pytest.mark.slow
+def test_the_joints_of_hands_lie_on_them_in_either_mirror_image():
+    """The signer's board is black, so only a hand is bright."""
+    frames = list(videos.read_video(real_data("video/signs/train/doctor/doctor_001_01.mp4")))
+    videos.write_video(Path("v/a/plain.mp4"), frames)
+    videos.write_video(Path("v/b/mirrored.mp4"), [(time, image[:, ::-1].copy()) for time, image in frames])
+    video_to_clips.main(["v", "clips.pkl", "--joints", "hands", "--pose", str(real_data("pose/blazehand"))])
+
+    data = common.read_pickle("clips.pkl")
+    assert data["layout"] == "handmp"
+    for clip, sign in zip(data["annotations"], (1, -1), strict=True):
+        bright = []
+        for frame, (_, image) in enumerate(frames):
+            x, y = clip["keypoint"][:, frame][clip["keypoint_score"][:, frame] > 0].astype(int).clip(0, (455, 255)).T
+            bright += list(image[:, ::sign][y, x, 0] > np.median(image) + 20)
+        assert len(bright) > 21 * len(frames) and np.mean(bright) > 0.85

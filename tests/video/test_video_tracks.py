@@ -174,3 +174,12 @@ def test_a_class_takes_its_movement_at_any_size_pace_and_place_but_no_other():
 def test_a_class_of_unlike_clips_has_a_wider_limit():
     known = novelty.learn({"a": [swing()] * 16, "b": [swing()] * 16, "unlike": [swing(), swing(axis=0)]})
     assert known["unlike"]["limit"] > 2 * known["a"]["limit"]
+
+
+def test_two_hands_far_apart_make_one_sign():
+    def count(clip):
+        return [{"name": str(len(clip["keypoint"])), "score": 1}]
+
+    both = [track_of(shaking(0, 20) + (900 * number, 0, 0), number=number) for number in (0, 1)]
+    labeller = segments.Labeller(count, rate=10, window=20, threshold=0.7, persons=2, are_hands=True)
+    assert [action["name"] for action in labeller.actions(tracks.Scene(both, 2, (480, 1280)))] == ["2"]
