@@ -15,6 +15,7 @@ import train_skeleton
 from common import Args, Record, UserError, log, plural
 from prediction import videos
 from video import drawing, estimators, intervals, output, poses, scores, segments
+from video.keypoint_tables import Tables
 
 USUAL_SECONDS = 2.0  # of a window, for weights that do not record their clips' length
 
@@ -32,12 +33,15 @@ def load_predictor(args: Args) -> train_skeleton.Predictor:
     return predictor
 
 
-def check_pose_model(model: estimators.Estimator, spec: Record, source: str) -> None:
+def check_pose_model(model: estimators.Estimator | Tables, spec: Record, source: str) -> None:
     joints = train_skeleton.joint_count(spec["model"]["layout"])
-    trained_with = (spec.get("from_videos") or {}).get("pose")
+    known = spec.get("from_videos") or {}
+    trained_with = known.get("pose")
     if joints != model.joints:
         fix = f"give the --pose that made its clips ({trained_with or 'not recorded'})"
         raise UserError(f"{source} takes {joints} joints, and {model.name} finds {model.joints}; {fix}")
+    if "parts" in known and isinstance(model, Tables):  # matched by their names
+        return
     if trained_with and Path(trained_with).name != Path(model.name).name:
         log(f"warning: {source} has learnt from the joints of {trained_with}, and gets those of {model.name} (--pose)")
 
@@ -110,9 +114,9 @@ def parse_args(argv: list[str] | None) -> Args:
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     predictor = load_predictor(args)
-    model = estimators.load(args, predictor.spec["model"]["layout"] == "handmp")
-    check_pose_model(model, predictor.spec, args.checkpoint)
     labeller = make_labeller(args, predictor)
+    model = estimators.load(args, labeller.are_hands, (predictor.spec.get("from_videos") or {}).get("parts"))
+    check_pose_model(model, predictor.spec, args.checkpoint)
     truth = read_truth(args.truth, args.video, labeller.background) if args.truth else None
     painter = drawing.Painter(predictor.spec["names"], train_skeleton.edges_of(predictor.spec["model"]["layout"]))
 

@@ -22,6 +22,7 @@ from prediction.videos import frame_rate
 from readers import files, holdout, splits, tables
 from video import clips, estimators, hands, intervals, poses, windows
 from video.clips import Video
+from video.keypoint_tables import Tables, spanning_edges
 from video.tracks import Scene
 
 USUAL_RATE = 15  # frames a second: enough for a person's actions, at half the cost of 30
@@ -87,7 +88,7 @@ def choose_rate(videos: list[Video]) -> float:
     return rate
 
 
-def track_all(videos: list[Video], model: estimators.Estimator, rate: float, cache: Path) -> list[str]:
+def track_all(videos: list[Video], model: estimators.Estimator | Tables, rate: float, cache: Path) -> list[str]:
     """Give each video its scene, and return what is wrong with those that cannot be read."""
     errors = []
     for number, video in enumerate(videos, 1):
@@ -181,7 +182,9 @@ def main(argv: list[str] | None = None) -> None:
         persons = args.num_person or choose_persons(args, rows, scenes)
         data = clips.collect(videos, rate, persons, model.joints, seconds)
         data["from_videos"]["pose"] = model.name
-        content = pickle.dumps(data | model.skeleton)
+        if isinstance(model, Tables):
+            data["from_videos"]["parts"] = model.parts
+        content = pickle.dumps(data | (model.skeleton or {"edges": spanning_edges(data["annotations"])}))
 
         is_other = args.out.exists() and common.read_bytes(args.out) != content
         aside = common.unused_name(args.out) if is_other else None

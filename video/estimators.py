@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from pathlib import Path
 from typing import Protocol
 
 import common
@@ -11,6 +12,7 @@ from common import Args, Record, UserError
 import numpy as np
 
 from video import blazepose, detr, everybody, hands
+from video.keypoint_tables import Tables
 
 
 class Estimator(Protocol):
@@ -44,7 +46,7 @@ class TrainedPose:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    text = "a train_pose.py checkpoint, or a folder with MediaPipe's .tflite files (default: download those)"
+    text = "a train_pose.py checkpoint, a folder of csv tracks, or of MediaPipe's files (default: download those)"
     parser.add_argument("--pose", metavar="SRC", help=text)
     text = f"what finds people for BlazePose: DETR's weights, or none for a few large faces (default: {detr.DEFAULT})"
     parser.add_argument("--detector", metavar="SRC", help=text)
@@ -60,10 +62,11 @@ def load_detector(source: str) -> detr.Detector:
         raise UserError(f"{error} ({fix})") from None
 
 
-def load(args: Args, of_hands: bool = False) -> Estimator:
+def load(args: Args, of_hands: bool = False, parts: list[str] | None = None) -> Estimator | Tables:
+    """`parts` are the names of the joints that are wanted of tables."""
     if args.pose and args.pose.lower().endswith(".tflite"):
         raise UserError(f"--pose {args.pose}: MediaPipe's models are two files, so give the folder that holds them")
-    is_mediapipe = args.pose is None or os.path.isdir(args.pose)
+    is_mediapipe = args.pose is None or any(Path(args.pose).rglob("*.tflite"))
 
     if is_mediapipe and not of_hands:
         if args.detector == "none":
@@ -72,4 +75,10 @@ def load(args: Args, of_hands: bool = False) -> Estimator:
 
     if args.detector not in (None, "none"):
         raise UserError("--detector serves only BlazePose, not hands or another --pose; leave it out")
-    return hands.Hands(args.pose) if is_mediapipe else TrainedPose(args.pose)
+    if is_mediapipe:
+        return hands.Hands(args.pose)
+    if os.path.isdir(args.pose) or args.pose.lower().endswith(".csv"):
+        return Tables(args.pose, parts)
+    if args.pose.lower().endswith((".h5", ".slp")):
+        raise UserError(f"--pose {args.pose}: tracks are read from csv, which DeepLabCut and SLEAP both export")
+    return TrainedPose(args.pose)

@@ -15,6 +15,7 @@ import numpy as np
 
 from prediction import videos
 from video.estimators import Estimator
+from video.keypoint_tables import Tables
 from video.tracks import Scene, Tracker
 
 SEARCH_SECONDS = 0.5  # between two searches for newcomers
@@ -94,8 +95,11 @@ def find_people(path: str, model: Estimator, rate: int, store: Path) -> Iterator
         yield end
 
 
-def track_video(path: str, model: Estimator, rate: float, cache: Path) -> Scene:
+def track_video(path: str, model: Estimator | Tables, rate: float, cache: Path) -> Scene:
     """Look at `rate` frames a second, or somewhat more. The poses are kept in the folder `cache`."""
+    if isinstance(model, Tables):
+        return model.scene(path)
+
     whole_rate = math.ceil(rate - 0.01)  # so that 29.97 and 30 share their poses
     store = cache / f"{digest(path)}-{common.short_hash([model.checksum, whole_rate])}.jsonl"
 
