@@ -115,8 +115,9 @@ def test_documented_commands_parse(name, flags, monkeypatch):
 
     monkeypatch.setattr(common.Run, "__init__", stop)
     monkeypatch.setattr(common.argparse.ArgumentParser, "parse_args", parse_and_stop)
-    for module in ("train_skeleton", "train_cls"):  # the configs that the docs name are the originals'
-        monkeypatch.setattr(f"{module}.read_config", lambda *_: {"max_cards": 1})
+    # the configs that the docs name are the originals'
+    monkeypatch.setattr("compat.pyskl.read_config", lambda *_: {"max_gpus": 1})
+    monkeypatch.setattr("compat.pycls.read_config", lambda *_: {"network": {}})
     Path("datasets/Sintel/test").mkdir(parents=True)
     Path("datasets/KITTI/testing/image_2").mkdir(parents=True)
     with pytest.raises(Parsed):
