@@ -113,6 +113,12 @@ def test_documented_commands_parse(name, flags, monkeypatch):
         real(parser, argv)
         stop()
 
+    def parse_known_and_stop(parser, argv=None, real=common.argparse.ArgumentParser.parse_known_args):
+        assert real(parser, argv)[1] in ([], ["--data", "other_photos"])  # the rest is the script's
+        stop()
+
+    if name == "tools/report":
+        monkeypatch.setattr(common.argparse.ArgumentParser, "parse_known_args", parse_known_and_stop)
     monkeypatch.setattr(common.Run, "__init__", stop)
     monkeypatch.setattr(common.argparse.ArgumentParser, "parse_args", parse_and_stop)
     # the configs that the docs name are the originals'
