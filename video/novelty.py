@@ -60,7 +60,21 @@ def learn(by_class: dict[str, list[np.ndarray]]) -> dict[str, Record]:
     return known
 
 
-def strangeness(clips: list[np.ndarray], known: Record) -> float:
-    """Of the likeliest of these clips, against one class. Above 1 is beyond its limit."""
-    found = distances(np.array(list(map(signature, clips))), np.array(known["examples"]) / 100)
-    return float(np.median(found, 1).min() / known["limit"])
+def strangeness(clips: list[np.ndarray], classes: list[Record]) -> np.ndarray:
+    """For each class, that of the likeliest of these clips. Above 1 is beyond its limit."""
+    examples = [np.array(known["examples"]) / 100 for known in classes]
+    found = distances(np.array(list(map(signature, clips))), np.concatenate(examples))
+    by_class = np.split(found, np.cumsum(list(map(len, examples)))[:-1], axis=1)
+    return np.array([np.median(own, 1).min() / known["limit"] for own, known in zip(by_class, classes, strict=True)])
+
+
+def weighed(answers: list[Record], clip: np.ndarray, classes: dict[str, Record]) -> list[Record]:
+    """The model's answers, with their scores shifted to the classes that the clip is like. That settles close calls."""
+    known = [answer for answer in answers if answer["name"] in classes]
+    if len(known) < 2:
+        return answers
+    scores = np.array([answer["score"] for answer in known])
+    weights = scores * np.exp(-4 * strangeness([clip], [classes[answer["name"]] for answer in known]))
+    for answer, weight in zip(known, weights, strict=True):
+        answer["score"] = weight / max(weights.sum(), 1e-30) * scores.sum()
+    return answers

@@ -97,8 +97,8 @@ class Labeller:
                 is_action = names[start] not in self.background and stop - start >= self.window / 4
                 if is_action and self.is_familiar(names[start], clip, start, stop):
                     yield {
-                        "start": round(stretch[start], 2),
-                        "end": round(min(stretch[stop - 1] + 1 / self.rate, track.end), 2),
+                        "start": round(float(stretch[start]), 2),
+                        "end": round(min(float(stretch[stop - 1]) + 1 / self.rate, track.end), 2),
                         "name": str(names[start]),
                         "score": round(float(scores[start:stop].mean()), 3),
                     }
@@ -125,7 +125,7 @@ class Labeller:
         first, last = max(start - self.window // 4, 0), stop + self.window // 4
         about = clip[:, first:last]
         parts = [clip[:, start:stop], *(about[:, frames] for frames in self.windows(about.shape[1]))]
-        return novelty.strangeness([part for part in parts if part.any()], self.classes[name]) <= self.tolerance
+        return novelty.strangeness(list(filter(np.any, parts)), [self.classes[name]])[0] <= self.tolerance
 
     def best_by_frame(
         self, track: Track, others: list[Track], times: np.ndarray, shape: tuple[int, int]
@@ -168,4 +168,5 @@ class Labeller:
         if moved < min(self.movement.values(), default=0):
             return []
         answers = self.predictor({"keypoint": clip[..., :2], "keypoint_score": clip[..., 2], "img_shape": shape})
+        answers = novelty.weighed(answers, clip, self.classes)
         return [answer for answer in answers if moved >= self.movement.get(answer["name"], 0)]

@@ -10,7 +10,7 @@ from common import Record, UserError
 from prediction.linking import GLIMPSE_SECONDS, Linker
 
 UNSEEN = 0.01  # the highest score of a joint that is not seen, as in train_skeleton.py
-LOST_SECONDS = 5.0  # whoever is unseen for longer comes back as a new person
+LOST_SECONDS = 10.0  # whoever is unseen for longer comes back as a new person
 
 
 @dataclasses.dataclass(eq=False)

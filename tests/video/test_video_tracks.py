@@ -65,7 +65,7 @@ def test_neither_a_double_nor_a_neighbour_takes_the_number_of_one_who_has_left()
     ("place", "gap", "back", "count"),
     [
         (500, 30, seen_at(620), 1),
-        (500, 60, seen_at(500), 2),  # too long ago
+        (500, 110, seen_at(500), 2),  # too long ago
         (500, 30, seen_at(700), 2),  # too far
         (500, 10, seen_at(500, clothes=200), 2),
         (20, 10, seen_at(20), 2),  # gone out of the picture
@@ -166,9 +166,16 @@ def test_a_class_takes_its_movement_at_any_size_pace_and_place_but_no_other():
     (known,) = novelty.learn({"lift": [swing(), swing(power=1.1)], "once": [swing()]}).values()
     panned = swing() + np.arange(30)[:, None, None] * (3, 0, 0)
     for clip in (swing(size=0.6), swing(power=0.7), swing(frames=12), swing() * (3, 3, 1), panned):
-        assert novelty.strangeness([clip], known) < 1
+        assert novelty.strangeness([clip], [known]) < 1
     for clip in (swing(axis=0), swing(size=-1), shaking(1, 30)[None], shaking(None, 30)[None]):
-        assert novelty.strangeness([clip], known) > 1
+        assert novelty.strangeness([clip], [known]) > 1
+
+
+def test_likeness_settles_a_close_call_between_two_classes():
+    classes = novelty.learn({"lift": [swing()] * 2, "push": [swing(axis=0)] * 2})
+    answers = [{"name": "push", "score": 0.5}, {"name": "lift", "score": 0.3}, {"name": "idle", "score": 0.2}]
+    scores = [answer["score"] for answer in novelty.weighed(answers, swing(), classes)]
+    assert scores == pytest.approx([0, 0.8, 0.2], abs=0.01)
 
 
 def test_a_class_of_unlike_clips_has_a_wider_limit():
