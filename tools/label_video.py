@@ -1,20 +1,23 @@
 """Name each person's actions in a video over time: as tables, as a video and on a timeline. See docs/video.md.
 
 python tools/label_video.py new.mp4 --checkpoint best.pth --out labelled
+python tools/label_video.py 0 --checkpoint best.pth --out labelled      # the first camera, until Ctrl-C
 python tools/label_video.py dog.mp4 --checkpoint best.pth --out labelled --pose work_dirs/dogs/best.pth
 """
 
 import argparse
 import contextlib
+import os
 import sys
 from pathlib import Path
+from typing import cast
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
 import train_skeleton
 from common import Args, Record, UserError, log, plural
 from prediction import videos
-from video import drawing, estimators, intervals, output, poses, scores, segments
+from video import drawing, estimators, intervals, live, output, poses, scores, segments
 from video.keypoint_tables import Tables
 
 USUAL_SECONDS = 2.0  # of a window, for weights that do not record their clips' length
@@ -49,6 +52,8 @@ def check_pose_model(model: estimators.Estimator | Tables, spec: Record, source:
 def make_labeller(args: Args, predictor: train_skeleton.Predictor) -> segments.Labeller:
     spec = predictor.spec
     known = spec.get("from_videos") or {}
+    if args.is_live and not (args.fps or known):
+        raise UserError(f"{args.checkpoint} does not record the frame rate of its clips; give it as --fps")
     rate = args.fps or known.get("fps") or videos.frame_rate(args.video)
     if not (args.fps or known):
         log(f"warning: the training clips are taken to have this video's {rate:.4g} frames a second; see --fps")
@@ -90,7 +95,7 @@ def read_truth(table: Path, video: str, background: list[str]) -> list[intervals
 def parse_args(argv: list[str] | None) -> Args:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("video")
+    add("video", help="a file, a camera's number such as 0, or a stream's address")
     add("--checkpoint", required=True, help="weights of train_skeleton.py")
     add("--out", required=True, type=Path, help="the folder to write; the video's poses are kept in its poses/")
     estimators.add_flags(parser)
@@ -103,8 +108,11 @@ def parse_args(argv: list[str] | None) -> Args:
     add("--model", help="the file of your own model, if the weights are of one")
     args = parser.parse_args(argv)
 
-    if not Path(args.video).is_file():
-        raise UserError(f"{args.video}: no such file; give one video")
+    args.is_live = live.is_live(args.video) and not os.path.isfile(args.video)
+    if args.is_live and args.truth:
+        raise UserError("--truth scores a file; record the stream first")
+    if not (args.is_live or os.path.isfile(args.video)):
+        raise UserError(f"{args.video}: no such file; give one video, a camera's number or a stream's address")
     if Path(args.video).resolve() == (args.out / "actions.mp4").resolve():
         raise UserError(f"{args.video} would be replaced by its labelled copy; give another --out")
     return args
@@ -117,30 +125,38 @@ def main(argv: list[str] | None = None) -> None:
     labeller = make_labeller(args, predictor)
     model = estimators.load(args, labeller.are_hands, (predictor.spec.get("from_videos") or {}).get("parts"))
     check_pose_model(model, predictor.spec, args.checkpoint)
+    if args.is_live and isinstance(model, Tables):
+        raise UserError(f"--pose {args.pose} has the tracks of files; a camera or a stream needs a pose model")
     truth = read_truth(args.truth, args.video, labeller.background) if args.truth else None
     painter = drawing.Painter(predictor.spec["names"], train_skeleton.edges_of(predictor.spec["model"]["layout"]))
 
-    with output.drafting(args.out) as draft, videos.video_writer(draft / "actions.mp4") as write:
-        scene = poses.track_video(args.video, model, labeller.rate, args.out / "poses")
-        if not scene.tracks:
-            log(f"warning: {model.name} finds nobody in {args.video}; docs/video.md says where it fails")
-        actions = labeller.actions(scene)
-        for action in actions[:20]:
-            log("person {person}, {start:.1f} to {end:.1f} s: {name} ({score:.0%})".format(**action))
+    with contextlib.ExitStack() as exits:
+        draft = exits.enter_context(output.drafting(args.out))
+        write = exits.enter_context(videos.video_writer(draft / "actions.mp4"))
+        if args.is_live:
+            source = live.public(args.video)
+            camera = exits.enter_context(contextlib.closing(live.Camera(args.video, labeller.rate)))
+            scene, actions = live.watch(camera, cast(estimators.Estimator, model), labeller, painter, write)
+        else:
+            source = str(Path(args.video).resolve())
+            scene = poses.track_video(args.video, model, labeller.rate, args.out / "poses")
+            actions = labeller.actions(scene)
+            for action in actions[:20]:
+                log(segments.LINE.format(**action))
+            with contextlib.suppress(UserError) if scene.damage else contextlib.nullcontext():
+                for time, image in painter.video(poses.with_progress(args.video, "drawing"), scene.tracks, actions):
+                    write(time, image)
 
         common.write_json(draft / "actions.json", actions)
-        intervals.write(draft / "actions.csv", str(Path(args.video).resolve()), actions)
+        intervals.write(draft / "actions.csv", source, actions)
+        common.write_image(draft / "timeline.png", painter.timeline(scene.tracks, actions, scene.seconds))
         if truth is not None:
             common.write_json(draft / "scores.json", figures := scores.score(actions, truth, scene.seconds))
             log(f"against {args.truth}: {common.as_text(figures)}")
-        common.write_image(draft / "timeline.png", painter.timeline(scene.tracks, actions, scene.seconds))
-        with contextlib.suppress(UserError) if scene.damage else contextlib.nullcontext():
-            for time, image in painter.video(poses.with_progress(args.video, "drawing"), scene.tracks, actions):
-                write(time, image)
 
-    log(
-        f"wrote actions.json, actions.csv, actions.mp4 and timeline.png to {args.out}: {plural(len(actions), 'action')}"
-    )
+    if not scene.tracks:
+        log(f"warning: {model.name} finds nobody in {source}; docs/video.md says where it fails")
+    log(f"wrote {plural(len(actions), 'action')} to {args.out}: actions.json, .csv and .mp4, and timeline.png")
     if scene.damage:
         raise UserError(f"{scene.damage} (those frames are labelled)")
 

@@ -13,7 +13,7 @@ from video import novelty
 from video.measures import body_size, distances_from, movement, placed
 from video.tracks import Scene, Track
 
-HOPS = 8  # a window slides by this part of its length
+LINE = "person {person}, {start:.1f} to {end:.1f} s: {name} ({score:.0%})"
 
 
 def runs(values: np.ndarray) -> list[tuple[int, int]]:
@@ -65,6 +65,7 @@ class Labeller:
     rate: float  # of the training clips, in frames a second; tracks are resampled to it
     window: int  # in such frames
     threshold: float
+    hops: int = 8  # a window slides by this part of its length
     persons: int = 1  # that the model takes
     movement: dict[str, float] = dataclasses.field(default_factory=dict)  # the least, by class
     rest: Record | None = None
@@ -84,9 +85,10 @@ class Labeller:
         actions.sort(key=lambda action: (action["start"], action["person"]))
         return once(actions) if self.are_hands else actions
 
-    def segments(self, track: Track, others: list[Track], shape: tuple[int, int]) -> Iterator[Record]:
+    def segments(self, track: Track, others: list[Track], shape: tuple[int, int], since: float = 0) -> Iterator[Record]:
         """{"start", "end", "name", "score"}, in seconds. `shape` is the video's (height, width)."""
-        times = track.start + np.arange(round((track.end - track.start) * self.rate)) / self.rate
+        since = max(since, track.start)
+        times = since + np.arange(round((track.end - since) * self.rate)) / self.rate
         if len(times) < self.window / 3:
             return
         for first, last in stretches(track.at(times), self.rest, self.window):
@@ -115,7 +117,7 @@ class Labeller:
     def windows(self, frames: int) -> list[slice]:
         length = min(self.window, frames)
         spare = frames - length
-        starts = np.unique(np.linspace(0, spare, 1 + round(HOPS * spare / length + 0.5)).round().astype(int))
+        starts = np.unique(np.linspace(0, spare, 1 + round(self.hops * spare / length + 0.5)).round().astype(int))
         return [slice(start, start + length) for start in starts]
 
     def is_familiar(self, name: str, clip: np.ndarray, start: int, stop: int) -> bool:
