@@ -12,67 +12,19 @@ import os
 import pickle
 import statistics
 import sys
-from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
 from common import Args, UserError, log, plural
 from prediction.videos import frame_rate
-from readers import files, holdout, splits, tables
-from video import clips, estimators, hands, intervals, poses, windows
-from video.clips import Video
+from readers import files, holdout, tables
+from video import clips, estimators, examples, hands, intervals, poses, windows
+from video.examples import Video
 from video.keypoint_tables import Tables, spanning_edges
 from video.tracks import Scene
 
 USUAL_RATE = 15  # frames a second: enough for a person's actions, at half the cost of 30
-
-
-def list_videos(folder: Path) -> list[Video]:
-    paths = list(files.list_files(folder))
-    found = [path for path in paths if path.lower().endswith(files.VIDEO_TYPES)]
-    if not found:
-        raise UserError(f"{folder} holds no videos; put them in a folder for each class, as in {folder}/wave/1.mp4")
-    if others := sorted(set(paths) - set(found)):
-        log(f"not videos by their names, and ignored: {plural(len(others), 'file')}, such as {others[0]}")
-
-    names = {path: Path(path).relative_to(folder).as_posix() for path in found}
-    if not any("/" in name for name in names.values()):
-        log(f"warning: {folder} has no class folders, so the clips get no labels and serve only for --predict")
-        return [Video(path, name) for path, name in names.items()]
-
-    _, by_split = splits.find_classes(folder, files.VIDEO_TYPES)
-    return [Video(path, names[path], label, split) for split, pairs in by_split.items() for path, label in pairs]
-
-
-def videos_in_table(table: Path) -> list[Video]:
-    by_path: dict[str, list[intervals.Interval]] = {}
-    for row in intervals.read(table):
-        by_path.setdefault(os.path.normpath(row.video), []).append(row)
-
-    videos = []
-    for path, rows in by_path.items():
-        name = Path(os.path.relpath(path, table.parent)).as_posix()
-        stated = {splits.split_of(row.split) or row.split for row in rows if row.split}
-        if len(stated) > 1 or stated - set(splits.SPELLINGS):
-            raise UserError(
-                f"{rows[0].where}: its video has the split {sorted(stated)}; give one of train, val and test"
-            )
-
-        split = next(filter(None, [*stated, *map(splits.split_of, name.split("/")[-2::-1])]), "train")
-        labelled = [row for row in rows if row.label]
-        videos.append(Video(path, name, None, split, labelled, [row.group for row in rows]))
-
-    if not any(video.intervals for video in videos):
-        raise UserError(f"{table} only lists videos; give some rows a start, an end and a label")
-    if all(video.split != "train" for video in videos):  # a folder such as test_footage/ is no split on its own
-        for video in videos:
-            video.split = "train"
-    log(
-        f"{table}: "
-        + ", ".join(f"{plural(n, 'video')} in {name}" for name, n in Counter(v.split for v in videos).items())
-    )
-    return videos
 
 
 def choose_rate(videos: list[Video]) -> float:
@@ -140,9 +92,7 @@ def parse_args(argv: list[str] | None) -> Args:
     add("--fps", type=common.number(float, 0.1, 1000), help="of the clips (default: 15 at most)")
     add("--window", type=common.number(float, 0.1, 600), help="a clip's seconds, for a table (default: 1 to 3)")
     add("--num_person", "--num-person", type=common.COUNT, help="people in a clip (default: 2 if most have, else 1)")
-    add(
-        "--group_by", "--group-by", metavar="REGEX", help="videos whose path gives the same match are held out together"
-    )
+    add("--group_by", "--group-by", metavar="REGEX", help="paths with the same match are held out together")
     args = parser.parse_args(argv)
 
     if args.videos.is_file() and args.videos.name.lower().endswith(files.VIDEO_TYPES):
@@ -159,9 +109,9 @@ def parse_args(argv: list[str] | None) -> Args:
 @common.command()
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    videos = videos_in_table(args.videos) if args.videos.is_file() else list_videos(args.videos)
+    videos = examples.in_table(args.videos) if args.videos.is_file() else examples.in_folder(args.videos)
     taught = {label for video in videos if video.split == "train" for label in video.labels}
-    clips.check_classes(videos, taught, "add some to the training split, or spell the class alike in all splits")
+    examples.check_classes(videos, taught, "add some to the training split, or spell the class alike in all splits")
     for video, match in zip(videos, holdout.matches(args.group_by, [video.name for video in videos]), strict=False):
         video.groups.append(match)
     rows = [row for video in videos for row in video.intervals or []]
@@ -186,13 +136,10 @@ def main(argv: list[str] | None = None) -> None:
             data["from_videos"]["parts"] = model.parts
         content = pickle.dumps(data | (model.skeleton or {"edges": spanning_edges(data["annotations"])}))
 
-        is_other = args.out.exists() and common.read_bytes(args.out) != content
-        aside = common.unused_name(args.out) if is_other else None
-        with common.replacing(args.out, keep_old_as=aside) as file:
-            file.write(content)
+        files.write_keeping(args.out, content)
 
     counts = f"{plural(len(data['annotations']), 'clip')} of {plural(len(data['names']), 'class')}"
-    log(f"wrote {counts} to {args.out}" + (f"; the earlier file is now {aside}" if aside else ""))
+    log(f"wrote {counts} to {args.out}")
     if errors:
         raise UserError(f"{errors[0]} ({plural(len(errors), 'video')} could not be read; the others are in {args.out})")
 

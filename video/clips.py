@@ -2,40 +2,17 @@
 
 import dataclasses
 import re
-from typing import Any
 
 import numpy as np
 
-from common import Record, UserError, log, plural
+from common import Record, log, plural
 from readers import holdout
 from video import measures, novelty, windows
-from video.intervals import Interval
+from video.examples import Video, check_classes
 from video.tracks import Scene
 from video.windows import Window
 
 NO_ACTION = r"(?i)\W*(background|nothing|none|no[\W_]?action|others?)\W*"  # classes that are learnt but never reported
-
-
-@dataclasses.dataclass
-class Video:
-    path: str
-    name: str  # within the set
-    label: str | None = None  # of the whole video
-    split: str = "train"
-    intervals: list[Interval] | None = None  # in place of a label
-    groups: list[Any] = dataclasses.field(default_factory=list)  # videos that share one are held out together
-    digest: str = ""  # of its bytes
-    scene: Scene = dataclasses.field(default_factory=lambda: Scene([], 0, (0, 0)))
-
-    @property
-    def labels(self) -> list[str]:
-        return [self.label] if self.label else [interval.label for interval in self.intervals or []]
-
-
-def check_classes(videos: list[Video], taught: set[str], why: str) -> None:
-    for video in videos:
-        for label in set(video.labels) - taught:
-            raise UserError(f"{video.path}: the class {label} has no video to train on; {why}")
 
 
 def prominent(scene: Scene, times: np.ndarray, persons: int, joints: int, lead: int | None = None) -> np.ndarray:
@@ -93,6 +70,9 @@ def collect(videos: list[Video], rate: float, persons: int, joints: int, seconds
     """The pickle's content, in PYSKL's form. `seconds` is the windows' length, for videos with intervals."""
     kept = without_leaks([video for video in videos if video.scene.seconds], joints)
     is_one_group = len({video.groups[0] for video in kept}) == 1
+    if is_one_group and seconds:
+        log("all is of one video or one group, so whole intervals are held out, and the score says little of others")
+
     annotations = []
     splits: dict[str, list[str]] = {}
     taught: dict[str, list[np.ndarray]] = {}

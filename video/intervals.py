@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
@@ -42,12 +43,21 @@ def read(path: Path, video: str | None = None) -> list[Interval]:
     if not found:
         raise UserError(f"{path} has no intervals; it needs the columns video, start, end and label, in seconds")
 
+    spellings: dict[str, str] = {}
+    for row in found:
+        row["label"] = spellings.setdefault(plain_label(row["label"]), row["label"])
+
     locate = locator(path.parent, video)
     unnamed = media[1] if media else video or path.name
     intervals = [interval(row, locate(row.get("video") or unnamed, row["where"])) for row in found]
     if points := sum(bool(row["label"]) and row["start"] == row["end"] for row in found):
         log(f"{path}: {plural(points, 'event')} with no duration, each taken to be the middle of one second")
     return intervals
+
+
+def plain_label(label: str) -> str:
+    """Fall, fall and "fall." are one label."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
 def interval(row: Record, video: str) -> Interval:

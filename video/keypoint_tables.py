@@ -90,7 +90,7 @@ class Tables:
 
 def by_video(paths: list[str]) -> dict[str, list[str]]:
     """Each table under what is known of its video's path."""
-    known = {}
+    known: dict[Path, str] = {}
     for folder in {Path(path).parent for path in paths}:
         # --predict numbers the tables of videos that share a name, and its predictions.json tells their order.
         index = folder.resolve().parent / "predictions.json"
@@ -169,7 +169,8 @@ def spanning_edges(clips: list[Record]) -> list[list[int]]:
     """A table names no bones. So join the joints of these clips by the tree of the shortest distances."""
     some = clips[:: len(clips) // 200 + 1]
     points = np.concatenate([clip["keypoint"][0, :: clip["total_frames"] // 8 + 1] for clip in some])  # (poses, V, 2)
-    both = points.any(2)[:, :, None] & points.any(2)[:, None]
+    seen = (points != 0).sum(2) > 0
+    both = seen[:, :, None] & seen[:, None]
     distances = np.linalg.norm(points[:, :, None] - points[:, None], axis=3)
     distances = np.where(both.any(0), (distances * both).sum(0) / both.sum(0).clip(1), 1e9)
 

@@ -1,7 +1,6 @@
 """label_video.py's folder of results, in which nothing is ever overwritten."""
 
 import contextlib
-import filecmp
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,8 +26,7 @@ def drafting(out: Path) -> Iterator[Path]:
 
 
 def publish(draft: Path, out: Path) -> None:
-    earlier = [name for name in NAMES if (out / name).exists()]
-    if filecmp.cmpfiles(draft, out, earlier, shallow=False)[0] != earlier:  # of another video, or corrected by hand
+    if earlier := [name for name in NAMES if (out / name).exists()]:  # maybe of another video, or corrected by hand
         aside = common.unused_name(out / "actions")
         aside.mkdir()
         for name in earlier:

@@ -1,14 +1,14 @@
 """How well a timeline agrees with a table of intervals."""
 
 from common import Record
-from video.intervals import Interval
+from video.intervals import Interval, plain_label
 
 LEAST_IOU = 0.5
 
 
 def overlap(action: Record, truth: Interval) -> float:
     """Their IoU in time, if they have the same name and are not of different people."""
-    if action["name"] != truth.label or truth.person not in (None, action["person"]):
+    if plain_label(action["name"]) != plain_label(truth.label) or truth.person not in (None, action["person"]):
         return 0
     shared = min(action["end"], truth.end) - max(action["start"], truth.start)
     return shared / (max(action["end"], truth.end) - min(action["start"], truth.start))

@@ -122,12 +122,13 @@ class Labeller:
 
     def is_familiar(self, name: str, clip: np.ndarray, start: int, stop: int) -> bool:
         """Whether these frames of a clip, or a window about them, are like the class's training clips."""
-        if name not in self.classes:
-            return True
         first, last = max(start - self.window // 4, 0), stop + self.window // 4
         about = clip[:, first:last]
         parts = [clip[:, start:stop], *(about[:, frames] for frames in self.windows(about.shape[1]))]
-        return novelty.strangeness(list(filter(np.any, parts)), [self.classes[name]])[0] <= self.tolerance
+        parts = list(filter(np.any, parts))
+        if all(movement(joints) < self.movement.get(name, 0) for part in parts for joints in part):
+            return False
+        return name not in self.classes or novelty.strangeness(parts, [self.classes[name]])[0] <= self.tolerance
 
     def best_by_frame(
         self, track: Track, others: list[Track], times: np.ndarray, shape: tuple[int, int]
@@ -166,7 +167,8 @@ class Labeller:
         """The model's answers, less the classes that the clip is too still for; none if it is mostly empty."""
         if clip[0].any((1, 2)).mean() < 0.5:
             return []
-        moved = max(map(movement, clip))
+        # A model that knows the background has learnt stillness, and an action may end in it, as a fall does.
+        moved = np.inf if self.background else max(map(movement, clip))
         if moved < min(self.movement.values(), default=0):
             return []
         answers = self.predictor({"keypoint": clip[..., :2], "keypoint_score": clip[..., 2], "img_shape": shape})

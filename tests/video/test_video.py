@@ -249,11 +249,9 @@ def results(folder):
     return {path.name: path.read_bytes() for path in Path(folder).glob("[at]*") if path.is_file()}
 
 
-def test_earlier_results_are_kept_unless_they_are_the_same(weights, dots):
+def test_earlier_results_are_kept(weights, dots):
     label(film("first.avi", [(10, [(0, "up")])], 2), weights)
     first = results("out")
-    label("first.avi", weights)
-    assert not Path("out/actions.old1").exists()
 
     label(film("second.avi", [(10, [(0, "aside")])], 2), weights)
     Path("out/actions.json").write_text('"corrected"')

@@ -38,6 +38,12 @@ def test_each_tools_table_gives_the_same_intervals(name):
     assert found == [(Path("films/a.avi"), 1.5, 3, "up", ""), (Path("films/a.avi"), 64, 65.25, "aside", "")]
 
 
+def test_a_label_is_one_however_it_is_typed():
+    Path("a.avi").touch()
+    Path("a.csv").write_text("start,end,label\n0,1,caf\xe9\n2,3,Cafe\u0301.\n", "utf-8")
+    assert [row.label for row in intervals.read(Path("a.csv"))] == ["caf\xe9"] * 2
+
+
 @pytest.mark.parametrize(
     ("row", "said"),
     [

@@ -190,3 +190,12 @@ def test_two_hands_far_apart_make_one_sign():
     both = [track_of(shaking(0, 20) + (900 * number, 0, 0), number=number) for number in (0, 1)]
     labeller = segments.Labeller(count, rate=10, window=20, threshold=0.7, persons=2, are_hands=True)
     assert [action["name"] for action in labeller.actions(tracks.Scene(both, 2, (480, 1280)))] == ["2"]
+
+
+def test_with_a_background_an_action_may_end_in_stillness_but_must_hold_a_movement():
+    def fall(clip):
+        return [{"name": "fall", "score": 1}]
+
+    known = dict(movement={"fall": 0.05}, background=["idle"])
+    assert found(np.concatenate([shaking(1, 20), shaking(None, 60)]), fall, **known) == [("fall", 0, 8)]
+    assert found(shaking(None, 60), fall, **known) == []
