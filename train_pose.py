@@ -4,6 +4,8 @@ python train_pose.py                                        # demo on generated 
 python train_pose.py -n small --data my_set --pretrained    # a small set, on a CPU
 torchrun --nproc_per_node 8 train_pose.py --data coco --pretrained
 python train_pose.py --checkpoint best.pth --predict video.mp4
+
+pixel_error is the mean distance to the labelled joints. AP is COCO's, in percent, and forgives by the object's size.
 """
 
 import collections
@@ -34,10 +36,10 @@ QUICK = dict(model="res_18", batch_size=8, schedule="onecycle_linear", clip=35.0
 TINY = dict(network=dict(stages=3, width=16, up_width=32, head_conv=32), input_res=96, sigmas=[0.1])
 CROPS = dict(network=dict(stages=3, up_width=64), input_res=128, object_size=56, keep_res=True, rotate=45.0)
 COCO = dict(epochs=140, lr=1.25e-4, schedule="step", lr_step=[90, 120], eval_every=5, seed=317, test_batch_size=8)
-MUON = dict(optimizer="muon", lr=4e-3, batch_size=6, snap_margin=8.0)  # a short run's boxes are still rough
+MUON = dict(optimizer="muon", lr=4e-3, batch_size=6)
 RECIPES: dict[str, Record] = {
-    "demo": dict(QUICK | TINY, total_iter=3000, eval_steps=750, lr=5e-3),
-    "small": dict(QUICK | CROPS | MUON, total_iter=600, eval_steps=200),
+    "demo": dict(QUICK | TINY, total_iter=3000, eval_steps=750, lr=5e-3, snap_margin=-1.0),
+    "small": dict(QUICK | CROPS | MUON, total_iter=600, eval_steps=200, snap_margin=-1.0),
     "coco": dict(COCO, model="dla_34", gpu_batch=16),  # the paper had a batch of 128 on 8 GPUs
 }
 
@@ -1323,29 +1325,66 @@ def best_peaks(heat: Tensor, k: int, groups: int) -> tuple[Tensor, Tensor, Tenso
     return scores, places // (h * w), cells.flatten(1), torch.stack([cells % w, cells // w], -1).float()
 
 
-def snap_to_peaks(
-    maps: dict[str, Tensor], joints: Tensor, centres: Tensor, sides: Tensor, k: int, margin: float = 0
-) -> Tensor:
-    """Move regressed joints (N, J, K, 2) to the nearest peak of their kind, if that is strong, near and in the box.
+def joint_peaks(maps: dict[str, Tensor], joints: Tensor, k: int, refine: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The k best peaks of each kind: heat (N, J, k), places (N, J, k, 2), squared ways to `joints` (N, J, K, k)."""
+    heat = maps["hm_hp"]
+    strengths, _, cells, xy = best_peaks(heat, k, heat.shape[1])
+    offsets = at_cells(maps["hp_offset"], cells).view_as(xy)
 
-    Returns (N, J, K, 3), with the heat at each joint as its confidence.
-    """
-    _, count, h, w = maps["hm_hp"].shape
-    strengths, _, cells, peaks = best_peaks(maps["hm_hp"], k, count)
-    peaks = peaks + at_cells(maps["hp_offset"], cells).view_as(peaks)  # (N, J, peaks, 2)
+    # Offsets are learnt last, and stay near the cell's middle until then. The heat round a peak leans earlier.
+    if refine:
+        steps = torch.arange(-1.0, 2, device=heat.device).expand(3, 3)
+        kernels = torch.stack([steps, steps.T, torch.ones_like(steps)])[:, None]
+        moments = F.conv2d(heat.square().flatten(0, 1)[:, None], kernels, padding=1)
+        moments = at_cells(moments, cells.view_as(strengths).flatten(0, 1))  # (N J, k, 3): x, y, mass
+        lean = (moments[..., :2] / (moments[..., 2:] + 1e-9)).view_as(xy)
+        offsets = torch.where(lean.abs() > (offsets - 0.5).abs(), 0.5 + lean, offsets)
 
-    across = joints[..., 0, None] - peaks[:, :, None, :, 0]  # (N, J, K, peaks)
+    peaks = xy + offsets
+    across = joints[..., 0, None] - peaks[:, :, None, :, 0]
     down = joints[..., 1, None] - peaks[:, :, None, :, 1]
-    weak = strengths[:, :, None] <= 0.1
-    distance, nearest = (across**2 + down**2).sqrt().masked_fill(weak, math.inf).min(3)
-    peaks = peaks.gather(2, nearest[..., None].expand_as(joints))
+    return strengths, peaks, across**2 + down**2
 
-    in_box = ((peaks - centres[:, None]).abs() <= sides[:, None] / 2 + margin / STRIDE).all(3)
+
+def snap_in_box(maps: dict[str, Tensor], joints: Tensor, centres: Tensor, sides: Tensor, k: int, margin: float) -> Any:
+    """CenterNet's rule: the nearest peak, if that is strong, near and in the box."""
+    strengths, peaks, squares = joint_peaks(maps, joints, k, refine=False)
+    distance, chosen = squares.sqrt().masked_fill(strengths[:, :, None] <= 0.1, math.inf).min(3)
+    places = peaks.gather(2, chosen[..., None].expand_as(joints))
+
+    in_box = ((places - centres[:, None]).abs() <= sides[:, None] / 2 + margin / STRIDE).all(3)
     snaps = in_box & (distance <= 0.3 * sides.amax(2)[:, None])
+    return moved(maps, joints, places, strengths.gather(2, chosen), snaps)
 
+
+def claim_peaks(maps: dict[str, Tensor], joints: Tensor, scores: Tensor, sides: Tensor, k: int) -> Any:
+    """The peak that is best by heat and nearness, with no box: a short run learns peaks long before boxes and ways.
+
+    Also gives new scores, which take in the joints' heat, and are low for an object that repeats a better one.
+    """
+    strengths, peaks, squares = joint_peaks(maps, joints, k, refine=True)
+    reach = 1 + (0.3 * sides.amax(2)).square()[:, None]  # (N, 1, K)
+    fits, chosen = (strengths[:, :, None].square() / (1 + squares / reach[..., None])).max(3)
+    found = (fits > 0.04**2).float()  # as good as a heat of 0.04 on the very spot
+
+    # Objects that choose mostly the same peaks are one. Between others, a peak stays with the stronger claim.
+    shared = (chosen[..., None] == chosen[:, :, None]) * found[..., None] * found[:, :, None]  # (N, J, K, rivals)
+    overlap = shared.sum(1, keepdim=True) / found.sum(1, keepdim=True).clamp(min=1)[..., None]
+    claims = found * fits / reach * scores.square()
+    snaps = claims > (shared * (overlap < 0.7) * claims[:, :, None]).amax(3)
+
+    places = peaks.gather(2, chosen[..., None].expand_as(joints))
+    joints = moved(maps, joints, places, strengths.gather(2, chosen), snaps)
+    repeats = (overlap * (scores[:, :, None] > scores[..., None])).amax(3)
+    return joints, (scores * joints[..., 2].mean(1, keepdim=True)).sqrt() * (1 - 0.9 * repeats.square())
+
+
+def moved(maps: dict[str, Tensor], joints: Tensor, places: Tensor, strengths: Tensor, snaps: Tensor) -> Tensor:
+    """(N, J, K, 3): each joint at its peak if it `snaps`, with the heat where it ends up as its confidence."""
+    h, w = maps["hm_hp"].shape[2:]
     own_cells = joints[..., 1].clamp(0, h - 1).long() * w + joints[..., 0].clamp(0, w - 1).long()
-    confidence = torch.where(snaps, strengths.gather(2, nearest), maps["hm_hp"].flatten(2).gather(2, own_cells))
-    return torch.cat([torch.where(snaps[..., None], peaks, joints), confidence[..., None]], 3)
+    confidence = torch.where(snaps, strengths, maps["hm_hp"].flatten(2).gather(2, own_cells))
+    return torch.cat([torch.where(snaps[..., None], places, joints), confidence[..., None]], 3)
 
 
 def decode(maps: dict[str, Tensor], k: int, snap_margin: float = 0) -> Tensor:
@@ -1354,9 +1393,17 @@ def decode(maps: dict[str, Tensor], k: int, snap_margin: float = 0) -> Tensor:
     centres = xy[:, 0] + at_cells(maps["reg"], cells)  # (N, K, 2)
     sides = at_cells(maps["wh"], cells)
 
+    # Each regressed joint snaps to a peak of its kind, by one of two rules.
     joints = xy + at_cells(maps["hps"], cells).unflatten(2, (-1, 2)).transpose(1, 2)  # (N, J, K, 2)
-    joints = snap_to_peaks(maps, joints, centres, sides, k, snap_margin).transpose(1, 2).flatten(2)
-    return torch.cat([centres - sides / 2, sides, scores.mT, classes.mT.float(), joints], 2)
+    if snap_margin < 0:
+        joints, scores = claim_peaks(maps, joints, scores, sides, k)
+    else:
+        joints = snap_in_box(maps, joints, centres, sides, k, snap_margin)
+
+    rows = torch.cat([centres - sides / 2, sides, scores.mT, classes.mT.float(), joints.transpose(1, 2).flatten(2)], 2)
+    if snap_margin < 0:  # best first again
+        rows = rows.gather(1, scores.topk(scores.shape[2]).indices.mT.expand_as(rows))
+    return rows
 
 
 def average_mirrored(maps: dict[str, Tensor], mirrored: dict[str, Tensor], order: list[int]) -> dict[str, Tensor]:
@@ -1531,7 +1578,12 @@ def make_parser() -> common.Parser:
     add("--input_h", "its height, if that differs", None, input_side)
     add("--input_w", "its width, if that differs", None, input_side)
     add("--keep_res", "evaluate images at their own size", False)
-    add("--snap_margin", "input pixels by which a joint's peak may lie outside its box", 0.0, common.AMOUNT)
+    add(
+        "--snap_margin",
+        "input pixels by which a peak may lie outside its box; -1: no box",
+        0.0,
+        common.number(float, -1),
+    )
     add("--object_size", "train on crops in which the median object spans N pixels; 0 is off", None, common.NATURAL)
 
     add = parser.group("training")

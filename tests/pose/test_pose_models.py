@@ -133,6 +133,41 @@ def test_a_joint_snaps_to_a_peak_within_the_margin_of_its_box(margin, x):
     assert tp.decode(maps, 1, margin)[0, 0, tp.JOINTS] == x
 
 
+def scene(centres, peaks, size=0.0):
+    """Scores and joints for centres (x, y, score) and peaks (joint, x, y, heat), with nothing else learnt yet."""
+    maps = {name: torch.zeros(1, channels, 32, 32) for name, channels in tp.head_channels(3, 1).items()}
+    maps["wh"] += size
+    maps["hp_offset"] += 0.5
+    for x, y, score in centres:
+        maps["hm"][0, 0, y, x] = score
+    for joint, x, y, heat in peaks:
+        maps["hm_hp"][0, joint, y, x] = heat
+    rows = tp.decode(maps, 4, tp.RECIPES["small"]["snap_margin"])[0]
+    return rows[:, tp.SCORE].tolist(), rows[:, tp.JOINTS :].view(4, 3, 3)[..., :2].tolist()
+
+
+BODY = [(0, 2, 8, 0.6), (1, 8, 2, 0.6), (2, 14, 9, 0.6)]
+
+
+def test_a_short_run_gives_its_peaks_although_its_boxes_are_empty_and_its_joints_at_the_centre():
+    assert scene([(8, 8, 0.5)], BODY)[1][0] == [[2.5, 8.5], [8.5, 2.5], [14.5, 9.5]]
+
+
+def test_a_hidden_joint_does_not_take_a_neighbours_peak_even_for_the_better_object():
+    scores, joints = scene([(8, 8, 0.5), (24, 8, 0.6)], [*BODY, (0, 20, 8, 0.9), (1, 24, 2, 0.9)], size=10)
+    assert joints[0] == [[20.5, 8.5], [24.5, 2.5], [24, 8]] and joints[1][2] == [14.5, 9.5] and scores[1] > 0.3
+
+
+def test_a_second_centre_of_one_object_scores_below_a_weak_other_object():
+    other = [(joint, x + 16, y + 16, 0.3) for joint, x, y, _ in BODY]
+    scores, joints = scene([(8, 8, 0.5), (10, 7, 0.45), (24, 24, 0.2)], BODY + other, size=10)
+    assert joints[0] == joints[2] and joints[1][0] == [18.5, 24.5] and scores[2] < 0.1 < scores[1] < scores[0]
+
+
+def test_a_peak_between_two_cells_lies_between_them():
+    assert scene([(8, 8, 0.5)], [(0, 6, 8, 0.6), (0, 7, 8, 0.599)])[1][0][0] == pytest.approx([7, 8.5], abs=0.01)
+
+
 def test_lazy_maps_decode_as_whole_ones():
     model = tp.CenterNet("res_18", joints=3, stages=2, width=8, up_width=8, head_conv=8)
     for parameter in model.parameters():

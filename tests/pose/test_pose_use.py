@@ -304,11 +304,12 @@ def test_the_predictor_the_command_and_the_validation_agree(finished, photos, ca
     rows = predicted(finished, photos)
     assert "photos/20.png: 3 found, with scores 0." in capsys.readouterr().out
     predict = tp.Predictor(finished("pose") / "latest.pth", "cpu", vis_thresh=0, K=3)
-    results = read_json(finished("pose") / "results.json")
+    call("pose", "--test", "--checkpoint", finished("pose") / "latest.pth", "--K", 3, "--work_dir", "tested")
+    results = read_json(Path("tested/results.json"))
     assert len(rows) == 7
     for row in rows:
         validated = [result for result in results if result["image_id"] == int(Path(row["input"]).stem)]
-        for other in (predict(row["input"]), predict(cv2.imread(row["input"])), validated[:3]):
+        for other in (predict(row["input"]), predict(cv2.imread(row["input"])), validated):
             np.testing.assert_allclose(numbers(row["detections"]), numbers(other), atol=0.011)
 
 
