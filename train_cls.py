@@ -1,10 +1,14 @@
-"""Image classification with RegNet, ResNet and EfficientNet, on pycls's configs and on pycls's or timm's weights.
+"""Image classification with RegNet, ResNet, EfficientNet and DINOv2, on pycls's configs and on published weights.
 
 python train_cls.py                                         # demo on generated shapes
+python train_cls.py -n probe --data my_folders --checkpoint hf:facebook/dinov2-small  # a last layer, in seconds
+python train_cls.py --data my_folders --checkpoint hf:timm/resnet18.a1_in1k           # fine-tune all layers
 python train_cls.py -n small --data my_folders              # a small set from scratch, on a CPU
-python train_cls.py --data my_folders --checkpoint hf:timm/resnet18.a1_in1k
 torchrun --nproc_per_node 8 train_cls.py --cfg RegNetY-400MF_dds_8gpu.yaml --data imagenet OPTIM.MAX_EPOCH 50
 python train_cls.py --checkpoint best.pth --predict photos
+
+In percent: top1 and top5 are accuracies, mean_class is the mean of each class's accuracy, and largest_class is the
+top1 of always naming the commonest class.
 """
 
 import contextlib
@@ -36,13 +40,15 @@ MUON = dict(optimizer="muon", lr=0.01, weight_decay=0.2, warmup=20)
 PYCLS = dict(lr_policy="cos", precise_bn=8192, test_batch_size=100, gpu_batch=128)
 IMAGENET_RUN = dict(PYCLS, epochs=100, batch_size=1024, lr=0.8, weight_decay=5e-5, warmup_epochs=5, lighting=0.1)
 CIFAR_RUN = dict(PYCLS, epochs=200, batch_size=128, lr=0.1, weight_decay=5e-4, precise_bn=1024, style="cifar")
+TUNE = dict(fit_head=True, optimizer="adamw", schedule="onecycle", lr=3e-4, weight_decay=0.01, amp="auto")
 
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=600, eval_steps=150),
     "small": dict(QUICK | MUON, total_iter=900, eval_steps=300, label_smoothing=0.1),
     "imagenet": dict(IMAGENET_RUN, model="regnety_400mf"),
     "cifar10": dict(CIFAR_RUN, model="resnet56"),
-    "finetune": dict(epochs=10, optimizer="adamw", schedule="onecycle", lr=3e-4, head_lr=30.0, weight_decay=0.01),
+    "probe": dict(TUNE, epochs=0, freeze=True),
+    "finetune": dict(TUNE, epochs=10, head_lr=30.0),
 }
 
 # ---------------------------------------------------------------- data
@@ -263,7 +269,7 @@ def checksum_of(items: common.Packed) -> str:
     return common.data_checksum(facts, [file for file, _ in items])
 
 
-def read_items(args: Args, names: Any, checkpoint: Record | None, continues: bool) -> tuple[list[str], Record, Any]:
+def read_items(args: Args, names: Any, checkpoint: Any, continues: bool, run: Any) -> tuple[list[str], Record, Any]:
     """The class names, unless known; the (file or BGR array, label) items of each split; and the hold-out's record."""
     if not args.data and args.recipe == "demo":
         names = ["triangle", "square", "circle", "star", "cross", "diamond"]
@@ -278,13 +284,13 @@ def read_items(args: Args, names: Any, checkpoint: Record | None, continues: boo
 
     from readers import pictures  # reads every layout, and keeps what is scored out of training
 
-    return pictures.read_items(args, root, names, checkpoint, continues, checksum_of)
+    return pictures.read_once(run, args, root, names, checkpoint, continues, checksum_of)
 
 
-def load_data(args: Args, checkpoint: Any, continued: Record | None = None) -> tuple[Images, dict[str, Images], Record]:
+def load_data(args: Args, checkpoint: Any, continued: Any = None, run: Any = None) -> tuple[Images, Record, Record]:
     """The training set, the sets to score, and the `spec` of a model for them: `continued`, if a saved run goes on."""
     stored = checkpoint["spec"]["names"] if args.test or (continued and args.classes) else None
-    names, items, split = read_items(args, given_classes(args, stored), checkpoint, bool(continued))
+    names, items, split = read_items(args, given_classes(args, stored), checkpoint, bool(continued), run)
     if not 2 <= len(set(names)) == len(names) <= common.MAX_CLASSES:
         raise UserError(f"{args.classes or args.data}: 2 to {common.MAX_CLASSES:,} classes are needed, each named once")
     if continued and continued["names"] != names:
@@ -398,6 +404,7 @@ MODELS: dict[str, Record] = {  # AnyNet's arguments
     **{f"regnety_{size}": regnet(*y) | dict(se_r=0.25) for size, (_, y) in REGNETS.items()},
     **{f"efficientnet_b{i}": efficientnet(*row[:3]) for i, row in enumerate(EFFICIENTNETS)},
 }
+FAMILIES: Record = {"regnet": regnet, "resnet": resnet, "row": MODELS.get}  # by which compat/ describes the stages
 
 
 def conv_bn(
@@ -581,7 +588,8 @@ def build_model(options: Record, model_file: str | None = None) -> nn.Module:
     if "name" not in options:
         return AnyNet(**options)
     if not options["name"].startswith("timm:"):
-        return common.import_model("cls", options["name"], model_file).build(num_classes=options["num_classes"])
+        sizes = dict(options)
+        return common.import_model("cls", sizes.pop("name"), model_file).build(**sizes)
 
     from models.cls import timm_model
 
@@ -635,9 +643,9 @@ def mix(images: Tensor, labels: Tensor, mixup: float, cutmix: float) -> tuple[Te
     return images, [(share, labels), (1 - share, labels[partners])]
 
 
-def compute_loss(logits: Tensor, targets: list[tuple[float, Tensor]], args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss, and further terms to log."""
-    logits = logits.float()
+def compute_loss(logits: Tensor, targets: list[Any], args: Args, prior: Any = 0) -> tuple[Tensor, Record]:
+    """The loss, and further terms to log. With the classes' log shares as `prior`, the model learns them as equals."""
+    logits = logits.float() + prior
     losses = [
         share * F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing) for share, labels in targets
     ]
@@ -682,8 +690,14 @@ def evaluate(run: common.Run, model: nn.Module, dataset: Images, spec: Record) -
         tiles.append((dataset[indices[i]]["image"], caption))
     run.preview(tiles)
 
-    top5 = 100 * float(hits.any(1).mean()) if len(names) > 5 else None
-    return {"samples": len(labels), "top1": 100 * float(hits[:, 0].mean()), "top5": top5}
+    _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    return {
+        "samples": len(labels),
+        "top1": 100 * float(hits[:, 0].mean()),
+        "top5": 100 * float(hits.any(1).mean()) if len(names) > 5 else None,
+        "mean_class": 100 * float(np.mean(np.bincount(classes, hits[:, 0]) / counts)),
+        "largest_class": 100 * int(counts.max()) / len(labels),
+    }
 
 
 def validate(run: common.Run, train_set: Images, sets: dict[str, Images], spec: Record) -> None:
@@ -695,7 +709,7 @@ def validate(run: common.Run, train_set: Images, sets: dict[str, Images], spec: 
             precise_bn(run, model, train_set, spec["style"])
         for name in sets if run.step == run.total_steps else ["val"]:  # a test split is scored once
             results[name + ending] = evaluate(run, model, sets[name], spec)
-    run.report(results, "top1")
+    run.report(results, args.metric)
 
 
 @torch.no_grad()
@@ -797,15 +811,6 @@ def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
     return run.optimizer(kind, groups, betas=tuple(args.betas))
 
 
-def adapt_to_few_pictures(run: common.Run, pictures: int, classes: int) -> None:
-    """With few pictures, fine-tuning needs more updates and milder crops, and cannot learn batch norm's statistics."""
-    args = run.args
-    if args.recipe == "finetune" and args.checkpoint and not run.continues and pictures < 50 * classes:
-        run.adopt(dict(batch_size=min(32, max(8, pictures // 8)), min_area=0.5, freeze_bn=not args.precise_bn))
-        statistics = "--freeze_bn" if args.freeze_bn else "--no_freeze_bn"
-        log(f"under 50 pictures a class, so --batch_size {args.batch_size} --min_area {args.min_area} {statistics}")
-
-
 def ema_rate(run: common.Run, step: int) -> float:
     """The share by which pycls's average moves after this update."""
     args = run.args
@@ -837,20 +842,9 @@ def read_checkpoint(source: str | Path, args: Args | None = None) -> Record:
         common.check_task(checkpoint, "cls")
         return checkpoint
 
-    from compat import cls_weights  # pycls's, torchvision's and timm's
+    from compat import cls_weights  # pycls's, torchvision's, timm's and Meta's
 
-    checkpoint = cls_weights.translate(checkpoint or cls_weights.fetch(str(source)), args, build_sample)
-    checkpoint["spec"]["model"] = spelt_out(checkpoint["spec"]["model"])
-    return checkpoint
-
-
-def spelt_out(network: Record) -> Record:
-    """AnyNet's arguments. compat/ gives the stages as "regnet" or "resnet" with their numbers, or as a "row"."""
-    rest = dict(network)
-    families: Record = {"regnet": regnet, "resnet": resnet, "row": MODELS.get}
-    for name in families.keys() & rest.keys():
-        return families[name](*rest.pop(name)) | rest
-    return rest
+    return cls_weights.translate(checkpoint or cls_weights.fetch(str(source)), args, build_sample, FAMILIES)
 
 
 def build_sample(options: Record, model_file: str | None) -> nn.Module:
@@ -869,7 +863,15 @@ def choose_model(args: Args, stated: Record) -> Record:
         return common.choose_model(args, {"name": args.model}, stated)
 
     stem = {"stem_type": stated["stem_type"]} if "stem_type" in stated else {}  # the small recipe may have changed it
-    return common.choose_model(args, MODELS[args.model] | stem, stated)
+    row = MODELS[args.model] | stem
+    options = common.choose_model(args, row, stated)
+    # A checkpoint may add settings to a typed row, but no weights: RegNetY is no RegNetX.
+    return row if stated and "model" in args.typed and trunk_shapes(options) != trunk_shapes(row) else options
+
+
+def trunk_shapes(network: Record) -> list[torch.Size]:
+    with torch.device("meta"):
+        return [parameter.shape for parameter in AnyNet(**network).parameters()][:-2]
 
 
 def at_size(style: Record, crop: int) -> Record:
@@ -957,9 +959,11 @@ def probe(model: nn.Module, spec: Record) -> Tensor:
 def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
     """The model with its weights on the device, and the same wrapped for training."""
     args = run.args
-    model = build_model(spec["model"], args.model_file)
+    model: Any = build_model(spec["model"], args.model_file)
     if run.spec and run.spec["model"] != spec["model"]:  # a flag has changed the network
         run.checkpoint.pop("answer", None)
+    if run.checkpoint and hasattr(model, "resized"):  # a transformer of timm's, whose weights are for one size
+        run.checkpoint = model.resized(run.checkpoint)
 
     if args.freeze and run.training:
         model.requires_grad_(False)
@@ -975,7 +979,7 @@ def load_model(source: str | Path | Record, model_file: str | None = None, spec:
     checkpoint = source if isinstance(source, dict) else read_checkpoint(source)
     spec = spec or checkpoint["spec"]
     model: Any = build_model(spec["model"], model_file).eval()
-    common.load_weights(model, checkpoint)
+    common.load_weights(model, getattr(model, "resized", dict)(checkpoint))
     if spec["model"] == checkpoint["spec"]["model"]:
         common.check_answer(model, checkpoint, probe)
 
@@ -1058,8 +1062,10 @@ def make_parser() -> common.Parser:
     add("--network", 'an AnyNet, as {"depths": [2], "widths": [64], "strides": [2]}', None, common.json_object)
 
     add = parser.group("training")
+    add("--metric", "what best.pth follows", "mean_class", ["mean_class", "top1"], older="top1")
+    add("--fit_head", "start from a last layer fitted to the features, with rates to suit, and balance the loss", False)
     add("--freeze", "train the last layer only", False)
-    add("--freeze_bn", "keep batch norm's statistics; finetune does with under 50 pictures a class", False)
+    add("--freeze_bn", "keep batch norm's statistics, as finetune does", False)
     add("--head_lr", "the last layer's learning rate, as a multiple of --lr", 1.0, common.AMOUNT)
     add("--optimizer", "the optimiser", "sgd", ["sgd", "adam", "adamw", "muon"])
     add("--momentum", "of sgd and muon", 0.9, common.SHARE)
@@ -1108,9 +1114,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if typed.keys() & {"config", "overrides", "mode", "profperf"}:
         from compat import pycls
 
-        typed, config = pycls.translate_flags(typed)
-    if "network" in config:
-        config["network"] = spelt_out(config["network"])
+        typed, config = pycls.translate_flags(typed, FAMILIES)
 
     if "checkpoint" in typed and not typed.keys() & {"test", "predict", "resume"}:
         standard = "finetune"
@@ -1154,8 +1158,7 @@ def check_network(network: Record) -> None:
     try:
         if sum(network["depths"]) > 2000 or max(network["widths"]) > 65_536:
             raise ValueError("over the limit of 2,000 blocks or 65,536 channels")
-        with torch.device("meta"):
-            AnyNet(**network)
+        trunk_shapes(network)
     except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
         raise UserError(f"--network or --cfg describes no AnyNet ({error!r}); check the stages' lists") from None
 
@@ -1171,12 +1174,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.predict:
             return predict(run)
 
-        train_set, sets, spec = load_data(args, run.checkpoint, run.spec if run.continues else None)
+        train_set, sets, spec = load_data(args, run.checkpoint, run.spec if run.continues else None, run)
         model, net = prepare_model(run, spec)
         if args.test:
             return run.write_test({name: evaluate(run, model, sets[name], spec) for name in sets})
 
-        adapt_to_few_pictures(run, len(train_set), len(spec["names"]))
+        prior: Any = 0
+        if args.fit_head:
+            from models.cls import finetuning
+
+            prior = finetuning.start(run, head_names(model), train_set, sets["val"], to_input)
+
         start_pycls_ema(run)
         optimizer = build_optimizer(run, model)
         policy = (lambda step: schedule(run, step)) if args.lr_policy else None
@@ -1190,7 +1198,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
                 with run.autocast():
                     logits = net(images)
-                loss, terms = compute_loss(logits, targets, args)
+                loss, terms = compute_loss(logits, targets, args, prior)
                 run.update(loss, **terms)
 
             validate(run, train_set, sets, spec)

@@ -302,7 +302,15 @@ def read_stored(text: str, source: str) -> tuple[Record, Record]:
     return model_of_config(DEFAULTS | cfg, source), style_of_config(DEFAULTS | cfg)
 
 
-def translate_flags(typed: Record) -> tuple[Record, Record]:
+def spelt_out(network: Record, families: Record) -> Record:
+    """AnyNet's arguments. `network` may give its stages as the name of one of `families`, with that one's numbers."""
+    rest = dict(network)
+    for name in families.keys() & rest.keys():
+        return families[name](*rest.pop(name)) | rest
+    return rest
+
+
+def translate_flags(typed: Record, families: Record) -> tuple[Record, Record]:
     """What was typed, with the flags of ours that pycls's stand for; and the flag values of --cfg, if it is given."""
     if typed.get("mode") not in (None, "train", "test"):
         fix = "the log gives the model's size, --profile times a few steps, and --network sets another size"
@@ -312,7 +320,10 @@ def translate_flags(typed: Record) -> tuple[Record, Record]:
 
     implied = {"test": typed.get("mode") == "test", "profile": typed.get("profperf")}
     typed = {flag: True for flag, is_implied in implied.items() if is_implied} | typed
-    return typed, read_config(typed) if "config" in typed else {}
+    config = read_config(typed) if "config" in typed else {}
+    if "network" in config:
+        config["network"] = spelt_out(config["network"], families)
+    return typed, config
 
 
 def read_config(typed: Record) -> Record:

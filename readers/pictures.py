@@ -14,6 +14,11 @@ from readers.holdout import Sample
 Items = list[tuple[Any, int]]  # (file or BGR array, label)
 
 
+def read_once(run: common.Run | None, *arguments: Any) -> tuple[list[str], dict[str, Items], Record | None]:
+    """`read_items` on the first of a run's processes only, since the hold-out reads every file."""
+    return run.from_rank_0(lambda: read_items(*arguments)) if run else read_items(*arguments)
+
+
 def read_items(
     args: Args,
     root: Path,
@@ -37,7 +42,7 @@ def read_items(
             return names, given, None
         samples = [
             Sample(f"{kind} picture {number}", [image], label, kind)
-            for kind, items in given.items()
+            for kind, items in {"train": given["train"], "test": given["val"]}.items()  # it must not choose best.pth
             for number, (image, label) in enumerate(items)
         ]
     else:

@@ -1,5 +1,6 @@
 """train_cls.py from given weights: the score at step 0, the moving average, and the finetune recipe."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -32,22 +33,22 @@ def scored(folder):
 
 def test_complete_weights_are_scored_as_they_came_and_stay_the_best_unless_beaten(flags):
     start = write_weights()
-    call("cls", *flags, "--total_iter", 1, "--lr", 1e-9, "--precise_bn", 8, "--work_dir", "run")
+    call("cls", *flags, "--total_iter", 1, "--lr", 1e-9, "--precise_bn", 8, "--no_fit_head", "--work_dir", "run")
     assert scored("run") == [(0, "val"), (1, "val")]
     best = load("run/best.pth")
     assert best["step"] == 0
     torch.testing.assert_close(best["state_dict"], dict(start), rtol=0, atol=0)
 
 
-def test_a_new_head_is_not_scored_at_step_0(flags):
+def test_a_random_head_is_not_scored_at_step_0(flags):
     write_weights(classes=7)
-    call("cls", *flags, "--total_iter", 1, "--work_dir", "run")
+    call("cls", *flags, "--total_iter", 1, "--no_fit_head", "--work_dir", "run")
     assert scored("run") == [(1, "val")]
 
 
 def test_ema_follows_its_decay_and_is_exact_across_a_resume(flags):
     start = write_weights()["head.fc.weight"]
-    flags += ["--ema", 0.75, "--schedule", "step", "--eval_steps", 1, "--total_iter"]
+    flags += ["--ema", 0.75, "--no_fit_head", "--schedule", "step", "--eval_steps", 1, "--total_iter"]
     call("cls", *flags, 1, "--work_dir", "run")
     saved = load("run/latest.pth")
     expected = 0.75 * start + 0.25 * saved["state_dict"]["head.fc.weight"]
@@ -94,7 +95,7 @@ def statistics_moved(start):
     [
         (60, [], 48 // 8, False),
         (60, ["--no_freeze_bn", "--batch_size", 20], 48 // 20, True),
-        (186, [], 150 // 32, True),
+        (186, [], 150 // 32, False),
     ],
 )
 def test_few_pictures_get_more_updates_and_keep_batch_norms_statistics(count, typed, steps, moved, flags):
@@ -128,7 +129,22 @@ def test_a_run_from_before_these_settings_goes_on_without_them(flags):
     flags += ["--schedule", "step", "--work_dir", "run"]
     call("cls", *flags, "--epochs", 1)
     saved = load("run/latest.pth")
-    del saved["settings"]["freeze_bn"], saved["settings"]["min_area"]
+    for name in ("freeze_bn", "min_area", "fit_head", "metric"):
+        del saved["settings"][name]
     torch.save(saved, "run/latest.pth")
     call("cls", *flags, "--epochs", 2)
-    assert statistics_moved(start) and load("run/latest.pth")["settings"]["min_area"] == 0.08
+    settings = load("run/latest.pth")["settings"]
+    assert statistics_moved(start)
+    assert [settings[name] for name in ("min_area", "fit_head", "metric")] == [0.08, False, "top1"]
+
+
+@pytest.mark.parametrize(("more", "tensor"), [(dict(se_r=0.25), "se.f_ex"), (dict(stem_w=16), "stem.conv")])
+def test_a_typed_model_takes_a_checkpoints_settings_but_not_its_further_weights(more, tensor, tiny, capsys):
+    def flags(folder, extra):
+        network = json.dumps(tc.MODELS["regnetx_200mf"] | extra)
+        call("cls", *tiny["cls"], "--network", network, "--total_iter", 1, "--amp", "off", "--work_dir", folder)
+        return ["--test", "--checkpoint", f"{folder}/best.pth", "--model", "regnetx_200mf", "--work_dir", folder]
+
+    assert tensor in refused(capsys, "cls", *flags("other", more))
+    if "se_r" in more:
+        call("cls", *flags("same", dict(activation="silu")))  # its stored answer would refuse ReLU

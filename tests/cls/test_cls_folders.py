@@ -73,7 +73,7 @@ def test_a_lone_test_split_is_scored_at_the_end_and_does_not_choose_the_weights(
     assert {name: row["samples"] for name, row in read_json(Path("run/test.json")).items()} == {"val": 3, "test": 6}
     rows = [row for row in metrics(Path("run")) if row["split"] != "train"]
     assert [(row["step"], row["split"]) for row in rows] == [(1, "val"), (2, "val"), (2, "test")]
-    assert load("run/best.pth")["score"] == max(row["top1"] for row in rows[:2])
+    assert load("run/best.pth")["score"] == max(row["mean_class"] for row in rows[:2])
 
 
 @pytest.mark.parametrize(

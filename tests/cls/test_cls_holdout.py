@@ -110,4 +110,16 @@ def test_cifar_keeps_its_published_split_under_its_own_recipe_only():
         save_pickle(Path("set", name), {"data": rows, "fine_labels": [0, 1] * (len(rows) // 2)})
     save_pickle(Path("set/meta"), {"fine_label_names": ["ant", "bee"]})
     counts = [len(tc.load_data(tc.parse_args(["--data", "set", *flags]), None)[0]) for flags in ([], ["-n", "small"])]
-    assert counts == [6, 4]
+    assert counts == [6, 2]  # less the two copies of test pictures, and one a class to validate on
+
+
+@pytest.mark.parametrize(("recipe", "samples"), [("cifar10", {"val": 6}), ("demo", {"val": 4, "test": 6})])
+def test_cifars_test_batch_chooses_best_under_its_own_recipe_only(recipe, samples):
+    planes = np.random.default_rng(0).integers(0, 256, (26, 3072), np.uint8)
+    Path("set").mkdir()
+    for name, rows in {"train": planes[:20], "test": planes[20:]}.items():
+        save_pickle(Path("set", name), {"data": rows, "fine_labels": [0, 1] * (len(rows) // 2)})
+    save_pickle(Path("set/meta"), {"fine_label_names": ["ant", "bee"]})
+    for flags in ([], ["--test"]):
+        call("cls", *QUICK, "-n", recipe, "--model", "resnet8", "--data", "set", *flags)
+        assert {name: row["samples"] for name, row in read_json(Path("run/test.json")).items()} == samples

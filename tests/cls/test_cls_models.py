@@ -51,7 +51,7 @@ def test_a_zoo_name_stands_for_the_layers_and_the_input_of_its_published_config(
     model, style = pycls_zoo.describe(entry["name"])
     args = configured(entry["cfg"])
     with torch.device("meta"):
-        assert repr(tc.AnyNet(**tc.spelt_out(model), dropout_ratio=0.0)) == repr(
+        assert repr(tc.AnyNet(**pycls.spelt_out(model, tc.FAMILIES), dropout_ratio=0.0)) == repr(
             tc.AnyNet(**args.network | {"dropout_ratio": 0.0})
         )
     assert style == args.sizes
@@ -147,7 +147,7 @@ def test_accuracy_and_the_preview_of_known_scores(monkeypatch):
     tiles = []
     run = SimpleNamespace(gather=lambda found: list(found.values()), preview=tiles.extend)
     figures = tc.evaluate(run, None, tc.Images(items, tc.STYLES["cifar"]), {"names": list("abcdef")})
-    assert figures == {"samples": 4, "top1": 50, "top5": 75}
+    assert figures == {"samples": 4, "top1": 50, "top5": 75, "mean_class": 50, "largest_class": 25}
     shown = [(image[0, 0, 0], caption) for image, caption in tiles]
     assert shown == [(1, "b -> a 90%"), (2, "c -> a 80%"), (0, "a -> a 70%"), (3, "d -> d 60%")]
 

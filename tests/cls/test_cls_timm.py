@@ -185,3 +185,50 @@ def test_a_config_that_cannot_be_followed_is_refused(change, cause, timm):
     path.write_text(json.dumps(read_json(path) | change))
     with pytest.raises(common.UserError, match=cause):
         tc.load_model(source)
+
+
+# ---- transformers at another size
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("test_vit", dict(depth=1)),
+        ("deit_tiny_distilled_patch16_224", dict(depth=1)),
+        ("swin_tiny_patch4_window7_224", dict(depths=(1, 1), num_heads=(1, 1), embed_dim=8, window_size=8)),
+    ],
+)
+def test_a_transformer_takes_another_size_as_in_timm(name, arguments, timm):
+    model, source = publish(timm, name, num_classes=3, img_size=64, **arguments)
+    given = dict(pretrained=True, pretrained_cfg_overlay=dict(state_dict=model.state_dict(), num_classes=3))
+    expected = timm.create_model(name, num_classes=3, img_size=32, **given, **arguments).state_dict()
+
+    write_class_folders(Path("photos"), range(15))
+    call("cls", *STEPS, "--checkpoint", source, "--freeze", "--im_size", 32)
+    found = load("run/best.pth")["state_dict"]
+    assert any(found[key].shape != value.shape for key, value in model.state_dict().items())
+    assert all(torch.equal(found[key], expected[key]) for key in expected if not key.startswith("head"))
+    call("cls", "--checkpoint", "run/best.pth", "--predict", "photos/cat", "--im_size", 64, "--work_dir", "out")
+
+
+def test_weights_that_timm_cannot_bring_to_another_size_are_refused(timm, capsys):
+    _, source = publish(timm, "mixer_s32_224", img_size=64, num_classes=3)
+    write_class_folders(Path("photos"), range(15))
+    assert "--im_size" in refused(capsys, "cls", *STEPS, "--checkpoint", source, "--im_size", 32)
+
+
+@torch.no_grad()
+def test_dinov2_from_metas_weights_gives_timms_output(timm):
+    write_class_folders(Path("photos"), range(6))
+    flags = ["--checkpoint", "hf:facebook/dinov2-small", "--im_size", 14, "--data", "photos", "--work_dir", "run"]
+    with torch.enable_grad():
+        call("cls", "-n", "probe", *flags)
+    ours = tc.load_model("run/best.pth")
+    ours.head = torch.nn.Identity()
+
+    theirs = timm.create_model("vit_small_patch14_dinov2", dynamic_img_size=True).eval()
+    theirs.load_state_dict(common.read_checkpoint("hf:timm/vit_small_patch14_dinov2.lvd142m")["state_dict"])
+    for size in ((224, 224), (28, 560)):
+        image = torch.nn.functional.interpolate(timms_input(timm, theirs), size)
+        torch.testing.assert_close(ours(image), theirs(image), rtol=0, atol=1e-3)
+    assert all(list(theirs.pretrained_cfg[key]) == ours.style[key] for key in ("mean", "std"))

@@ -84,7 +84,7 @@ def test_a_model_that_states_nothing_gets_rgb_and_cannot_be_frozen(photos, capsy
 def test_a_model_file_is_fine_tuned_through_the_head_that_it_names(photos):
     write_net()
     torch.save(before := common.import_model("cls", "mine", "mine.py").build(7).state_dict(), "plain.pth")
-    call("cls", *STEPS, "--data", photos, "--checkpoint", "plain.pth", "--freeze", "--work_dir", "run")
+    call("cls", *STEPS, "--data", photos, "--checkpoint", "plain.pth", "--freeze", "--head_lr", 30, "--work_dir", "run")
     saved = load("run/latest.pth")
     moved = [name for name, value in saved["state_dict"].items() if not torch.equal(value, before[name])]
     assert moved == ["out.weight", "out.bias"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, TASKS, call, load, metrics, python, read_json, script
+from support import ROOT, TASKS, call, load, metrics, model_flags, python, read_json, script
 
 import common
 
@@ -84,10 +84,17 @@ def test_the_ports_float32_flags(tiny):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "model"),
-    [("pose", "dla_34"), ("flow", "raft"), ("flow", "sea_raft_s"), ("skeleton", "ctrgcn"), ("cls", "efficientnet_b0")],
+    [
+        ("pose", "dla_34"),
+        ("flow", "raft"),
+        ("flow", "sea_raft_s"),
+        ("skeleton", "ctrgcn"),
+        ("cls", "efficientnet_b0"),
+        ("cls", "dinov2"),
+    ],
 )
 def test_the_other_models_in_bf16_avoid_what_the_npu_lacks(task, model, tiny):
-    on("npu", task, *tiny[task], "--model", model, "--amp", "bf16", "--total_iter", 1, "--eval_steps", 1)
+    on("npu", task, *tiny[task], *model_flags(model), "--amp", "bf16", "--total_iter", 1, "--eval_steps", 1)
     assert load("run/latest.pth")["chosen"]["precision"] == "bf16"
 
 

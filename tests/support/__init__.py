@@ -162,6 +162,7 @@ def in_standard_layout(task, tiny):
 def model_flags(model):
     """--model, with what it needs on the tiny data. At its own width, a checkpoint of the hourglass takes 2.3 GB."""
     needs = {"hourglass": ["--input_res", 128, "--network", '{"width": 16, "head_conv": 16}']}
+    needs["dinov2"] = ["--im_size", 28]
     return ["--model", model, *needs.get(model, [])]
 
 

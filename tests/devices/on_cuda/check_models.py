@@ -61,6 +61,8 @@ def slim(monkeypatch):
     for name, options in train_cls.MODELS.items():
         monkeypatch.setitem(train_cls.MODELS, name, slimmed(options))
     monkeypatch.setitem(common.import_model("flow", "sea_raft_s").DEPTHS, "sea_raft_s", (2, 1, 1))
+    dinov2 = common.import_model("cls", "dinov2")
+    monkeypatch.setattr(dinov2, "build", lambda num_classes: dinov2.DINOv2(num_classes, width=64, depth=2))
     for depth in train_pose.RESNETS:
         monkeypatch.setitem(train_pose.RESNETS, depth, [2, 1, 1, 1])
     monkeypatch.setattr(common.import_model("pose", "hourglass"), "WIDTHS", (1, 1, 1.5))  # two levels of five
