@@ -134,10 +134,13 @@ def train(command: str, device: str, rounds: Callable[..., Any]) -> None:
 def step(command: str, device: str, turns: Turns) -> None:
     """The body of the training loop, on one batch again and again."""
 
-    def rounds(*args: Any, real: Any = common.Run.rounds, **options: Any) -> Iterator[Any]:
-        batch = next(next(real(*args, **options)))
-        yield (dict(batch) for _ in turns)
+    def repeated(batch: Record) -> Iterator[Record]:
+        for _ in turns:
+            yield dict(batch)
         raise Done
+
+    def rounds(*args: Any, real: Any = common.Run.rounds, **options: Any) -> Iterator[Any]:
+        yield repeated(next(next(real(*args, **options))))
 
     train(command, device, rounds)
 

@@ -155,7 +155,7 @@ def parser_of(module):
         built.append(parser)
         sys.exit()
 
-    parsing = mock.patch.multiple(argparse.ArgumentParser, parse_args=stop, parse_intermixed_args=stop)
+    parsing = mock.patch.multiple(argparse.ArgumentParser, parse_known_args=stop, parse_intermixed_args=stop)
     with parsing, contextlib.suppress(SystemExit):
         module.main([])
     return built[0]

@@ -63,8 +63,13 @@ def init_process_group(backend, *args, real=dist.init_process_group, **options):
     return real(f"fake_{backend}", *args, **options)
 
 
+def get_backend(group=None, real=dist.get_backend):
+    return real(group).removeprefix("fake_")
+
+
 dist.Backend.register_backend("fake_gloo", Gloo, devices=["cuda"])
 dist.Backend.register_backend("fake_nccl", Nccl, devices=["cuda"])
 dist.init_process_group = init_process_group
+dist.get_backend = get_backend
 dist.is_nccl_available = lambda: True
 dist.Logger.set_runtime_stats_and_log = lambda logger: None  # DDP's CUDA timer is not in a CPU build
