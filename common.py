@@ -471,7 +471,7 @@ class Run:
         self._begin()
         source = self._load(dataset, self._jobs(len(dataset)), args.workers)
         self._exits.callback(source.close)
-        eval_steps = args.eval_steps or args.eval_every * self.epoch_steps or self.total_steps
+        eval_steps = args.eval_steps or args.eval_every * self.epoch_steps or max(1, self.total_steps)
         while self._validated < self.total_steps:
             self._set_mode(training=True)
             # a run that was stopped in a validation gets an empty round, and so validates again
@@ -1094,7 +1094,8 @@ def find_gpus(device: str, ids: list[int] | None) -> tuple[str, list[int]]:
     """The kind of device, and the ids of the GPUs or NPUs to use. One that is asked for and absent is an error."""
     if device == "cpu":
         return "cpu", []
-    if device == "npu" or (device == "auto" and importlib.util.find_spec("torch_npu")):
+    may_have_npu = device == "auto" and not torch.cuda.is_available()  # beside CUDA, its patches would do harm
+    if device == "npu" or (may_have_npu and importlib.util.find_spec("torch_npu")):
         try:
             import torch_npu  # noqa: F401 (it adds the device to torch)
         except Exception as error:  # a missing driver can raise almost anything
