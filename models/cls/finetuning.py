@@ -75,7 +75,7 @@ def adapt_settings(run: common.Run, pictures: int, classes: int, is_fitted: bool
     if any(isinstance(module, nn.LayerNorm) for module in run.models[""].modules()):
         settings["lr"] = 1e-5  # a transformer forgets much sooner than a ResNet
     if is_fitted:
-        settings["head_lr"] = 1 if "lr" in args.typed else round(args.lr / settings["lr"])  # the recipe's --lr
+        settings["head_lr"] = 1 if "lr" in args.typed else max(1, round(args.lr / settings["lr"]))  # so 3e-4
 
     run.adopt(settings)
     log(f"for this model and data: {common.as_text({name: getattr(args, name) for name in settings})}")

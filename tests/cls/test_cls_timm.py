@@ -193,7 +193,7 @@ def test_a_config_that_cannot_be_followed_is_refused(change, cause, timm):
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
-        ("test_vit", dict(depth=1)),
+        ("vit_tiny_patch16_224", dict(depth=1)),
         ("deit_tiny_distilled_patch16_224", dict(depth=1)),
         ("swin_tiny_patch4_window7_224", dict(depths=(1, 1), num_heads=(1, 1), embed_dim=8, window_size=8)),
     ],
