@@ -735,7 +735,7 @@ class Run:
                 if self._optimizer:
                     self._heed_signals()
                 with self._watch.waiting_for(f"samples to evaluate from {self.args.data or 'the data'}"):
-                    batches = next(source, [])
+                    batches: list[Record] = next(source, [])
                 yield from batches
 
     def report(self, results: dict[str, Record], metric: str, lower: bool | None = None) -> None:
@@ -1397,11 +1397,14 @@ def spawn_ranks(count: int, words: list[str]) -> NoReturn:
     places = [dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(count)]
     ranks = [subprocess.Popen([sys.executable, *words], env=env | place) for place in places]
 
-    with handling_stop_signals(lambda signum, _: [rank.send_signal(signum) for rank in ranks]):
+    def pass_on(signum: int, frame: Any = None) -> None:
+        for rank in ranks:
+            rank.send_signal(signum)
+
+    with handling_stop_signals(pass_on):
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
             time.sleep(0.1)
-        for rank in ranks:  # one has failed, or all have stopped together
-            rank.terminate()
+        pass_on(signal.SIGTERM)  # to those that are left when one has failed
         for rank in ranks:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 rank.wait(30)
