@@ -1,10 +1,12 @@
 """Skeleton action recognition with ST-GCN++ and its kin, on PYSKL's pickles, configs and checkpoints.
 
 python train_skeleton.py                                    # demo on generated figures
-python train_skeleton.py -n small --data my.pkl             # a small set, on a CPU
+python train_skeleton.py -n small --data my.pkl             # a small set, in a minute on a CPU
 torchrun --nproc_per_node 8 train_skeleton.py --data ntu60_3danno.pkl --train_split xsub_train
 python train_skeleton.py configs/stgcn++/stgcn++_ntu60_xsub_3dkp/j.py --test-best
 python train_skeleton.py --checkpoint best.pth --predict clips.pkl
+
+top1, top5: % of the clips whose class is the first guess, or among five. mean_class: top1, averaged over classes.
 """
 
 import copy
@@ -31,7 +33,7 @@ from torch import Tensor, nn
 
 NARROW = dict(base_channels=36, num_stages=4, inflate_stages=[3], down_stages=[3])
 QUICK = dict(
-    backbone=NARROW,
+    backbone=NARROW,  # for a graph network
     feats=["j", "b", "jm"],  # one model on three streams, where PYSKL trains a model for each
     clip_len=16,
     normalize_2d="auto",
@@ -43,10 +45,10 @@ QUICK = dict(
     warmup=50,
 )
 AUGMENTED = dict(rotation=0.4, scale=0.2, shortest=0.5, occlusion=0.9)
-MUON = dict(optimizer="muon", lr=0.02, weight_decay=0.1, warmup=20)
+MUON = dict(optimizer="muon", lr=0.02, weight_decay=0.1, warmup=20, label_smoothing=0.1)
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=1000, eval_steps=250),
-    "small": dict(QUICK | AUGMENTED | MUON, total_iter=720, eval_steps=240, label_smoothing=0.1),
+    "small": dict(QUICK | AUGMENTED | MUON, total_iter=720, eval_steps=240),  # of the model "signals"
     "pyskl": dict(epochs=16, repeat=5, batch_size=128, gpu_batch=16, lr=0.1, weight_decay=5e-4),
 }
 
@@ -165,21 +167,29 @@ def normalize_3d(
 
 
 def normalize_2d(
-    clip: Record, img_shape: Any = (1080, 1920), threshold: float = 0.01, mode: str = "fix", min_box: float = 10
+    clip: Record,
+    img_shape: Any = (1080, 1920),
+    threshold: float = 0.01,
+    mode: str = "fix",
+    min_box: float = 10,
+    square: bool = False,
 ) -> None:
-    """Map pixels to [-1, 1]: the whole image ("fix"), or the box around the clip's joints ("auto")."""
+    """Map pixels to [-1, 1]: the whole image ("fix"), or the box or `square` around the clip's joints ("auto")."""
     x = clip["x"]
     seen = x[..., 2] > threshold if x.shape[3] == 3 else np.ones(x.shape[:3], bool)
 
+    height, width = clip.get("img_shape", img_shape)[:2]
     if mode == "fix":
-        height, width = clip.get("img_shape", img_shape)[:2]
         half = np.array([width, height], np.float32) / 2
         x[..., :2] = (x[..., :2] - half) / half
     elif seen.any():
+        if square and x[seen][:, :2].max() < 2:  # shares of the image, which would distort the body
+            x[..., :2] *= (width, height)
         points = x[seen][:, :2]
         low, high = points.min(0), points.max(0)
-        if (high - low > min_box).all():  # PYSKL leaves a box of under 10 pixels as it is
-            x[..., :2] = (x[..., :2] - (low + high) / 2) / (high - low) * 2
+        sides = (high - low).max() if square else high - low
+        if (sides > min_box).all():  # PYSKL leaves a box of under 10 pixels as it is
+            x[..., :2] = (x[..., :2] - (low + high) / 2) / sides * 2
     x[~seen, :2] = 0
 
 
@@ -306,6 +316,7 @@ def uniform_sample(
     seed: int = 255,
     test_mode: Any = None,
     decode: bool = False,
+    stretch: bool = False,
 ) -> None:
     """`num_clips` views of `clip_len` frames. The draws are PYSKL's, in its order, so that test scores agree."""
     rng: Any = np.random.RandomState(seed) if clip["test"] else np.random
@@ -320,6 +331,8 @@ def uniform_sample(
 
         if length >= clip_len:
             frames = spread_frames(length, clip_len, rng)
+        elif stretch:  # repeating frames keeps their order
+            frames = ((np.arange(clip_len) + rng.rand()) * length / clip_len).astype(int)
         elif decode:  # UniformSampleDecode loops a short window, and UniformSample runs on past its end
             frames = (rng.randint(length) + np.arange(clip_len)) % length
         elif clip["test"]:
@@ -405,6 +418,11 @@ def default_pipelines(args: Args, model: Record, dims: int, feats: list[str], im
         augment.append({"type": "RandomRot", "theta": args.rotation})
 
     sample = {"type": "UniformSample", "clip_len": args.clip_len}
+    if model.get("arch") == "signals":  # it measures distances, and tells a clip's start from its end
+        sample["stretch"] = True
+        if dims == 2 and first["mode"] == "auto":
+            first = {"square": True, "img_shape": [1, 1]} | first
+
     last = {"type": "FormatGCNInput", "num_person": model["num_person"]}
     return {
         "train": [*hide, first, *augment, streams, sample | {"p_interval": [args.shortest, 1]}, last],
@@ -588,7 +606,8 @@ def load_data(args: Args, checkpoint: Record | None, continued: Record | None = 
 
 # ---------------------------------------------------------------- model
 
-MODELS: dict[str, Record] = {  # Recognizer's arguments; further models are the files in models/skeleton/
+MODELS: dict[str, Record] = {  # Signals, and Recognizer's arguments; further models are the files in models/skeleton/
+    "signals": dict(arch="signals"),
     "stgcn": dict(graph="stgcn_spatial"),
     "stgcn++": dict(graph="spatial", gcn_adaptive="init", gcn_with_res=True, tcn_type="mstcn"),
     "ctrgcn": dict(graph="spatial", ctr=True, data_bn_type="MVC"),
@@ -818,12 +837,144 @@ class Recognizer(nn.Module):
         return logits
 
 
+# ---- for small sets: no graph, but the joints and their distances as signals over time
+
+
+def mirror_order(layout: str) -> list[int]:
+    """Each joint's twin on the other side: the one that lies alike in the skeleton. Five fingers stay as they are."""
+    alike: dict[bytes, list[int]] = {}
+    for joint, hops in enumerate(np.sort(hops_of(layout))):
+        alike.setdefault(hops.tobytes(), []).append(joint)
+
+    twins = {}
+    for joints in alike.values():
+        twins |= dict(zip(joints, np.roll(joints, 0 if len(joints) % 2 else len(joints) // 2).tolist(), strict=True))
+    return [twins[joint] for joint in sorted(twins)]
+
+
+def statistics(x: Tensor) -> Tensor:
+    """(N, T, S) -> (N, 8 S): each quarter's mean, the deviation, the extremes, and the mean change."""
+    t = int(x.shape[1])
+    quarters = [x[:, k * t // 4 : math.ceil((k + 1) * t / 4)].mean(1) for k in range(4)]
+    deviation = (x - x.mean(1, keepdim=True)).square().mean(1).sqrt()
+    change = (x[:, 1:] - x[:, :-1]).abs().sum(1) / t
+    return torch.cat([*quarters, deviation, x.amin(1), x.amax(1), change], 1)
+
+
+class Standardize(nn.Module):
+    """By running averages, in training too, so any batch size will do. Outliers are tamed."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(count))
+        self.var = nn.Buffer(torch.ones(count))
+        self.steps = nn.Buffer(torch.zeros(1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training:
+            rate = 1 / self.steps.add_(1).clamp(max=100)
+            self.mean.lerp_(x.flatten(0, -2).mean(0), rate)
+            self.var.lerp_((x - self.mean).square().flatten(0, -2).mean(0), rate)
+        return 2 * torch.tanh((x - self.mean) * (0.5 / (self.var + 1e-5).sqrt()))
+
+
+class Signals(nn.Module):
+    """(N, M, T, V, C) -> logits: a weighted mean of three small models, which err in different ways."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        layout: str,
+        in_channels: int,
+        num_person: int,
+        dims: int,
+        streams: int,
+        base_channels: int = 96,
+        num_stages: int = 3,
+    ) -> None:
+        super().__init__()
+        joints = joint_count(layout)
+        pairs = torch.triu_indices(joints, joints, 1)
+        self.pairs = nn.Buffer(pairs[:, :: math.ceil(pairs.shape[1] / 500)].clone())  # at most 500 distances
+        self.twins = nn.Buffer(torch.tensor(mirror_order(layout)))
+        self.flip = nn.Buffer(torch.where(torch.arange(in_channels) % (in_channels // streams) == 0, -1.0, 1.0))
+        self.dims = dims
+
+        count = joints * in_channels + self.pairs.shape[1]
+        self.norms = nn.ModuleList([Standardize(8 * count), Standardize(count)])
+        self.attention = nn.Parameter(torch.zeros(8 * count))
+
+        self.stem = nn.Sequential(nn.Dropout2d(0.1), pointwise(count, base_channels), nn.GELU())
+        dilations = [2 ** (stage % 3) for stage in range(num_stages)]
+        self.blocks = nn.ModuleList(TemporalConv(base_channels, base_channels, 3, 1, d) for d in dilations)
+
+        layers = TemporalConv(in_channels, 16, 5, 2), nn.ReLU(), TemporalConv(16, 16, 3, 1), nn.ReLU()
+        self.each_joint = nn.Sequential(nn.BatchNorm2d(in_channels, affine=False), *layers)
+        self.joint_norm = nn.BatchNorm1d(16 * joints, affine=False)
+
+        sizes = 8 * count, 2 * base_channels, 16 * joints
+        self.cls_head = nn.ModuleList(nn.Linear(size, 2 * num_classes) for size in sizes)
+
+    def features(self, clips: Tensor) -> list[Tensor]:
+        """(N M, features) for each of the three models."""
+        points, others = clips[..., : self.dims], clips[..., self.dims :]
+        spread = (points - points.mean(3, keepdim=True)).square().mean((1, 2, 3, 4), keepdim=True)
+        x = torch.cat([points - points.mean((1, 2, 3), keepdim=True), others], 4) / (spread + 1e-8).sqrt()
+        x = x.flatten(0, 1)  # (N M, T, V, C), whatever the place and the size of the bodies
+
+        points = x[..., : self.dims].permute(0, 2, 3, 1).contiguous()
+        distances = (points[:, self.pairs[0]] - points[:, self.pairs[1]]).square().sum(2).sqrt()
+        signals = torch.cat([x.flatten(2), distances.transpose(1, 2)], 2)  # (N M, T, S)
+
+        # 1. Statistics of each signal. The attention picks out the few that may matter.
+        summary = self.norms[0](statistics(signals)) * (8 * self.attention).softmax(0).sqrt()
+
+        # 2. Convolutions over time, of all signals together. Their means are damped, or it learns clips by their poses.
+        signals = self.norms[1](signals - 0.8 * signals.mean(1, keepdim=True))
+        body = self.stem(signals[:, :, None].permute(0, 3, 1, 2))  # (N M, S, T, 1)
+        for block in self.blocks:
+            body = body + F.gelu(block(body))
+
+        # 3. The same convolutions for each joint's movement. They learn a repeated one from few clips.
+        moves = self.each_joint((x - x.mean(1, keepdim=True)).permute(0, 3, 1, 2))  # (N M, 16, T / 2, V)
+        moves = self.joint_norm(moves.transpose(2, 3).flatten(1, 2)).mean(2)
+        return [summary, torch.cat([body.mean((2, 3)), body.amax((2, 3))], 1), 0.3 * moves]
+
+    def members(self, clips: Tensor, side: Tensor) -> Tensor:
+        """(3, N, classes) logits. `side` is (N, 1), and -1 for a clip that has been mirrored.
+
+        That clip teaches the same class. Slower weights that know the side can still tell left from right.
+        """
+        logits = []
+        for head, found in zip(self.cls_head, self.features(clips), strict=True):
+            found = found.view(-1, clips.shape[1], head.in_features).mean(1)  # over persons
+            either, sided = head(F.dropout(found, 0.3, self.training)).float().chunk(2, 1)
+            logits.append(either + 0.5 * side * sided)
+        return torch.stack(logits)
+
+    def forward(self, clips: Tensor) -> Tensor:
+        present = clips.abs().amax((2, 3, 4), keepdim=True).sign()
+        clips = clips + (1 - present) * clips[:, :1]  # the first person stands in for an absent one
+        mirrored = clips[:, :, :, self.twins] * self.flip
+
+        side = torch.ones_like(clips[:, :1, 0, 0, 0])
+        if not self.training:
+            summary, body, moves = (self.members(clips, side) + self.members(mirrored, -side)) / 2
+            return 0.44 * (summary + body) + 0.12 * moves
+
+        side = torch.rand_like(side).round() * 2 - 1
+        clips = torch.where(side.view(-1, 1, 1, 1, 1) > 0, clips, mirrored)
+        return self.members(clips, side).flatten(0, 1)  # (3 N, classes): each model learns on its own
+
+
 def build_model(options: Record, model_file: Any = None) -> nn.Module:
     """The model of spec["model"]. With "arch", that is the file of this name in models/skeleton/, or `model_file`."""
     options = dict(options)
     build: Any = Recognizer
-    if "arch" in options:
-        name = options.pop("arch")
+    name = options.pop("arch", None)
+    if name == "signals":
+        build = Signals
+    elif name:
         file = common.import_model("skeleton", name, model_file)
         build = getattr(file, name) if name in getattr(file, "NAMES", ()) else file.build
         A = adjacency(options.pop("layout"), options.pop("graph", "spatial"), options.pop("max_hop", 1))
@@ -863,16 +1014,22 @@ def read_checkpoint(source: Any, args: Args | None = None) -> Record:
 
 def choose_model(args: Args, checkpoint: Record | None) -> Record:
     """The model's arguments that do not follow from the data: the weights' own, unless flags say otherwise."""
-    name = args.model or "stgcn++"
+    name = args.model or ("signals" if args.recipe == "small" else "stgcn++")
     row = {"arch": name} if args.model_file or name not in MODELS else MODELS[name]
-    flags = Args(network=args.backbone, typed={flag.replace("backbone", "network") for flag in args.typed})
+    network = args.backbone if name != "signals" or "backbone" in args.typed else {}
+    flags = Args(network=network, typed={flag.replace("backbone", "network") for flag in args.typed})
     return common.choose_model(flags, row, checkpoint["spec"].get("model") if checkpoint else None)
+
+
+def file_of(model: Record, args: Args) -> Any:
+    """The module of a model that is not in this script."""
+    name = model.get("arch", "signals")
+    return None if name == "signals" else common.import_model("skeleton", name, args.model_file)
 
 
 def model_recipe(args: Args, checkpoint: Record | None) -> Record:
     """What the model's file changes in the recipe. Typed flags stay."""
-    name = args.recipe and choose_model(args, checkpoint).get("arch")
-    recipes = getattr(common.import_model("skeleton", name, args.model_file), "RECIPES", {}) if name else {}
+    recipes = getattr(file_of(choose_model(args, checkpoint), args), "RECIPES", {}) if args.recipe else {}
     return {flag: value for flag, value in recipes.get(args.recipe, {}).items() if flag not in args.explicit}
 
 
@@ -912,6 +1069,8 @@ def describe_data(args: Args, checkpoint: Record | None, data: Record, entries: 
         channels = 3
     feats = choose_feats(args, checkpoint, model)
     model.setdefault("in_channels", channels * len(feats))
+    if model.get("arch") == "signals":
+        model |= {"dims": dims, "streams": len(feats)}
     model["num_person"] = args.num_person or model.get("num_person", min(2, max(shape[0] for shape in shapes)))
     if "num_classes" not in model or not (args.test or args.predict):  # training gets a head for its own data
         model["num_classes"] = max(entry.get("label", 0) for entry in entries) + 1
@@ -925,7 +1084,7 @@ def describe_data(args: Args, checkpoint: Record | None, data: Record, entries: 
     spec["frames"] = float(np.median([shape[1] for shape in shapes]))
     spec["from_videos"] = data.get("from_videos")
 
-    file: Any = common.import_model("skeleton", model["arch"], args.model_file) if "arch" in model else None
+    file = file_of(model, args)
     try:
         return file.adapt(spec, edges_of(layout)) if hasattr(file, "adapt") else spec
     except ValueError as error:  # a model's file imports nothing of ours
@@ -1020,7 +1179,8 @@ def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
 def compute_loss(outputs: Any, batch: Record, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss, and further terms to log. `outputs` are the logits; or those, and the auxiliary heads' by name."""
     logits, auxiliary = outputs if isinstance(outputs, tuple) else (outputs, {})
-    loss = F.cross_entropy(logits.float(), batch["label"], label_smoothing=args.label_smoothing)
+    labels = batch["label"].repeat(len(logits) // len(batch["label"]))  # Signals gives those of three models
+    loss = F.cross_entropy(logits.float(), labels, label_smoothing=args.label_smoothing)
     terms = {name: F.cross_entropy(found.float(), batch[name]) for name, found in auxiliary.items()}
     return sum(terms.values(), loss), terms
 

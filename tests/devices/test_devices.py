@@ -86,9 +86,11 @@ def test_the_ports_float32_flags(tiny):
     ("task", "model"),
     [
         ("pose", "dla_34"),
+        ("flow", "pyramid"),
         ("flow", "raft"),
         ("flow", "sea_raft_s"),
         ("skeleton", "ctrgcn"),
+        ("skeleton", "signals"),
         ("cls", "efficientnet_b0"),
         ("cls", "dinov2"),
     ],

@@ -165,10 +165,11 @@ def test_importing_has_no_side_effects():
 
 def every_model():
     few = dict(num_stages=3, inflate_stages=[3], down_stages=[3])
-    for name, options in train_skeleton.MODELS.items():
+    for name in ("stgcn", "stgcn++", "ctrgcn"):
+        options = train_skeleton.MODELS[name]
         yield pytest.param(train_skeleton.Recognizer, options | few, [(2, 2, 8, 25, 3)], {}, id=name)
-    for name, options in (train_flow.MODELS | {"quick": train_flow.QUICK["network"] | {"small": True}}).items():
-        yield pytest.param(train_flow.RAFT, options, [(1, 3, 60, 68)] * 2, {"iters": 2}, id=name)
+    for name, options in (train_flow.MODELS | {"quick_raft": {"name": "quick_raft"}}).items():
+        yield pytest.param(train_flow.build_model, {"options": options}, [(1, 3, 60, 68)] * 2, {"iters": 2}, id=name)
     for name in ("resnet18", "regnety_200mf", "efficientnet_b0"):
         yield pytest.param(train_cls.AnyNet, train_cls.MODELS[name], [(2, 3, 32, 32)], {}, id=name)
     for name in ("res_18", "resdcn_18", "dla_34"):

@@ -30,7 +30,7 @@ def test_own_edges_turn_towards_the_first_joint():
     assert ts.edges_of("1-0, 1-2,3-2") == [(0, 1), (2, 1), (3, 2)]
 
 
-@pytest.mark.parametrize("name", [*ts.MODELS, "dgstgcn"])
+@pytest.mark.parametrize("name", ["stgcn", "stgcn++", "ctrgcn", "dgstgcn"])
 def test_models(name):
     golden = np.load(GOLDEN / f"skeleton/{name.replace('++', 'pp')}.npz")
     configured = pyskl.read_model_config(ast.literal_eval(str(golden["note"])), "config")["backbone"]
