@@ -47,7 +47,7 @@ class Everybody(blazepose.BlazePose):
                 people.append(person | {"boxed": before.get("boxed", False)})
 
         if search:  # with nobody to follow, there is time to look for smaller people
-            side = 416 if people or max(image.shape) <= 640 else 640
+            side = 416 if people or max(image.shape) < 640 else 640
             people = self.add_by_boxes(image, people, self.detector(image, side))
         if len(people) < max(len(previous), 1):  # the detector misses some who lie, and runs only now and then
             people = self.add_by_faces(image, people)
