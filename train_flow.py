@@ -1,4 +1,4 @@
-"""Optical flow with RAFT and RAFT-small, on RAFT's data sets, stages and checkpoints.
+"""Optical flow: a pyramid that learns in minutes on a CPU, and RAFT with its data sets, stages and checkpoints.
 
 python train_flow.py                                        # demo on generated pairs
 python train_flow.py -n small                               # a usable model from generated pairs, on a CPU
@@ -6,6 +6,9 @@ torchrun --nproc_per_node 2 train_flow.py --stage chairs --data datasets
 python train_flow.py --test --checkpoint raft-things.pth --data datasets/Sintel
 python train_flow.py --checkpoint raft_large_C_T_V2 --data my_pairs   # fine-tune published weights
 python train_flow.py --checkpoint raft_large_C_T_V2 --predict video.mp4
+
+epe is the mean distance in pixels from the true vector; zero_epe is that of no motion, and dis_epe of OpenCV's DIS.
+fl_all is the percentage of errors above both 3 px and 5% of the length; px1, px3 and px5, of those below 1, 3 and 5 px.
 """
 
 import inspect
@@ -32,18 +35,16 @@ from torch import Tensor, nn
 
 BASE = dict(clip=1.0, weight_decay=1e-4, schedule="onecycle_linear", test_batch_size=1)
 
-# A variant of RAFT-small that learns in minutes on a CPU; see the class RAFT and matching_loss.
 QUICK = dict(
     BASE,
-    model="raft_small",
-    network=dict(levels=2, thin=2, relative=True),
-    iters=4,
+    model="pyramid",
+    iters=4,  # for another --model; see model_settings
     eval_iters=4,
-    loss=["l1", "matching"],
-    loss_weights=[1, 2],
-    crop_size=[128, 128],
+    crop_size=[96, 96],
     batch_size=4,
-    lr=1.5e-3,
+    optimizer="muon",
+    lr=0.01,
+    weight_decay=0.01,
     amp="auto",
 )
 
@@ -52,8 +53,8 @@ STAGE = dict(BASE, total_iter=100_000, eval_steps=5000, spare_steps=100, seed=12
 LATER = dict(STAGE, batch_size=6, gpu_batch=3, lr=1.25e-4, freeze_bn=True, weight_decay=1e-5, gamma=0.85)
 
 RECIPES: dict[str, Record] = {
-    "demo": dict(QUICK, total_iter=600, eval_steps=150),
-    "small": dict(QUICK, optimizer="muon", lr=4e-3, weight_decay=0.1, total_iter=1080, eval_steps=360),
+    "demo": dict(QUICK, total_iter=200, eval_steps=100),
+    "small": dict(QUICK, total_iter=400, eval_steps=400),
     "chairs": dict(STAGE, mix={"chairs": 1}, validation=["chairs"], batch_size=10, gpu_batch=5, lr=4e-4),
     "things": dict(
         LATER,
@@ -477,12 +478,29 @@ def generate_texture(rng: np.random.Generator, h: int, w: int) -> np.ndarray:
     return cv2.transform(cv2.merge([noise, edges, stripes]), colours).clip(0, 255).astype(np.uint8)
 
 
-class GeneratedPairs(torch.utils.data.Dataset):
-    """The data of `demo` and `small`: layers of texture, each with its own affine motion, so the flow is exact."""
+def photograph(rng: np.random.Generator, frames: np.ndarray) -> np.ndarray:
+    """Both frames blurred and dimmed alike, at times in grey, and each in its own uneven light."""
+    if rng.random() < 0.25:
+        frames = frames[..., [0, 0, 0]]
+    sigmas = 2 ** rng.normal(-0.8, 0.8, 2)
+    lights = rng.uniform(0.2, 1.1) * rng.normal(1, 0.25 * rng.random() ** 4, (2, 5, 5))
+    lit = [
+        cv2.GaussianBlur(frame, None, sigmas[0], sigmaY=sigmas[1]) * cv2.resize(light, frame.shape[1::-1])[..., None]
+        for frame, light in zip(frames, lights, strict=True)
+    ]
+    return np.clip(lit, 0, 255).astype(np.uint8)
 
-    def __init__(self, numbers: range, size: Sequence[int]) -> None:
+
+class GeneratedPairs(torch.utils.data.Dataset):
+    """The data of `demo` and `small`: layers of texture, each with its own affine motion, so the flow is exact.
+
+    `hard` pairs have motion of any length, stronger deformation, and what a camera adds.
+    """
+
+    def __init__(self, numbers: range, size: Sequence[int], hard: bool = False) -> None:
         self.numbers = numbers
         self.size = size
+        self.hard = hard
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -493,9 +511,9 @@ class GeneratedPairs(torch.utils.data.Dataset):
         frames = np.zeros((2, h, w, 3), np.uint8)
         flow = np.zeros((h, w, 2), np.float32)
         points = np.dstack(np.meshgrid(np.arange(w), np.arange(h))).astype(np.float32)
-        speed = rng.uniform(1, 8)
+        speed = 2 ** rng.uniform(-0.5, 4.2) if self.hard else rng.uniform(1, 8)
 
-        for layer in range(rng.integers(2, 5)):
+        for layer in range(rng.integers(2, 8 if self.hard else 5)):
             # The first layer is the background, and each further one a polygon on top.
             texture = generate_texture(rng, h, w)
             centre = rng.uniform(0, (w, h))
@@ -504,16 +522,19 @@ class GeneratedPairs(torch.utils.data.Dataset):
             cv2.fillConvexPoly(mask, cv2.convexHull(corners.astype(np.int32)), 1)
             cv2.copyTo(texture, mask, frames[0])
 
-            # It shifts, and deforms a little about its centre.
-            warp = rng.normal(0, 0.003 * speed, (2, 2))
-            motion = np.column_stack([warp, rng.normal(0, speed, 2) - warp @ centre])  # (2, 3): a point -> its flow
+            # It shifts, and deforms about its centre. Or it moves with the last one: not every edge is one of motion.
+            if not (self.hard and layer and rng.random() < 0.5):
+                warp = rng.normal(0, (0.012 if self.hard else 0.003) * speed, (2, 2))
+                motion = np.column_stack([warp, rng.normal(0, speed, 2) - warp @ centre])  # (2, 3): a point -> its flow
             cv2.copyTo(cv2.transform(points, motion), mask, flow)
 
             layer_and_mask = np.dstack([texture, mask])
             moved = cv2.warpAffine(layer_and_mask, np.eye(2, 3) + motion, (w, h), borderMode=cv2.BORDER_REFLECT)
             cv2.copyTo(moved[..., :3], moved[..., 3], frames[1])
 
-        grain = rng.integers(0, rng.integers(1, 5), frames.shape, np.uint8)
+        if self.hard:
+            frames = photograph(rng, frames)
+        grain = rng.integers(0, rng.integers(1, 7 if self.hard else 5), frames.shape, np.uint8)
         frames += np.minimum(grain, 255 - frames)
         return {"frames": frames, "flow": flow, "valid": np.ones((h, w), bool)}
 
@@ -541,8 +562,8 @@ def load_data(args: Args, checkpoint: Record | None, continues: bool = False) ->
         if unused := args.typed & {"validation", "mix", "truth", "zoom", "flip", "group_by"}:
             raise UserError(f"--{min(unused)} does not apply to generated pairs; give --data too")
         log("data: generated pairs of layered textures, 100000 to train on and 48 others to validate")
-        val_sets = {"generated": GeneratedPairs(range(48), args.crop_size)}
-        return GeneratedPairs(range(48, 100_048), args.crop_size), val_sets, spec
+        val_sets = {"generated": GeneratedPairs(range(48), args.crop_size, args.hard_pairs)}
+        return GeneratedPairs(range(48, 100_048), args.crop_size, args.hard_pairs), val_sets, spec
 
     sets = find_sets(args.data or "datasets")
     mix, validation = choose_sets(args, sets)
@@ -578,7 +599,211 @@ def load_data(args: Args, checkpoint: Record | None, continues: bool = False) ->
 
 # ---------------------------------------------------------------- model
 
-MODELS: dict[str, Record] = {"raft": dict(small=False), "raft_small": dict(small=True)}
+MODELS: dict[str, Record] = {"pyramid": dict(width=32), "raft": dict(small=False), "raft_small": dict(small=True)}
+
+# ---- the pyramid
+
+SQUARE = list(itertools.product((0, -1, 1), repeat=2))  # (right, down): a pixel, and then its eight neighbours
+PEERS = [(0, 0), (0, 2), (0, -2), (2, 0), (-2, 0), (4, 4), (4, -4), (-4, 4), (-4, -4)]  # whose vectors it tries
+PATCH = list(itertools.product(range(-2, 3), repeat=2))
+MAX_SEARCHED = 8192  # pixels of a level that is searched as a whole; the cost grows with their square
+
+
+def pixel_grid(like: Tensor) -> Tensor:
+    """(H, W, 2): each pixel's own (x, y)."""
+    xs = torch.arange(like.shape[-1], device=like.device, dtype=torch.float32)
+    ys = torch.arange(like.shape[-2], device=like.device, dtype=torch.float32)
+    return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)
+
+
+def shifted(x: Tensor, offsets: Sequence[Any], step: int = 1) -> list[Tensor]:
+    """What each pixel of (N, C, H, W) sees at each offset."""
+    h, w = map(int, x.shape[2:])
+    if torch.jit.is_tracing():  # slower in torch, but far fewer nodes in an exported graph
+        pixels = np.arange(h), np.arange(w)
+
+        def move(x: Tensor, axis: int, by: int) -> Tensor:
+            places = np.clip(pixels[axis] + step * by, 0, pixels[axis][-1])
+            return x.index_select(2 + axis, torch.from_numpy(places)) if by else x
+
+        columns = {right: move(x, 1, right) for right in dict(offsets)}
+        return [move(columns[right], 0, down) for right, down in offsets]
+
+    margin = step * max(map(max, offsets))
+    x = F.pad(x, [margin] * 4, "replicate")
+    return [x.narrow(2, margin + step * down, h).narrow(3, margin + step * right, w) for right, down in offsets]
+
+
+def blur(x: Tensor, *steps: int) -> Tensor:
+    """By [1, 2, 1] with taps `step` apart. Sums of shifts stay float32, and are quicker than pooling on a CPU."""
+    for step, line in itertools.product(steps, [[(-1, 0), (1, 0)], [(0, -1), (0, 1)]]):
+        x = torch.add(*shifted(x, line, step)).add_(x, alpha=2).mul_(0.25)
+    return x
+
+
+def resize(x: Tensor, size: Sequence[int]) -> Tensor:
+    return F.interpolate(x, tuple(map(int, size)), mode="bilinear")
+
+
+def resize_flow(flow: Tensor, size: Sequence[int]) -> Tensor:
+    u, v = flow.split(1, 1)
+    down, across = (int(new) / int(old) for new, old in zip(size, flow.shape[2:], strict=True))
+    return resize(torch.cat([across * u, down * v], 1), size)
+
+
+def warp(image: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """(N, C, h, w) where each of K flows, (N, K, h, w), points -> (N, C, K, h, w), and 1 where that is inside."""
+    k, h, w = map(int, u.shape[1:])
+    x, y = (pixel_grid(u) + 0.5).permute(2, 0, 1).contiguous().split(1)
+    x, y = (x + u) * (2 / w) - 1, (y + v) * (2 / h) - 1  # the edges are at -1 and 1
+    moved = F.grid_sample(image, torch.stack([x, y], 4).flatten(1, 2), "bilinear", "border", False)
+    return moved.view(-1, image.shape[1], k, h, w), (torch.maximum(x.abs(), y.abs()) < 1).float()
+
+
+def distances(x: Tensor, others: Sequence[Tensor]) -> Tensor:
+    """L1, with a channel for each of the others."""
+    return torch.stack(list(others), 1).sub_(x[:, None]).abs_().sum(2)
+
+
+def blend(options: Sequence[Tensor], logits: Tensor) -> Tensor:
+    """A mean of the options, with each pixel's own weights."""
+    odds = logits.softmax(1)
+    if torch.jit.is_tracing():  # likewise
+        return (torch.stack(list(options), 1) * odds[:, :, None]).sum(1)
+
+    total = torch.zeros_like(options[0])
+    for option, weight in zip(options, odds.split(1, 1), strict=True):
+        total = total.addcmul(option, weight)
+    return total
+
+
+def search(one: Tensor, two: Tensor) -> Tensor:
+    """The flow to each patch's best match in all of frame 2. It finds what is too small or fast for coarser levels."""
+    first, second = (F.normalize(torch.cat(shifted(x[:, :3], PATCH), 1)).flatten(2) for x in (one, two))
+    grid = pixel_grid(one)
+    with torch.autocast(one.device.type, enabled=False):
+        odds = (40 * first.transpose(1, 2) @ second).softmax(2)  # (N, h w, h w)
+        return ((odds @ grid.view(-1, 2)).view(-1, *grid.shape) - grid).permute(0, 3, 1, 2).contiguous()
+
+
+class Judge(nn.Module):
+    """Cues -> how much each piece of evidence counts at each pixel. It starts at zero."""
+
+    def __init__(self, c_in: int, c_out: int, width: int) -> None:
+        super().__init__()
+        self.stem = nn.Conv2d(c_in, width, 1)
+        self.blocks = nn.ModuleList(conv(width, width) for _ in range(2))  # dilated ones crash oneDNN in bf16
+        self.head = nn.Conv2d(width, c_out, 1)
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, cues: list[Tensor]) -> Tensor:
+        x = self.stem(torch.cat(cues, 1).contiguous(memory_format=torch.channels_last)).relu_()
+        for block in self.blocks:
+            x = x + block(x).relu_()
+        return self.head(x).float().contiguous()
+
+
+class Pyramid(nn.Module):
+    """Classical flow from coarse to fine, in which two small networks, the same at every level, weigh the evidence.
+
+    They see errors of matches and never the scene, so what they learn on generated pairs holds for real ones.
+    A level of a frame is (N, 6, h, w): its detail, which has the same contrast in any light, and its colours.
+    """
+
+    def __init__(self, width: int = 32) -> None:
+        super().__init__()
+        self.chooser = Judge(7 * 14, 14 + 7, width)
+        self.weigher = Judge(16, 15, width)
+
+    def match(self, one: Tensor, two: Tensor, found: Tensor, flow: Tensor) -> Tensor:
+        """Each pixel chooses among its vector, its peers' vectors, and the one that the search has `found`."""
+        near, far = shifted(flow, PEERS[1:5], 2), shifted(flow, PEERS[1:5], 4)
+        slopes = [2 * a - b for a, b in zip(near, far, strict=True)]  # as of the ground, carried on to this pixel
+        candidates = [*shifted(flow, PEERS), *slopes, found]
+        sources = [*PEERS, *PEERS[1:5], (0, 0)]
+        u, v = torch.stack(candidates, 2).unbind(1)  # (N, 14, h, w), as is each cue
+
+        # Seven cues: how well a candidate matches, how smooth it is, and how far the peer that it is from is trusted.
+        moved, inside = warp(two, u, v)
+        errors = [blur(inside * part.sum(1), 1) for part in moved.sub_(one[:, :, None]).abs_().split(3, 1)]
+        errors_at_home = torch.cat(shifted(errors[0][:, :1], sources), 1)
+        bumps = (u - blur(u, 1)).abs() + (v - blur(v, 1)).abs()
+        gaps = distances(one[:, 3:], shifted(one[:, 3:], sources)), distances(flow, candidates)
+        cues = [(cue + 0.3).log_() for cue in (*errors, 1 - inside, errors_at_home, bumps, *gaps)]
+
+        logits, *gains = self.chooser(cues).split([14] + [1] * 7, 1)
+        for cue, gain, usual in zip(cues, gains, (4, 0.5, 4, 1, 1, 0.5, 0.3), strict=True):
+            logits = logits.addcmul(-usual - gain, cue)
+        return blend(candidates, logits)
+
+    def refine(self, one: Tensor, two: Tensor, colour: Tensor, flow: Tensor) -> Tensor:
+        """Lucas and Kanade's step, in a window that each pixel shapes. The frames are of the next finer level."""
+        size = flow.shape[2:]
+        moved, inside = warp(two, *resize_flow(flow, one.shape[2:]).split(1, 1))
+        moved = moved.flatten(1, 2)
+        left, right, up, down = shifted(one + moved, [(-1, 0), (1, 0), (0, -1), (0, 1)])
+        x, y, t = right - left, down - up, 2 * (moved - one)  # gradients across, down and in time
+
+        def pooled(product: Tensor) -> Tensor:  # (N, 2, h, w): of the detail, and of the colours
+            return resize(torch.cat([part.sum(1, keepdim=True) for part in product.chunk(2, 1)], 1), size)
+
+        xx, yy, tt, xy, xt, yt = (pooled(a * b) for a, b in [(x, x), (y, y), (t, t), (x, y), (x, t), (y, t)])
+        energy = xx + yy + tt + 0.01
+        inside = resize(inside, size)
+        rough = flow - blur(flow, 1, 2)
+        bump = rough.abs().sum(1, keepdim=True) + 0.02
+        cues = [(term + 0.003).log() / 2 for term in (xx, yy, tt, bump)] + [2 * term / energy for term in (xy, xt, yt)]
+        gains = self.weigher([*cues, rough / bump, inside]).clamp(-6, 6).exp()
+        trust, inertia, *windows = gains.split([2, 1, 3, 3, 3, 3], 1)
+
+        # Two equations for each pixel's new vector: it should explain the gradients, and stay near the old one.
+        trust = trust * inside / energy
+        xx, yy, xy, xt, yt = ((trust * term).sum(1, keepdim=True) for term in (xx, yy, xy, xt, yt))
+        inertia = 0.05 * inertia + 0.002 * (xx + yy)
+        xx, yy = xx + inertia, yy + inertia
+        u, v = flow.split(1, 1)
+        equations = torch.cat([xx, yy, xy, xx * u + xy * v - xt, xy * u + yy * v - yt], 1)
+
+        # Pool them over ever farther neighbours, as far as those look and move alike. Then solve.
+        for step, window in zip((1, 2, 4, 8), windows, strict=True):
+            by_colour, by_flow, by_distance = window.split(1, 1)
+            colours, moves = (distances(x, shifted(x, SQUARE[1:], step)) for x in (colour, flow))
+            costs = (by_colour * colours + by_flow * moves + 0.3 * step * by_distance).clamp(max=20)
+            equations = blend(shifted(equations, SQUARE, step), torch.cat([0 * u, -costs], 1))
+        xx, yy, xy, across, down = equations.split(1, 1)
+        return torch.cat([yy * across - xy * down, xx * down - xy * across], 1) / (xx * yy - xy * xy)
+
+    def forward(self, frame1: Tensor, frame2: Tensor, iters: int = 8, last_only: bool = False) -> Record:
+        """As RAFT's, with "flows" alone. Levels of an eighth of the size or less get `iters` passes, others one."""
+        images = torch.cat([frame1, frame2]).contiguous() / 64
+        levels: list[Any] = []
+        while len(levels) < 4 or min(images.shape[2:]) >= 10:
+            detail = images - blur(images, 1, 2)
+            contrast = blur(detail.abs().mean(1, keepdim=True), 1, 2) + 0.02 / 2 ** len(levels)  # the noise
+            levels.append(torch.cat([detail / contrast, images], 1).chunk(2))
+            images = resize(blur(images, 1), [(int(side) + 1) // 2 for side in images.shape[2:]])
+
+        flow = torch.zeros_like(levels[-1][0][:, :2])
+        flows = []
+        for depth in range(len(levels) - 1, 0, -1):
+            one, two = levels[depth]
+            flow = resize_flow(flow, one.shape[2:])
+            found = search(one, two) if depth > 1 and math.prod(one.shape[2:]) <= MAX_SEARCHED else flow.detach()
+            for _ in range(iters if depth > 2 else 1):
+                if depth > 1:
+                    flow = self.match(one, two, found, flow.detach())
+                    flows.append(flow)
+                flow = self.refine(*levels[depth - 1], one[:, 3:], flow.detach())  # type: ignore[call-arg]
+                flows.append(flow)
+
+        near = shifted(flow, SQUARE, 2)
+        flows[-1] = blend(near, -2 * distances(flow, near).detach())  # less noise, with the edges kept
+        return {"flows": [resize_flow(flow, frame1.shape[2:]) for flow in flows[-1 if last_only else 0 :]]}
+
+
+# ---- RAFT
+
 VOLUME_BYTES = 2**30  # without gradients, the CPU computes a larger correlation volume tile by tile
 
 
@@ -653,13 +878,6 @@ class Encoder(nn.Sequential):
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
-
-
-def pixel_grid(like: Tensor) -> Tensor:
-    """(H, W, 2): each pixel's own (x, y)."""
-    xs = torch.arange(like.shape[-1], device=like.device, dtype=torch.float32)
-    ys = torch.arange(like.shape[-2], device=like.device, dtype=torch.float32)
-    return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)
 
 
 def correlate(first: Tensor, second: Tensor) -> Tensor:
@@ -743,10 +961,9 @@ class Correlation:
 class MotionEncoder(nn.Module):
     """The flow so far and the matches around it -> (N, c_out + 2, h, w), of which the last two are that flow."""
 
-    def __init__(self, c_in: int, c_out: int, small: bool, thin: int) -> None:
+    def __init__(self, c_in: int, c_out: int, small: bool) -> None:
         super().__init__()
-        widths = (96, 96, 64, 32) if small else (256, 192, 128, 64)
-        c1, c2, f1, f2 = (width // thin for width in widths)
+        c1, c2, f1, f2 = (96, 96, 64, 32) if small else (256, 192, 128, 64)
         self.convc1 = conv(c_in, c1, 1)
         self.convc2 = None if small else conv(c1, c2)
         self.convf1 = conv(2, f1, 7)
@@ -806,22 +1023,15 @@ class GRU(nn.Module):
 
 
 class RAFT(nn.Module):
-    """Two (N, 3, H, W) RGB frames in 0..255, of any size -> a dict of tensors; see `forward`.
-
-    Three options that are not RAFT's make it quick to train on a CPU: fewer correlation `levels`, an update block
-    `thin` times narrower, and `relative` matches: of features of one length, less frame 1's matches with itself.
-    Those are zero where nothing moves and where the picture is flat, which RAFT takes thousands of steps to learn.
-    """
+    """Two (N, 3, H, W) RGB frames in 0..255, of any size -> a dict of tensors; see `forward`."""
 
     head_names = r"update_block\."  # the tensors that are reinitialised where a starting checkpoint's do not fit
 
-    def __init__(self, small: bool = False, levels: int = 4, thin: int = 1, relative: bool = False) -> None:
+    def __init__(self, small: bool = False, levels: int = 4) -> None:
         super().__init__()
-        widths = (96, 64, 80, 128) if small else (128, 128, 126, 256)
-        self.hidden, context, motion, head = (width // thin for width in widths)
+        self.hidden, context, motion, head = (96, 64, 80, 128) if small else (128, 128, 126, 256)
         self.small = small
         self.levels = levels
-        self.relative = relative
         self.radius = 3 if small else 4
         self.always_tile = False  # --alternate_corr
 
@@ -830,13 +1040,13 @@ class RAFT(nn.Module):
         self.cnet = Encoder(self.hidden + context, nn.Identity if small else nn.BatchNorm2d, small)
 
         self.update_block: Any = nn.ModuleDict()
-        self.update_block.encoder = MotionEncoder(levels * (2 * self.radius + 1) ** 2, motion, small, thin)
+        self.update_block.encoder = MotionEncoder(levels * (2 * self.radius + 1) ** 2, motion, small)
         self.update_block.gru = GRU(self.hidden, self.hidden + context + motion + 2, small)
         self.update_block.flow_head = nn.ModuleDict({"conv1": conv(self.hidden, head), "conv2": conv(head, 2)})
         if not small:
             self.update_block.mask = nn.Sequential(conv(self.hidden, head), nn.ReLU(), conv(head, 9 * 64, 1))
 
-    def needs_tiles(self, frame: Tensor) -> bool:
+    def needs_tiles(self, frame: Tensor, volumes: int = 1) -> bool:
         """Whether the device lacks the memory for the whole correlation volume. Training always builds it."""
         if torch.is_grad_enabled():
             return False
@@ -849,7 +1059,6 @@ class RAFT(nn.Module):
             return False
         if frame.device.type == "cpu":
             return True
-        volumes = 2 if self.relative else 1
         return 1.75 * volumes * volume_bytes > free_memory(frame.device)  # with coarser levels and activations
 
     def upsample(self, flow: Tensor, hidden: Tensor) -> Tensor:
@@ -877,8 +1086,6 @@ class RAFT(nn.Module):
 
         parts = frames.chunk(2 if tiled else 1)  # where memory is short, one frame at a time
         features = torch.cat([self.fnet(part) for part in parts]).float()  # (2N, C, h, w), on the 1/8 grid
-        if self.relative:
-            features = F.normalize(features) * features.shape[1] ** 0.5
 
         block = self.update_block
         context = self.cnet(frames[:n])
@@ -887,9 +1094,6 @@ class RAFT(nn.Module):
 
         grid = pixel_grid(hidden)
         correlation = Correlation(features[:n], features[n:], self.levels, self.radius, tiled)
-        if self.relative:
-            itself = Correlation(features[:n], features[:n], self.levels, self.radius, tiled)
-            at_rest = itself(grid.expand(n, -1, -1, -1))
 
         flow = torch.zeros_like(features[:n, :2]) if start is None else start
         flows = []
@@ -897,8 +1101,6 @@ class RAFT(nn.Module):
             # Look at the matches around where the flow points, and correct it.
             flow = flow.detach()
             matches = correlation(grid + flow.permute(0, 2, 3, 1))
-            if self.relative:
-                matches = matches - at_rest
             hidden = block.gru(hidden, block.encoder(flow, matches), terms)
             flow = flow + block.flow_head.conv2(block.flow_head.conv1(hidden).relu_())
 
@@ -920,16 +1122,17 @@ def pad_frames(frames: Tensor) -> tuple[Tensor, int, int]:
 def build_model(options: Record, model_file: str | None = None) -> Any:
     """From a row of MODELS, or a model file's "name" and keyword arguments."""
     keywords = dict(options)
-    if name := keywords.pop("name", None):
+    is_quick = "small" in options and options.keys() & {"levels", "thin", "relative"}
+    if name := keywords.pop("name", is_quick and "quick_raft"):
         module = common.import_model("flow", name, model_file)
         return module.build(**options if name in getattr(module, "NAMES", ()) else keywords)
 
-    limits = {"levels": range(1, 9), "thin": range(1, 33), "small": range(2), "relative": range(2)}
+    kind = RAFT if "small" in options else Pyramid
     for key, value in options.items():
-        is_known = key in inspect.signature(RAFT).parameters  # a fork's own too
-        if not is_known or (key in limits and not (isinstance(value, int) and value in limits[key])):
-            raise UserError(f"--network: RAFT takes levels (1 to 8), thin (1 to 32) and relative, not {key} = {value}")
-    return RAFT(**options)
+        is_unfit = key == "width" and not (type(value) is int and 0 < value <= 512)
+        if is_unfit or key not in inspect.signature(kind).parameters:  # a fork's own are known
+            raise UserError(f"--network: the pyramid takes a width of 1 to 512, and RAFT nothing; not {key} = {value}")
+    return kind(**options)
 
 
 # ---- the spec: what a checkpoint stores to rebuild the model
@@ -965,7 +1168,9 @@ def describe(args: Args, checkpoint: Record | None) -> Record:
 
 
 def model_settings(options: Record, recipe: str | None, model_file: str | None) -> Record:
-    """The values that a model's file puts in place of the recipe's."""
+    """The values that a model puts in place of the recipe's."""
+    if not options.keys() & {"name", "small"}:
+        return dict(iters=2, eval_iters=8, gamma=0.75, loss=["robust"], loss_weights=[1])  # the pyramid's
     module = common.import_model("flow", options["name"], model_file) if "name" in options else None
     return module.settings(recipe) if module and hasattr(module, "settings") else {}
 
@@ -1027,30 +1232,21 @@ def l1_loss(output: Record, truth: Tensor, mask: Tensor, gamma: float) -> Tensor
     return torch.stack([gamma**age * error for age, error in enumerate(reversed(errors))]).sum()
 
 
-def matching_loss(output: Record, truth: Tensor, mask: Tensor, gamma: float) -> Tensor:
-    """Cross-entropy of the correlation at the true match. It teaches the features directly, which spares a new model
-    its first thousand steps at zero flow's score."""
-    if "features" not in output:
-        raise UserError('--loss matching needs a model that gives "features"; use --loss l1')
-    first, second = output["features"].float().chunk(2)
-
-    size = first.shape[2:]
-    targets = pixel_grid(first) + F.interpolate(truth, size, mode="bilinear").permute(0, 2, 3, 1) / 8  # (N, h, w, 2)
-    known = F.interpolate(mask, size, mode="bilinear").flatten() > 0.99
-
-    volume = correlate(first, second)
-    log_probabilities = volume.flatten(1).log_softmax(1).view_as(volume)
-    at_match = sample(log_probabilities, targets.reshape(-1, 1, 2)).flatten()
-    return -(at_match * known).mean()
+def robust_loss(output: Record, truth: Tensor, mask: Tensor, gamma: float) -> Tensor:
+    """The same of the errors' square roots, so that a few lost vectors do not drown all fine errors."""
+    roots = [((flow - truth).abs().sum(1, keepdim=True) + 0.01).sqrt() for flow in output["flows"]]
+    return l1_loss({"flows": roots}, torch.zeros_like(mask), mask, gamma)
 
 
 # A new loss goes here, and --loss names it. `output` is the model's, and also has the two "frames", (N, 3, H, W).
-LOSSES = {"l1": l1_loss, "matching": matching_loss}
+LOSSES = {"l1": l1_loss, "robust": robust_loss}
 
 
 def losses_of(model: nn.Module, args: Args) -> Record:
     """The losses that --loss may name: ours, and the model's own."""
     losses = LOSSES | getattr(model, "losses", {})
+    if "matching" in args.loss:
+        losses |= common.import_model("flow", "quick_raft").LOSSES
     if set(args.loss) - set(losses) or not len(args.loss) == len(set(args.loss)) == len(args.loss_weights):
         raise UserError(f"--loss {' '.join(args.loss)}: choose among {list(losses)}, each with one of --loss_weights")
     return losses
@@ -1122,6 +1318,17 @@ def iterations(args: Args, benchmark: str) -> int:
     return args.eval_iters or (24 if benchmark.startswith(("chairs", "kitti")) else 32)
 
 
+def dis_flow(frames: Tensor) -> np.ndarray:
+    """OpenCV's DIS at full size, which needs no training: the figure to beat. It cannot take small frames."""
+    height, width = frames.shape[1:3]
+    greys = [cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in frames.cpu().numpy()]
+    dis: Any = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    dis.setFinestScale(0)
+    return dis.calc(*(np.pad(grey, (0, 16 * (min(height, width) < 16)), "edge") for grey in greys), None)[
+        :height, :width
+    ]
+
+
 def infer(run: common.Run, model: nn.Module, frames: Tensor, benchmark: str = "") -> np.ndarray:
     """`estimate`, with the benchmark's own iterations and padding."""
     height = frames.shape[2]
@@ -1136,14 +1343,10 @@ def colour_flow(flow: np.ndarray, scale: float) -> np.ndarray:
     scale = max(scale, 1)  # or the noise in a still scene would be drawn at full strength
 
     # 55 colours, in six ramps: red, yellow, green, cyan, blue, magenta, red.
-    corners = np.array([(0, 0, 1), (0, 1, 1), (0, 1, 0), (1, 1, 0), (1, 0, 0), (1, 0, 1), (0, 0, 1)])
-    wheel = []
-    for (start, end), steps in zip(itertools.pairwise(corners), (15, 6, 4, 11, 13, 6), strict=True):
-        wheel += [start + (end - start) * (255 * k // steps) / 255 for k in range(steps)]
-
+    corners = [(0, 0, 0, 1, 1, 1, 0), (0, 1, 1, 1, 0, 0, 0), (1, 1, 0, 0, 0, 1, 1)]
     u, v = flow[..., 0], flow[..., 1]
     position = 27 * (np.arctan2(-v, -u) / np.pi + 1)  # 0 to 54
-    colour = np.dstack([np.interp(position, np.arange(55), channel) for channel in np.transpose(wheel)])
+    colour = np.dstack([np.interp(position, (0, 15, 21, 25, 36, 49, 55), channel) for channel in corners])
 
     # From white at rest to the full colour at `scale`; what is longer still is darker.
     length = np.hypot(u, v)[..., None] / (scale + 1e-5)
@@ -1173,6 +1376,8 @@ def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, R
             valid = batch["valid"].cpu().numpy()
             for i, index in enumerate(batch["index"]):
                 found[index] = score_pair(flows[i], truths[i], valid[i])
+                if found[index] and (run.args.test or run.step == run.total_steps):
+                    found[index]["dis_epe"] = score_pair(dis_flow(batch["frames"][i]), truths[i], valid[i])["epe"]
                 if index < max(1, 4 // len(val_sets)):
                     rows[index] = preview_row(name, batch["frames"][i, 0], flows[i], truths[i], valid[i])
 
@@ -1273,6 +1478,7 @@ def make_parser() -> common.Parser:
     add("--crop_size", "of training pairs", [368, 496], side, nargs=2, metavar=("H", "W"))
     add("--zoom", "range of log2 scale", [-0.1, 1.0], common.number(float, -4, 4), nargs=2, metavar=("MIN", "MAX"))
     add("--flip", "mirror training pairs at random", True)
+    add("--hard_pairs", "generated pairs have large motion, blur and changing light", True, older=False)
     add("--add_noise", "Gaussian noise on the frames", False)
     add("--loss", f"a weighted sum of: {', '.join(LOSSES)}", ["l1"], nargs="+")
     add("--loss_weights", "one a loss; otherwise 1 each", [1], common.AMOUNT, nargs="+")
@@ -1315,8 +1521,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 
     tunes = training and typed.keys() >= {"data", "checkpoint"} and "resume" not in typed
     args = parser.resolve(typed, "finetune" if tunes else "chairs")
-    if "name" in named_model(args):  # `demo` and `small` set these for their variant of RAFT
-        vars(args).update({name: parser.defaults[name] for name in {"network", "loss", "loss_weights"} - args.typed})
     if math.prod(args.crop_size) > MAX_CROP_PIXELS:
         raise UserError(f"--crop_size {args.crop_size} is over the limit of {MAX_CROP_PIXELS:,} pixels; lower it")
     return args

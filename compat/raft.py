@@ -33,6 +33,7 @@ def add_flags(parser: common.Parser) -> None:
         path="give the frames in --predict", warm_start="use tools/flow_submission.py --warm_start", **REFUSED
     )
     parser.refuse(**dict.fromkeys(["isbi", "event_bins", "no_event_polarity", "skip_num", "skip_mode"], FOR_EVENTS))
+    parser.show()  # the short --help leaves these out
 
 
 def in_our_flags(typed: Record) -> Record:

@@ -296,8 +296,13 @@ def hold_out(
         settings = checkpoint["settings"]
         same_name = settings["data"] and Path(settings["data"]).name == Path(args.data or "").name
         in_its_mix = len(sets) == 1 or kind in map(kind_of, settings.get("mix") or sets)
-        same_pairs = checkpoint["checksums"]["data"][1] == checksum_of(tested, {})
-        return bool((continues and trained) or (same_name and in_its_mix) or same_pairs)
+        count, checksum = checkpoint["checksums"]["data"]
+        if (continues and trained) or (same_name and in_its_mix) or checksum == checksum_of(tested, {}):
+            return True
+        if args.test and kind == "own" and settings["data"] and len(tested[kind]) > count:
+            cause = f"{sets[kind][1]} may hold the {plural(count, 'pair')} that the checkpoint learnt"
+            raise UserError(f"{cause}, as it did not record which; put pairs that it has never seen in a val folder")
+        return False
 
     to_train: Sources = {}
     to_score: Sources = {}

@@ -1,6 +1,6 @@
 """Draw the curves of runs, a panel for each figure in their metrics.jsonl. Seeds become a mean with a band of ± sd.
 
-python tools/plot.py work_dirs/flow_raft_small_demo [MORE_RUNS...] --out curves.png
+python tools/plot.py work_dirs/flow_pyramid_demo [MORE_RUNS...] --out curves.png
 """
 
 import argparse

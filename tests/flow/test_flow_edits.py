@@ -49,7 +49,7 @@ def test_a_loss_on_the_frames_themselves_is_one_edit(flags):
 
     rows = [row for row in metrics(Path("run")) if row["split"] == "train"]
     assert len(rows) == 2 and all(0 < row["loss"] == row["photometric"] < 1 for row in rows)
-    moved, still = (load(f"{name}/latest.pth")["state_dict"]["fnet.conv1.weight"] for name in ("run", "still"))
+    moved, still = (load(f"{name}/latest.pth")["state_dict"]["weigher.head.weight"] for name in ("run", "still"))
     assert (moved - still).abs().max() > 1e-4
 
 
@@ -66,7 +66,7 @@ def test_a_new_metric_is_one_edit_and_is_minimised(flags):
 
 
 def test_weights_of_an_edited_network_are_refused_by_the_stock_one(flags, capsys):
-    fork("/ 127.5 - 1", "/ 255").main([*flags, "--work_dir", "run"])
+    fork(".contiguous() / 64", ".contiguous() / 255").main([*flags, "--work_dir", "run"])
     frames = ["pairs/val/2_img1.png", "pairs/val/2_img2.png"]
     for command in (["--test"], ["--predict", *frames], ["--resume", "--total_iter", 3]):
         assert "--edited" in refused(capsys, "flow", "--work_dir", "run", *command)

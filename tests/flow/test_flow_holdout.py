@@ -146,7 +146,7 @@ def test_a_single_pair_is_scored_under_the_name_of_training_data():
         assert samples() == {"own_train": 1}
 
 
-def test_a_run_that_recorded_no_split_goes_on_with_all_of_a_flat_folder():
+def test_a_run_that_recorded_no_split_goes_on_with_all_of_a_flat_folder(capsys):
     write_flow_pairs(Path("pairs"), range(5))
     write_flow_pairs(Path("pairs/val"), [5])
     call("flow", *SHORT, "--data", "pairs", "--work_dir", "run")
@@ -164,6 +164,13 @@ def test_a_run_that_recorded_no_split_goes_on_with_all_of_a_flat_folder():
     for data, expected in {"moved": {"own_train": 5}, "other": {"own": 1}}.items():
         call("flow", "--test", "--checkpoint", "run/latest.pth", "--data", data, "--work_dir", f"on_{data}")
         assert samples(f"on_{data}") == expected
+
+    write_flow_pairs(Path("moved"), [6])
+    test = ["--test", "--checkpoint", "run/latest.pth", "--work_dir", "on_more", "--data"]
+    assert "val folder" in refused(capsys, "flow", *test, "moved")
+    write_flow_pairs(Path("new/val"), range(6, 12))
+    call("flow", *test, "new")
+    assert samples("on_more") == {"own": 6}
 
 
 def test_chairs_without_its_split_file_is_not_scored_on_what_a_run_learnt():

@@ -18,11 +18,12 @@ from support import (
     with_golden_weights,
 )
 
+import common
 import train_flow as tf
 from tools import convert_torchvision_raft, flow_submission
 
 
-@pytest.mark.parametrize("name", tf.MODELS)
+@pytest.mark.parametrize("name", ["raft", "raft_small"])
 @torch.no_grad()
 def test_models_and_warm_start(name):
     golden = np.load(GOLDEN / f"flow/{name}.npz")
@@ -36,7 +37,7 @@ def test_models_and_warm_start(name):
     assert torch.equal(last, output["flows"][-1])
 
 
-@pytest.mark.parametrize("name", tf.MODELS)
+@pytest.mark.parametrize("name", ["raft", "raft_small"])
 def test_torchvision_checkpoints_load_and_convert(name):
     golden = np.load(GOLDEN / f"flow/{name}.npz")
     state = with_golden_weights(tf.RAFT(**tf.MODELS[name]), golden).state_dict()
@@ -68,7 +69,8 @@ def test_matching_loss_is_least_at_the_true_match():
     first = 3 * torch.randn(1, 64, 6, 6)
     output, mask = {"features": torch.cat([first, first.roll(1, 3)])}, torch.ones(1, 1, 48, 48)
     right = torch.tensor([8.0, 0]).view(1, 2, 1, 1) * mask
-    assert tf.matching_loss(output, right, mask, 1) < 0.01 and tf.matching_loss(output, right.flip(1), mask, 1) > 10
+    loss = common.import_model("flow", "quick_raft").matching_loss
+    assert loss(output, right, mask, 1) < 0.01 and loss(output, right.flip(1), mask, 1) > 10
 
 
 @pytest.mark.parametrize("small", [False, True])
@@ -110,10 +112,10 @@ def test_tiles_are_for_where_memory_is_short(device, size, free_gib, tiled, monk
     assert not model.needs_tiles(frame)
 
 
-@pytest.mark.parametrize("options", [{}, {"small": True, "relative": True}])
+@pytest.mark.parametrize("options", [{"small": False}, {"name": "quick_raft"}])
 @torch.no_grad()
 def test_a_tiled_model_gives_the_same_flow(options):
-    model, frames = tf.RAFT(**options).eval(), 255 * torch.rand(2, 1, 3, 40, 200)
+    model, frames = tf.build_model(options).eval(), 255 * torch.rand(2, 1, 3, 40, 200)
     whole = model(*frames, iters=2)["flows"]
     model.always_tile = True
     torch.testing.assert_close(model(*frames, iters=2)["flows"], whole, atol=1e-3, rtol=0)

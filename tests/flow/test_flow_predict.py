@@ -41,7 +41,7 @@ def inputs_of(rows):
 def test_predictor_equals_the_model_on_rgb_and_predict_equals_predictor(finished, capsys):
     source = finished("flow") / "best.pth"
     images = [torch.from_numpy(frame).flip(2).permute(2, 0, 1)[None].float() for frame in FRAMES[:2]]
-    expected = tf.load_model(str(source))(*images, iters=4)["flows"][-1]  # the recipe's own iterations
+    expected = tf.load_model(str(source))(*images, iters=8)["flows"][-1]  # the recipe's own iterations
 
     predict = tf.Predictor(source, device="cpu")
     flow = predict(*FRAMES[:2])

@@ -80,7 +80,7 @@ def test_fine_tuning_keeps_a_runs_iterations_and_loss_unless_typed(pairs, finish
     start = ["--checkpoint", finished("flow") / "best.pth"]
     call("flow", *pairs, *start, *SHORT, "--eval_iters", 3, "--work_dir", "run")
     settings = load("run/latest.pth")["settings"]
-    assert (settings["iters"], settings["eval_iters"], settings["loss"]) == (2, 3, ["l1", "matching"])
+    assert (settings["iters"], settings["eval_iters"], settings["loss"]) == (2, 3, ["robust"])
     assert (settings["recipe"], settings["freeze_bn"]) == ("finetune", True)
 
 
@@ -249,8 +249,10 @@ def test_the_way_from_a_users_files_to_a_deployed_model():
 
     names = {}
     exec(program, names)
+    assert names["flow"].shape == (40, 48, 2)
+    expected = tf.Predictor("my_run/best.pth", iters=int(deploy[-1]))(*frames)
     inputs = {
         f"frame{n}": np.float32(frame[None, ..., ::-1]).transpose(0, 3, 1, 2) for n, frame in enumerate(frames, 1)
     }
     (flow,) = pytest.importorskip("onnxruntime").InferenceSession("flow.onnx").run(None, inputs)
-    np.testing.assert_allclose(flow[0].transpose(1, 2, 0), names["flow"], atol=1e-3)
+    np.testing.assert_allclose(flow[0].transpose(1, 2, 0), expected, atol=1e-3)

@@ -178,7 +178,13 @@ PUBLIC = INTERFACE.pop("public")
 # CHANGELOG.md has the upgrade step for each of these.
 GONE = {"tools.link_poses", "common.Run.predictions"}
 RENAMED = {"max_cards": "max_gpus"}
-CHANGED_FROM_ARGUMENT = {"Run.__init__": 2, "Run.prepare": 4, "Run.report": 3, "Run.write_test": 2}
+CHANGED_FROM_ARGUMENT = {
+    "train_flow.RAFT": 2,
+    "Run.__init__": 2,
+    "Run.prepare": 4,
+    "Run.report": 3,
+    "Run.write_test": 2,
+}
 
 
 @pytest.mark.parametrize("name", sorted(INTERFACE.keys() - GONE))

@@ -237,7 +237,7 @@ def test_whole_clips_may_have_any_length(tiny):
 
 def test_flow_is_of_the_frames_size(tiny, monkeypatch, runs):
     monkeypatch.setattr(train_flow, "VOLUME_BYTES", 0)  # as for large frames, where the Predictor works tile by tile
-    save_weights("flow", tiny)
+    save_weights("flow", tiny, "--model", "raft_small")
     assert check_flow() == {"task": "flow", "iters": 2, "resizing": {"mode": "none", "size": [68, 90]}}
     assert_same_in_other_runtimes(*runs[-1])
 

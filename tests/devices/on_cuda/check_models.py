@@ -17,7 +17,7 @@ import train_cls
 import train_pose
 
 PRECISIONS = {"off": "float32", "bf16": "bfloat16", "fp16": "float16"}
-ONE_A_SCRIPT = [("skeleton", "stgcn++"), ("flow", "raft_small"), ("cls", "regnety_200mf"), ("pose", "resdcn_18")]
+ONE_A_SCRIPT = [("skeleton", "stgcn++"), ("flow", "pyramid"), ("cls", "regnety_200mf"), ("pose", "resdcn_18")]
 
 
 def slimmed(options):
@@ -137,6 +137,14 @@ def test_muon_trains_and_resumes(task, model, amp, tiny, slim):
     assert_same_run(Path("run"), Path("whole"))
     if amp == "off":
         assert_mps_could_do_the_same()
+
+
+def test_fine_tuning_dinov2_from_a_fitted_head(tiny, slim):
+    flags = train_flags("cls", "dinov2", tiny)
+    call("cls", *flags, "--work_dir", "start")
+    call("cls", *flags, "-n", "finetune", "--checkpoint", "start/latest.pth")
+    assert [row["step"] for row in metrics(Path("run")) if row["split"] == "val"][0] == 0
+    assert load("run/best.pth")["chosen"]["precision"] == "bf16"
 
 
 # ---------------------------------------------------------------- waiting for the GPU
