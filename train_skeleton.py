@@ -921,6 +921,7 @@ class Signals(nn.Module):
         spread = (points - points.mean(3, keepdim=True)).square().mean((1, 2, 3, 4), keepdim=True)
         x = torch.cat([points - points.mean((1, 2, 3), keepdim=True), others], 4) / (spread + 1e-8).sqrt()
         x = x.flatten(0, 1)  # (N M, T, V, C), whatever the place and the size of the bodies
+        x = x.view(x.shape[0], *map(int, x.shape[1:]))  # ONNX's batch norm must know the sizes
 
         points = x[..., : self.dims].permute(0, 2, 3, 1).contiguous()
         distances = (points[:, self.pairs[0]] - points[:, self.pairs[1]]).square().sum(2).sqrt()
@@ -937,7 +938,8 @@ class Signals(nn.Module):
 
         # 3. The same convolutions for each joint's movement. They learn a repeated one from few clips.
         moves = self.each_joint((x - x.mean(1, keepdim=True)).permute(0, 3, 1, 2))  # (N M, 16, T / 2, V)
-        moves = self.joint_norm(moves.transpose(2, 3).flatten(1, 2)).mean(2)
+        moves = moves.transpose(2, 3).reshape(x.shape[0], self.joint_norm.num_features, int(moves.shape[2]))
+        moves = self.joint_norm(moves).mean(2)
         return [summary, torch.cat([body.mean((2, 3)), body.amax((2, 3))], 1), 0.3 * moves]
 
     def members(self, clips: Tensor, side: Tensor) -> Tensor:

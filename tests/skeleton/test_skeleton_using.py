@@ -63,7 +63,8 @@ def test_a_name_leads_to_its_address(name, path):
 
 
 def test_the_page_lists_each_family_of_weights():
-    section = PAGE.partition("## Weights and data sets")[2].partition("\n## ")[0]
+    page = (ROOT / "docs/skeleton_models.md").read_text()
+    section = page.partition("## Weights and data sets")[2].partition("\n## ")[0]
     listed = set(re.findall(r"^\| `([a-z]\S+)` \|", section, re.M))
     assert listed == skeleton_weights.GCNS.keys() | skeleton_weights.CNNS.keys()
 
@@ -96,8 +97,7 @@ def test_named_weights_are_fetched_and_get_the_stream_of_their_name(monkeypatch,
 
 def test_the_pages_way_from_files_to_a_deployed_model(monkeypatch):
     pytest.importorskip("onnxruntime")
-    section = PAGE.partition("## From your files to a deployed model")[2]
-    commands, program = re.findall(r"```\w+\n(.*?)```", section, re.S)[:2]
+    commands, program = re.findall(r"```\w+\n(.*?)```", PAGE, re.S)[:2]
     monkeypatch.setitem(ts.RECIPES, "small", ts.RECIPES["small"] | dict(total_iter=3, batch_size=4, clip_len=8))
     save_pickle(Path("my_clips.pkl"), skeleton_data())
     np.save("my_clip.npy", CLIP)
