@@ -698,7 +698,10 @@ class Judge(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, cues: list[Tensor]) -> Tensor:
-        x = self.stem(torch.cat(cues, 1).contiguous(memory_format=torch.channels_last)).relu_()
+        x = torch.cat(cues, 1)
+        if x.device.type == "cpu":  # quicker there; an NPU lacks it
+            x = x.contiguous(memory_format=torch.channels_last)
+        x = self.stem(x).relu_()
         for block in self.blocks:
             x = x + block(x).relu_()
         return self.head(x).float().contiguous()

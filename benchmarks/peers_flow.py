@@ -37,14 +37,15 @@ def list_columns(root: Path) -> dict[str, list[train_flow.Pair]]:
     return columns
 
 
-def seconds_a_pair(method: Method) -> float:
+def seconds_a_pair(methods: dict[str, Method]) -> Record:
+    """The median of five rounds, in which the methods take turns."""
     frames = list(train_flow.GeneratedPairs(range(1), (388, 584))[0]["frames"])
-    times = []
-    for _ in range(3):
+    times: dict[str, list[float]] = {name: [] for name in methods}
+    for name, method in 5 * list(methods.items()):
         start = time.process_time()
         method(frames)
-        times.append(time.process_time() - start)
-    return statistics.median(times)
+        times[name].append(time.process_time() - start)
+    return {name: statistics.median(values) for name, values in times.items()}
 
 
 def score(method: Method, columns: dict[str, list[train_flow.Pair]]) -> Record:
@@ -53,7 +54,7 @@ def score(method: Method, columns: dict[str, list[train_flow.Pair]]) -> Record:
         samples = map(train_flow.read_pair, pairs)
         errors = [train_flow.score_pair(method(frames), truth, valid)["epe"] for frames, truth, valid in samples]
         figures[column] = float(np.mean(errors))
-    return figures | {"CPU s, a pair": seconds_a_pair(method)}
+    return figures
 
 
 def dis(frames: list[np.ndarray]) -> np.ndarray:
@@ -83,8 +84,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         ]
 
     raft = common.to_device(train_flow.RAFT(small=True), torch.device("cpu")).eval()
-    seconds = seconds_a_pair(lambda frames: train_flow.estimate(raft, torch.tensor(np.stack([frames])), 12).numpy())
-    measuring.print_table(methods | {"RAFT-small, 12 iterations": [{"CPU s, a pair": seconds}]})
+    predict = train_flow.Predictor(args.out / f"flow_small_{args.seeds[0]}/latest.pth", "cpu")
+    timed: dict[str, Method] = {
+        "DIS, full size": dis,
+        "`-n small`": lambda frames: predict(*frames),
+        "RAFT-small": lambda frames: train_flow.estimate(raft, torch.tensor(np.stack([frames])), 12).numpy(),
+    }
+    for name, seconds in seconds_a_pair(timed).items():
+        methods.setdefault(name, [{}])[0]["CPU s, a pair"] = seconds
+    measuring.print_table(methods)
 
 
 if __name__ == "__main__":

@@ -167,6 +167,7 @@ def test_between_two_log_lines_the_host_does_not_wait_for_the_gpu(task, model, a
     micro_steps = []
     monkeypatch.setattr(kernels, "dry", True)
     flags = ["--amp", amp, "--accum", 2, "--batch_size", 4, "--clip", 1, "--total_iter", 10_000, "--eval_steps", 5000]
+    flags += ["--optimizer", "adamw"] if task == "flow" else []  # as its stages have
     watch(task, [*train_flags(task, model, tiny), *flags], note)
 
     assert micro_steps == [0, 0, 1]
