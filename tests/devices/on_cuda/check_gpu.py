@@ -58,6 +58,9 @@ def first_gradient(task, flags):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(common.Run, "prepare", prepare)
+        patch.setattr(torch, "rand_like", torch.ones_like)  # a GPU draws other numbers, for dropout too
+        for name in ("dropout", "dropout2d"):
+            patch.setattr(F, name, lambda x, *_, **__: x)
         watch(task, flags, take)
     return torch.cat(gradients).double()
 
