@@ -682,8 +682,10 @@ def search(one: Tensor, two: Tensor) -> Tensor:
     first, second = (F.normalize(torch.cat(shifted(x[:, :3], PATCH), 1)).flatten(2) for x in (one, two))
     grid = pixel_grid(one)
     with torch.autocast(one.device.type, enabled=False):
-        odds = (40 * first.transpose(1, 2) @ second).softmax(2)  # (N, h w, h w)
-        return ((odds @ grid.view(-1, 2)).view(-1, *grid.shape) - grid).permute(0, 3, 1, 2).contiguous()
+        queries = 40 * first.transpose(1, 2)
+        parts = [queries[:, i : i + 256] for i in range(0, int(first.shape[2]), 256)]  # each stays in the cache
+        targets = torch.cat([(part @ second).softmax(2) @ grid.view(-1, 2) for part in parts], 1)  # (N, h w, 2)
+    return (targets.view(-1, *grid.shape) - grid).permute(0, 3, 1, 2).contiguous()
 
 
 class Judge(nn.Module):

@@ -5,6 +5,8 @@ length, less frame 1's matches with itself. Those are zero where nothing moves a
 takes thousands of steps to learn.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -99,7 +101,7 @@ class QuickRAFT(train_flow.RAFT):
         return {"flows": flows, "coarse": flow, "features": features}
 
 
-def build(name: str | None = None, **options: int) -> nn.Module:
+def build(name: str | None = None, **options: Any) -> nn.Module:
     """By its name it has all three changes; as RAFT with --network, only those that are given."""
     for key, value in options.items():
         if not isinstance(value, int) or value not in LIMITS.get(key, ()):
