@@ -846,7 +846,7 @@ def mirror_order(layout: str) -> list[int]:
     for joint, hops in enumerate(np.sort(hops_of(layout))):
         alike.setdefault(hops.tobytes(), []).append(joint)
 
-    twins = {}
+    twins: dict[int, int] = {}
     for joints in alike.values():
         twins |= dict(zip(joints, np.roll(joints, 0 if len(joints) % 2 else len(joints) // 2).tolist(), strict=True))
     return [twins[joint] for joint in sorted(twins)]
@@ -949,7 +949,7 @@ class Signals(nn.Module):
         """
         logits = []
         for head, found in zip(self.cls_head, self.features(clips), strict=True):
-            found = found.view(-1, clips.shape[1], head.in_features).mean(1)  # over persons
+            found = found.view(-1, clips.shape[1], int(found.shape[1])).mean(1)  # over persons
             either, sided = head(F.dropout(found, 0.3, self.training)).float().chunk(2, 1)
             logits.append(either + 0.5 * side * sided)
         return torch.stack(logits)
