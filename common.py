@@ -613,7 +613,7 @@ class Run:
         log(f"schedule: {args.schedule}, {plural(self.total_steps, 'step')}, {self.epoch_steps} an epoch")
         log(f"precision: {self._chosen['precision'].replace('off', 'float32')}; seed: {args.seed}; folder: {self.dir}")
         if self.device.type == "cpu" and args.own_data and "recipe" not in args.typed and not self.continues:
-            log("this recipe is made for accelerators; on a CPU, -n small trains in minutes")
+            log("this recipe is made for accelerators; --help shows those that train on a CPU in minutes")
         self.checkpoint = None  # frees its memory
 
         self._watch.start(self._exits)
