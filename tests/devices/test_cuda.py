@@ -46,16 +46,16 @@ def test_the_checks_for_a_real_gpu_run_on_the_stand_in():
 @slow
 def test_eight_ranks_on_two_gpus_have_the_losses_of_one_process(tiny, finished):
     flags = ["--batch_size", 8, "--total_iter", 3, "--amp", "off", "--lr", 1e-5, "--workers", 0]
+    flags.append("--no_add_noise")  # each rank would draw its own
     command = [*TORCHRUN, "--nproc_per_node", 8, *script("flow"), "--gpus", "0,1", *tiny["flow"], *flags]
     output = launch(*command, "--work_dir", "run", env=STAND_IN | {"FAKE_CUDA_LOG": "gpus"}, timeout=600)
 
     assert "8 processes over gloo" in output  # NCCL would refuse them
     assert set(Path("gpus").read_text().splitlines()) == {f"{rank} {rank % 2}" for rank in range(8)}
 
-    # each rank draws its own --add_noise
     folders = Path("run"), finished("flow", *flags)
     found, expected = ([row["loss"] for row in metrics(folder) if "loss" in row] for folder in folders)
-    assert len(found) == 3 and found == pytest.approx(expected, rel=0.02)
+    assert len(found) == 3 and found == pytest.approx(expected, rel=0.005)
 
 
 OUT_OF_MEMORY = """

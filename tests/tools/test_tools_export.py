@@ -63,10 +63,12 @@ def save_weights(task, tiny, *flags):
     for parameter in model.parameters():
         if parameter.abs().max() < 0.01:  # gates, offsets and last layers start at about zero
             inputs = parameter.shape[1:].numel()
-            nn.init.normal_(parameter, std=0.1 / inputs**0.5)  # larger offsets make 16 deformable layers chaotic
+            nn.init.normal_(parameter, std=0.1 / inputs**0.5)
     for name, parameter in model.named_parameters():
         if name.startswith("hm") and parameter.shape[2:] == (1, 1):  # a heat map that saturates at 1 is all ties
             parameter.data *= 0.05
+        elif name.endswith("conv_offset_mask.weight"):  # offsets that follow the input closely magnify rounding
+            parameter.data *= 0.1
 
     checkpoint = {
         "format": 1,
@@ -287,9 +289,7 @@ def families():
 @pytest.mark.parametrize("task, name", families())
 def test_every_model_exports(task, name, tiny, runs):
     # At 128 px the hourglass's bottom is one pixel, and batch norm from so few values would magnify the rounding.
-    # So do random deformable layers. DLA takes its own recipe's rule, in which one row's rounding moves no other row.
-    flags = {"hourglass": ["--input_res", 256], "dla_34": ["--snap_margin", 0]}.get(name, [])
-    save_weights(task, tiny, *model_flags(name), *flags)
+    save_weights(task, tiny, *model_flags(name), *["--input_res", 256] if name == "hourglass" else [])
     assert CHECKS[task]()["task"] == task
     assert_same_in_other_runtimes(*runs[-1])
 
