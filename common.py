@@ -2341,11 +2341,16 @@ def as_picture(picture: str | Path | np.ndarray) -> np.ndarray:
     return as_bgr(picture, "the picture")
 
 
+def natural_key(name: str) -> str:
+    """Sorts 2 before 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
 def list_folder(folder: Path) -> list[str]:
-    """Names in natural order (2 before 10), less what operating systems, archives and notebooks leave behind."""
+    """Names in natural order, less what operating systems, archives and notebooks leave behind."""
     litter = re.compile(r"\.|__MACOSX$|__pycache__$|@eaDir$|\$RECYCLE")
     names = [name for name in os.listdir(folder) if not litter.match(name)]
-    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))
+    return sorted(names, key=lambda name: (natural_key(name), name))
 
 
 def list_subfolders(folder: Path) -> list[str]:

@@ -246,8 +246,7 @@ def matches(pattern: str | None, names: list[str]) -> list[Any]:
 
 
 def natural_order(names: list[str]) -> np.ndarray:
-    padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), name) for name in names]
-    return np.array(sorted(range(len(names)), key=padded.__getitem__))
+    return np.array(sorted(range(len(names)), key=lambda i: common.natural_key(names[i])))
 
 
 def equal_pairs(values: Iterable[Any]) -> np.ndarray:
