@@ -213,6 +213,7 @@ class Run:
         with contextlib.ExitStack() as self._exits:  # an error here frees the folder's lock
             if needs_weights:
                 self.checkpoint, self.continues = self.from_rank_0(lambda: self._open(read or read_checkpoint))
+            args.continues = self.continues  # for the readers
             ours = self.checkpoint if self.checkpoint and self.checkpoint["ours"] else {}
             if ours:
                 check_task(ours, args.task)
@@ -2675,6 +2676,7 @@ class Parser(argparse.ArgumentParser):
         args.task = self.task
         args.recipe = recipe
         args.own_data = own_data
+        args.continues = False  # whether a saved run goes on; Run finds out
         args.typed = set(typed)
         args.explicit = set(overruling(config) | overruling(typed))  # what a checkpoint may not replace
         args.argv = self.argv
