@@ -2,110 +2,84 @@
 
 from __future__ import annotations
 
-import os
-import re
-import zlib
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 import common
 from common import Args, Record, UserError, log
-from readers import twins
+from readers import twins, unrecorded
+from readers.kin import Kin, Sample, joined, natural_order
 
-KEYS = ("learnt", "held_out", "unused")  # the last are twins of held-out samples, and are not scored either
+VAL_FLAGS = {"cls": "--val_folders", "skeleton": "--val_split", "pose": "--val_json", "faces": "--val_json"}
 NO_GUESS = "--group_by none does not judge by looks"
 
 
-class Sample(NamedTuple):
-    name: str  # its path or id
-    content: Sequence[Any]  # the files or arrays that the model sees, without the labels
-    label: Any = None  # each label gives a fifth
-    split: str | None = None  # "train", "val" or "test", where the user says so
-    group: Any = None  # a subject, say. A group is never parted
-    video: Any = None  # nor is a video, unless it is the only one
+def make_sets(
+    args: Args, samples: Sequence[Sample], checkpoint: Record | None, checksum: Any = None, source: Any = None
+) -> tuple[dict[str, list[Any]], Record]:
+    """The samples' items under "train", "val" and "test", and the record of that for the checkpoint.
 
-
-class Parts(NamedTuple):
-    train: list[int]  # indices of samples, rising; none with --test
-    scored: dict[str, list[int]]  # "val", then "test"; with --test either may be absent
-    split: Record  # for the checkpoint: the samples' keys under KEYS, and the "looks" of the learnt
-
-
-def divide(
-    args: Args,
-    samples: Sequence[Sample],
-    checkpoint: Record | None,
-    continues: bool,
-    source: Any,
-    task: str = "",
-    checksum: Callable[[list[int]], Any] | None = None,
-    val_flag: str = "a val folder",
-) -> Parts:
-    """Nothing that the checkpoint has learnt is scored, and nothing that is scored is trained on.
-
-    `source` and `val_flag`, the way to name a validation set, are for messages. `task` and `checksum`, which gives
-    the data checksum of a training set from its indices, serve a checkpoint that did not record its split.
+    Nothing that the checkpoint has learnt is scored, and nothing that is scored is trained on. A set to score that
+    would be empty is left out. For a checkpoint without a record, checksum(items) gives the count and the checksum
+    that it has stored if those are its training set. `source` is for messages.
     """
+    source = source or args.data
+    val_flag = VAL_FLAGS.get(args.task, "a val folder")
     if not samples:
         raise UserError(f"{source} has no samples")
-    sides = np.array([sample.split or "train" for sample in samples], "U5")
-    had_learnt = None
-    if checkpoint and checkpoint.get("split") == "unrecorded":
-        had_learnt = recover_sides(args, samples, sides, checkpoint, continues, source, task, checksum, val_flag)
 
+    # From here on, a set of samples is a mask.
+    val, test = (np.array([sample.split == name for sample in samples]) for name in ("val", "test"))
+    given = val | test
     stored = recorded(checkpoint)
-    group_by = getattr(args, "group_by", None)
-    kin = Kin(samples, stored, group_by)
-    if had_learnt is not None:
-        stored = as_split(kin.keys[had_learnt], kin.looks[had_learnt], kin.keys[~had_learnt])
+    kin = Kin(samples, looks_of(stored), args.group_by)
+    if checkpoint and checkpoint.get("split") == "unrecorded":
+        learnt = unrecorded.find_learnt(args, samples, given, checkpoint, checksum, val_flag)
+        if learnt is not None:
+            stored = as_record(kin.keys[learnt], kin.looks[learnt], kin.keys[~learnt])
+            if not val.any():  # a lone test split was its "val"
+                val, test = test, val
 
     # What was held out stays so, even if it is a twin of something learnt: the ends of a stretch can be.
-    learnt = np.isin(kin.keys, stored["learnt"].numpy())
-    was_held = np.isin(kin.keys, stored["held_out"].numpy()) & ~learnt
-    if args.test and group_by:  # the run may have had no groups
+    learnt, was_held, unused = (np.isin(kin.keys, stored[name].numpy()) for name in KEYS)
+    was_held &= ~learnt
+    if args.test and args.group_by:  # the run may have had no groups
         was_held &= ~np.isin(kin.units, kin.units[learnt])
     seen = kin.twins_of(learnt, absent=True) & ~was_held
 
-    given = sides != "train"
-    pool = ~given & ~(sides == "val").any()  # what a validation set may be taken from
-    if args.test:
-        new = ~seen & ~np.isin(kin.keys, stored["unused"].numpy())
-        sides[pool & (was_held if given.any() else was_held | new)] = "val"
+    pool = ~given & ~val.any()  # what a validation set may be taken from
+    if args.test and given.any():
+        val |= pool & was_held
+    elif args.test:
+        val = was_held | seen | ~unused
     elif pool.any():
-        barred = seen | kin.twins_of(given)
-        held = pool & was_held & ~barred
-        if not continues and 2 * held.sum() > pool.sum():  # a new run may learn what another held out
-            held[:] = False
-        if not (continues and held.any()):
-            held = choose_fifth(samples, kin, pool & ~kin.twins_of(given), held, barred)
-        sides[held] = "val"
-        if held.any():
-            log(f"{source}: {held.sum()} of {pool.sum()} samples are held out; --group_by or {val_flag} changes which")
-        elif given.any() and learnt[pool].all():
+        val = choose_val(samples, kin, pool, seen, was_held, args.continues)
+        if val.any():
+            log(f"{source}: {val.sum()} of {pool.sum()} samples are held out; --group_by or {val_flag} changes which")
+        elif test.any() and learnt[pool].all():
             log("warning: the checkpoint has learnt all but the test split, so that has to serve for validation")
-            sides[given] = "val"
+            val, test = test, val
 
-    scored = (sides != "train") & ~seen
-    train = (sides == "train") & ~kin.twins_of(scored)
-    train |= (sides == "train") & learnt & continues  # too late to leave it out
-    if args.test:
-        log_left_out(samples, seen & (given | pool & ~given.any()), "are not scored, as they are learnt")
-    else:
-        log_left_out(samples, seen & given, "are not scored, as they are learnt")
-        log_left_out(samples, (sides == "train") & ~train, "are not trained on, as they are held out")
+    scored = (val | test) & ~seen
+    offered = ~val & ~test & (not args.test)
+    train = offered & ~kin.twins_of(scored)
+    if args.continues:  # too late to leave it out
+        train |= offered & learnt
+    log_left_out(samples, (val | test) & seen, "not scored, as they are learnt")
+    log_left_out(samples, offered & ~train, "not trained on, as they are held out")
 
-    sets = {name: np.flatnonzero(scored & (sides == name)).tolist() for name in ("val", "test")}
-    sets = {name: indices for name, indices in sets.items() if indices}
-    if args.test and sets:
-        return Parts([], sets, stored)
-    if "val" not in sets and seen.any():
-        error = common.DataChanged if continues else UserError
+    masks = {"train": train, "val": val & scored, "test": test & scored}
+    sets = {name: [samples[i].item for i in np.flatnonzero(mask)] for name, mask in masks.items()}
+    sets = {name: items for name, items in sets.items() if items or name == "train"}
+    if args.test and scored.any():
+        return sets, stored
+    if args.test or ("val" not in sets and seen.any()):
+        error = common.DataChanged if args.continues else UserError
         raise error(f"{source}: the checkpoint has learnt all that could be scored, or its twins; give new data")
     if not train.any():
         raise UserError(f"{source}: no sample to train on that is not held out too, or a twin; give distinct splits")
@@ -113,171 +87,36 @@ def divide(
         fix = f"add samples that are no copies and of another group or video, or give {val_flag}"
         raise UserError(f"{source}: too few distinct samples to hold one out; {fix}")
 
-    split = as_split(kin.keys[train], kin.looks[train], kin.keys[scored], kin.keys[pool & ~train & ~scored])
-    return Parts(np.flatnonzero(train).tolist(), sets, united([all_learnt([], checkpoint), split]))
-
-
-def all_learnt(samples: Sequence[Sample], checkpoint: Record | None = None) -> Record:
-    """The record of a run that starts from `checkpoint` and trains on all of `samples`, as another set validates."""
-    stored = recorded(checkpoint)
-    records = [as_split(stored["learnt"].numpy(), stored_looks(stored))]
-    if samples:
-        kin = Kin(samples, stored, None)
-        records.append(as_split(kin.keys, kin.looks))
-    return united(records)
-
-
-def recorded(checkpoint: Record | None) -> Record:
-    split = (checkpoint or {}).get("split")
-    return split if isinstance(split, dict) else as_split(np.zeros(0, np.int64), np.zeros((0, 64), np.int8))
-
-
-def united(splits: Sequence[Record]) -> Record:
-    """One record of several, such as those of the sets in a mix."""
-    learnt, held_out, unused = (torch.cat([split[name] for split in splits]) for name in KEYS)
-    return as_split(learnt.numpy(), np.concatenate(list(map(stored_looks, splits))), held_out.numpy(), unused.numpy())
-
-
-def as_split(learnt: np.ndarray, looks: np.ndarray, held_out: Any = (), unused: Any = ()) -> Record:
-    learnt, first = np.unique(learnt, return_index=True)
-    keys = [torch.tensor(np.unique(values), dtype=torch.int64) for values in (learnt, held_out, unused)]
-    looks = looks[first] if looks.any() else looks[:0]  # clips have none
-    return dict(zip(KEYS, keys, strict=True), looks=torch.tensor(looks))
-
-
-def stored_looks(split: Record) -> np.ndarray:
-    return split["looks"].numpy() if len(split["looks"]) else np.zeros((len(split["learnt"]), 64), np.int8)
+    record = as_record(kin.keys[train], kin.looks[train], kin.keys[scored], kin.keys[pool & ~train & ~scored])
+    return sets, united([all_learnt([], checkpoint), record])
 
 
 def log_left_out(samples: Sequence[Sample], which: np.ndarray, why: str) -> None:
     if which.any():
         example = samples[int(which.argmax())].name
-        log(f"data: {which.sum()} samples {why}, or a twin or their group is; such as {example}; {NO_GUESS}")
-
-
-# ---------------------------------------------------------------- what belongs together
-
-# What the names of a picture, of its mask and of Roboflow's variants of it differ in, besides the suffix.
-VARIANT = re.compile(r"(?i)[/_.-](masks?|gt|images?)(?=/|$)|\.rf\.[0-9a-f]{32}$")
-
-
-class Kin:
-    """The samples' keys and looks, and which samples belong together."""
-
-    def __init__(self, samples: Sequence[Sample], stored: Record, group_by: str | None) -> None:
-        known = dict(zip(stored["learnt"].tolist(), stored_looks(stored), strict=True))
-        if len(samples) > 20_000:
-            log(f"data: reading {len(samples):,} samples to find copies")
-
-        def fingerprints(start: int) -> list[tuple[int, list[int], np.ndarray]]:
-            return [twins.fingerprint(samples[i].content, known) for i in range(start, min(start + 64, len(samples)))]
-
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
-            found = [one for chunk in threads.map(fingerprints, range(0, len(samples), 64)) for one in chunk]
-        self.keys = np.array([key for key, _, _ in found], np.int64)
-        self.looks = np.stack([look for _, _, look in found])
-        self.names = [sample.name for sample in samples]
-        if group_by == "none":
-            group_by = None
-            self.looks[:] = 0
-
-        # What was learnt and is no longer here follows the samples, for its near copies may be here.
-        absent = ~np.isin(stored["learnt"].numpy(), self.keys)
-        keys = np.concatenate([self.keys, stored["learnt"].numpy()[absent]])
-        copies, alike = twins.find_pairs(keys, np.concatenate([self.looks, stored_looks(stored)[absent]]))
-        self.copies_of_absent = copies[(copies < len(samples)).sum(1) == 1].min(1)
-        self.copies = copies[copies.max(1) < len(samples)]
-        self.alike = alike[alike.max(1) < len(samples)]
-
-        videos = [sample.video for sample in samples]
-        ties = [self.keys.tolist(), [sample.group for sample in samples], matches(group_by, self.names)]
-        ties.append([picture_name(sample) for sample in samples])
-        ties.append(videos if len(set(videos)) > 1 else [])
-        self.in_one_video = equal_pairs(videos)
-        starts = {keys[0]: i for i, (_, keys, _) in enumerate(found) if len(keys) > 1}
-        ends = [(i, starts[keys[1]]) for i, (_, keys, _) in enumerate(found) if len(keys) > 1 and keys[1] in starts]
-        self.in_a_row = np.array(ends, int).reshape(-1, 2)  # one pair ends with the frame that the other starts with
-        self.units = joined(np.arange(len(samples)), *map(equal_pairs, ties))  # these are never parted
-
-    def twins_of(self, which: np.ndarray, absent: bool = False) -> np.ndarray:
-        """These samples, their units and their near copies; with `absent`, also those of what was learnt elsewhere."""
-        found = which.copy()
-        copied = np.isin(self.keys, self.keys[which])
-        links = np.concatenate([self.copies, self.in_a_row]).T
-        for one, other in (links, links[::-1]):
-            found[other[copied[one]]] = True
-        found[self.copies_of_absent] |= absent
-        return np.isin(self.units, self.units[found])
-
-    def scenes(self) -> np.ndarray:
-        """Units joined by guesses: pictures that are alike, and files that are numbered in a row and look like it."""
-        vectors = twins.unit_vectors(self.looks)
-        pairs = [self.alike, self.in_one_video, self.in_a_row]
-        for names in (self.names, list(map(os.path.basename, self.names))):  # one video may lie in several classes
-            order = natural_order(names)
-            series = np.array([zlib.crc32(ascii(re.sub(r"\d+", "", names[i])).encode()) for i in order])
-            for gap in (1, 2):  # an odd frame between two that are alike is of their video too
-                cosines = (vectors[order[gap:]] * vectors[order[:-gap]]).sum(1)
-                (starts,) = np.nonzero((series[gap:] == series[:-gap]) & (2 - 2 * cosines < twins.NEXT_FRAME**2))
-                pairs += [np.stack([order[starts], order[starts + step]], 1) for step in range(1, gap + 1)]
-        return joined(self.units, *pairs)
-
-
-def picture_name(sample: Sample) -> str | None:
-    is_one_file = len(sample.content) == 1 and not isinstance(sample.content[0], np.ndarray)
-    return VARIANT.sub("", os.path.splitext(sample.content[0])[0]) if is_one_file else None
-
-
-def matches(pattern: str | None, names: list[str]) -> list[Any]:
-    """What --group_by finds in each name. Where the data lies must not matter, so its own folder is tried last."""
-    if not pattern:
-        return []
-    try:
-        expression = re.compile(pattern)
-    except re.error as error:
-        raise UserError(f"--group_by {pattern} is no regular expression: {error}") from None
-
-    for start in (os.path.commonprefix(names).rfind(os.sep) + 1, 0):
-        found = [(match := expression.search(name[start:])) and (match.groups() or match[0]) for name in names]
-        if any(found):
-            log(f"--group_by: {len(set(found) - {None})} groups, and {found.count(None)} samples that do not match")
-            return found
-    raise UserError(f"--group_by {pattern} matches no sample, such as {names[0]}; mend the expression")
-
-
-def natural_order(names: list[str]) -> np.ndarray:
-    return np.array(sorted(range(len(names)), key=lambda i: common.natural_key(names[i])))
-
-
-def equal_pairs(values: Iterable[Any]) -> np.ndarray:
-    first: dict[Any, int] = {}
-    pairs = [(first.setdefault(value, i), i) for i, value in enumerate(values) if value not in (None, "")]
-    return np.array(pairs, int).reshape(-1, 2)
-
-
-def joined(roots: np.ndarray, *pairs: np.ndarray) -> np.ndarray:
-    """Connected components. Each sample has the lowest index of its component, before and after."""
-    one, other = np.concatenate(pairs).T
-    roots = roots.copy()
-    while (roots[one] != roots[other]).any():
-        np.minimum.at(roots, np.maximum(roots[one], roots[other]), np.minimum(roots[one], roots[other]))
-        while (roots != roots[roots]).any():
-            roots = roots[roots]
-    return roots
+        log(f"data: {which.sum()} samples are {why}, or a twin or their group is; such as {example}; {NO_GUESS}")
 
 
 # ---------------------------------------------------------------- the fifth
 
 
-def choose_fifth(
-    samples: Sequence[Sample], kin: Kin, pool: np.ndarray, held: np.ndarray, barred: np.ndarray
+def choose_val(
+    samples: Sequence[Sample], kin: Kin, pool: np.ndarray, seen: np.ndarray, was_held: np.ndarray, continues: bool
 ) -> np.ndarray:
-    """Add to `held` until it has about a fifth of each label in `pool`, and nothing that is `barred`."""
+    """About a fifth of each label in `pool`: what `was_held` out, and more that the checkpoint has not `seen`."""
+    near_test = kin.twins_of(~pool)
+    barred = seen | near_test
+    held = pool & was_held & ~barred
+    if continues and held.any():
+        return held
+    if 2 * held.sum() > pool.sum():  # a new run may learn what another held out
+        held[:] = False
+
+    pool = pool & ~near_test
     labels = [sample.label for sample in samples]
     total = Counter(labels[i] for i in np.flatnonzero(pool))
     quota = {label: max(count // 5, 1) for label, count in total.items()}
     have = Counter(labels[i] for i in np.flatnonzero(held))
-    held = held.copy()
 
     def grouped(roots: np.ndarray, order: np.ndarray) -> list[list[int]]:
         free = pool & ~held & ~np.isin(roots, roots[barred])
@@ -317,63 +156,71 @@ def choose_fifth(
     before = held.sum()
     take([group for group in grouped(units, natural_order(kin.names)[::-1]) if short[group].any()], comes_closer)
     if held.sum() > before:
-        log(
-            f"data: some samples are all alike, as a fixed camera's are, so their last {held.sum() - before} are scored"
-        )
+        log(f"data: some samples are all alike, as from a fixed camera, so their last {held.sum() - before} are scored")
     return held
 
 
-# ---------------------------------------------------------------- checkpoints that did not record their split
+# ---------------------------------------------------------------- a checkpoint's "split": its record of the samples
+
+KEYS = ("learnt", "held_out", "unused")  # the last are twins of held-out samples, and are not scored either
 
 
-def recover_sides(
+def as_record(learnt: Any = (), looks: Any = (), held_out: Any = (), unused: Any = ()) -> Record:
+    """The samples' keys under KEYS, and the "looks" of the learnt."""
+    learnt, first = np.unique(learnt, return_index=True)
+    keys = [torch.tensor(np.unique(values), dtype=torch.int64) for values in (learnt, held_out, unused)]
+    looks = np.array(looks, np.int8).reshape(-1, 64)[first]
+    return dict(
+        zip(KEYS, keys, strict=True), looks=torch.tensor(looks if looks.any() else looks[:0])
+    )  # clips have none
+
+
+def looks_of(record: Record) -> dict[int, np.ndarray]:
+    return dict(itertools.zip_longest(record["learnt"].tolist(), record["looks"].numpy(), fillvalue=twins.NO_LOOK))
+
+
+def recorded(checkpoint: Record | None) -> Record:
+    record = (checkpoint or {}).get("split")
+    return record if isinstance(record, dict) else as_record()
+
+
+def united(records: Sequence[Record]) -> Record:
+    """One record of several, such as those of the sets in a mix."""
+    learnt, held_out, unused = (torch.cat([record[name] for record in records]).numpy() for name in KEYS)
+    looks = [look for record in records for look in looks_of(record).values()]
+    return as_record(learnt, looks, held_out, unused)
+
+
+def all_learnt(samples: Sequence[Sample], checkpoint: Record | None = None) -> Record:
+    """The record of a run that starts from `checkpoint` and trains on all of `samples`, as another set validates."""
+    known = looks_of(recorded(checkpoint))
+    if samples:
+        kin = Kin(samples, known)
+        known |= zip(kin.keys.tolist(), kin.looks, strict=True)
+    return as_record(list(known), list(known.values()))
+
+
+# ---------------------------------------------------------------- until the readers call make_sets
+
+from collections import namedtuple  # noqa: E402
+
+from readers.kin import equal_pairs, matches  # noqa: E402, F401
+from readers.unrecorded import earlier_fifth  # noqa: E402, F401
+
+Parts = namedtuple("Parts", "train scored split")
+
+
+def divide(
     args: Args,
-    samples: Sequence[Sample],
-    sides: np.ndarray,
-    checkpoint: Record,
+    samples: Any,
+    checkpoint: Any,
     continues: bool,
     source: Any,
-    task: str,
-    checksum: Callable[[list[int]], Any] | None,
-    val_flag: str,
-) -> np.ndarray | None:
-    """Which samples the run learnt, if this is its data. A lone test split was its "val", so `sides` changes."""
-    given = (sides != "train").any()
-    learnt = sides == "train" if given else ~earlier_fifth(samples, task)
-
-    count, stored = checkpoint["checksums"]["data"]
-    unchanged = count == learnt.sum()
-    if unchanged and checksum and isinstance(stored, str):  # the first release's number cannot be compared
-        unchanged = checksum(np.flatnonzero(learnt).tolist()) == stored
-
-    if unchanged or (given and continues):
-        if "val" not in sides:
-            sides[sides == "test"] = "val"
-        return learnt
-
-    cause = f"{source} is not the data that the checkpoint learnt, and its release did not record which samples it did"
-    same_name = Path(checkpoint["settings"].get("data") or "").name == Path(args.data or "-").name
-    if continues:
-        raise common.DataChanged(f"{cause}; add --fresh to start over")
-    if not given and (args.test or same_name):
-        raise UserError(f"{cause}; name samples that it has never seen with {val_flag}")
-    return None
-
-
-def earlier_fifth(samples: Sequence[Sample], task: str) -> np.ndarray:
-    """What the releases that recorded no split held out."""
-    held = np.zeros(len(samples), bool)
-    if task == "cls":
-        classes = defaultdict(list)
-        for i, sample in enumerate(samples):
-            classes[sample.label].append(i)
-        for members in classes.values():
-            members.sort(key=lambda i: zlib.crc32(Path(samples[i].name).name.encode(errors="replace")))
-            held[members[: max(len(members) // 5, min(1, len(members) - 1))]] = True
-    elif task == "skeleton":
-        ids = list(dict.fromkeys(sample.name for sample in samples))
-        ranks = dict(zip(ids, np.random.default_rng(0).permutation(len(ids)), strict=True))
-        held[:] = [ranks[sample.name] < len(ids) / 5 for sample in samples]
-    elif task == "pose":
-        held[np.random.default_rng(0).permutation(len(samples))[: max(1, len(samples) // 5)]] = True
-    return held
+    task: str = "",
+    checksum: Any = None,
+    val_flag: str = "",
+) -> Any:
+    args = Args(**{"group_by": None} | vars(args) | {"continues": continues, "task": task})
+    samples = [sample._replace(item=i) for i, sample in enumerate(samples)]
+    sets, record = make_sets(args, samples, checkpoint, checksum and (lambda its: (len(its), checksum(its))), source)
+    return Parts(sets.pop("train"), sets, record)

@@ -3,7 +3,7 @@
 import pickle
 import zlib
 from argparse import Namespace
-from collections import Counter
+from collections import Counter, namedtuple
 from pathlib import Path
 
 import cv2
@@ -15,13 +15,17 @@ from support import real_data
 
 import common
 from readers import twins
-from readers.holdout import Sample, divide
+from readers.holdout import Sample, make_sets
+
+Parts = namedtuple("Parts", "train scored split")
 
 
-def parts_of(samples, start=None, continues=False, test=False, group_by=None, **more):
+def parts_of(samples, start=None, continues=False, test=False, group_by=None, task="pose", checksum=None):
+    """The hold-out, with each sample's index for its item."""
     checkpoint = start and (start if isinstance(start, dict) else {"split": start.split})
-    args = Namespace(test=test, data="set", group_by=group_by)
-    return divide(args, samples, checkpoint, continues, "set", **more)
+    args = Namespace(task=task, test=test, continues=continues, data="set", group_by=group_by)
+    sets, record = make_sets(args, [sample._replace(item=i) for i, sample in enumerate(samples)], checkpoint, checksum)
+    return Parts(sets.pop("train"), sets, record)
 
 
 def names(samples, indices):
@@ -140,7 +144,7 @@ def test_a_video_is_parted_only_if_it_is_the_only_one():
     assert parts_of([clip(i, video="a") for i in range(20)]).scored["val"] == [16, 17, 18, 19]
     assert parts_of([clip(i, video="ab"[i < 8]) for i in range(20)]).scored["val"] == list(range(8))
     with pytest.raises(common.UserError, match="--val_json"):
-        parts_of([clip(i, group="anna") for i in range(20)], val_flag="--val_json")
+        parts_of([clip(i, group="anna") for i in range(20)])
 
 
 def test_group_by_reads_the_path_below_the_data_folder():
@@ -240,7 +244,7 @@ def test_a_checkpoint_that_recorded_no_split_has_its_releases_or_none():
     held = sorted(np.random.default_rng(0).permutation(11)[:2].tolist())
     learnt = [i for i in range(11) if i not in held]
     old = {"split": "unrecorded", "checksums": {"data": [9, str(learnt)]}, "settings": {"data": "set"}}
-    rule = dict(task="pose", checksum=str)
+    rule = dict(checksum=lambda items: (len(items), str(items)))
 
     resumed = parts_of(samples, old, continues=True, **rule)
     assert resumed[:2] == (learnt, {"val": held}) == parts_of(samples, resumed, continues=True)[:2]
@@ -248,7 +252,7 @@ def test_a_checkpoint_that_recorded_no_split_has_its_releases_or_none():
 
     samples.append(clip(11))
     with pytest.raises(common.UserError, match="--val_json"):
-        parts_of(samples, old, test=True, val_flag="--val_json", **rule)
+        parts_of(samples, old, test=True, **rule)
     with pytest.raises(common.DataChanged):
         parts_of(samples, old, continues=True, **rule)
     assert parts_of([clip(20, split="val")], old, test=True, **rule).scored == {"val": [0]}
