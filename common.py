@@ -376,7 +376,7 @@ class Run:
         if self._chosen.setdefault("channels_last", suits_channels_last(self.device, large and self.training)):
             use_channels_last(model)
         if self.training and self.device.type == "cpu":
-            avoid_narrow_crash(model)
+            avoid_cpu_faults(model)
         if probe and self._has_stored_settings:
             check_answer(model, self.checkpoint, probe)
         if self.training and args.ema:
@@ -649,7 +649,7 @@ class Run:
             raise UserError(f"--resume: {saved['source']} holds weights but no epoch; leave --resume out")
 
         if self._validated < self.total_steps:
-            restored = restore_optimizer(self._optimizer, saved.get("optimizer"), saved["ours"])
+            restored = restore_optimizer(self._optimizer, saved.get("optimizer") or {}, saved["ours"])
             log(f"resuming from step {self.step}, {'with' if restored else 'without'} the optimiser's state")
 
     def _save_if_due(self, last: int) -> None:
@@ -774,16 +774,14 @@ class Run:
         source = self.checkpoint["source"] if self.checkpoint else "latest.pth"
         weights = Path(source).name if lies_in(source, self.dir) else source
 
-        settings = settings_of(self.args, "testing")
-        settings = {name: settings[name] for name in settings if name not in NO_EFFECT_ON_FIGURES}
         precision = self._chosen["precision"] if "amp" in self.args.typed else "off"
-        settings["precision"] = precision.replace("off", "float32")
+        settings = settings_of(self.args, "testing") | {"precision": precision.replace("off", "float32")}
+        del settings["test_batch_size"], settings["eval_every"], settings["eval_steps"]  # they change no figure
 
-        for name, figures in results.items():
-            log(f"test {name}: {as_text(figures)}", show=not self.training)
         results = {name: {"samples": None, "weights": weights} | figures for name, figures in results.items()}
-        for figures in results.values():
+        for name, figures in results.items():
             figures["settings"] = settings | figures.get("settings", {})  # a set may have its own
+            log(f"test {name}: {as_text(figures)}", show=not self.training)
 
         path = self.dir / "test.json"
         if not self.training and path.exists() and json.dumps(read_json(path)) != json.dumps(results):
@@ -823,11 +821,10 @@ def is_npu_fused(optimizer: Any) -> bool:
     return type(optimizer).__name__ == "NpuFusedAdam"
 
 
-def restore_optimizer(optimizer: Any, saved: Record | None, ours: bool) -> bool:
+def restore_optimizer(optimizer: Any, saved: Record, ours: bool) -> bool:
     """Take over the state, which is stored by position, if it fits. The settings, such as lr, stay this run's."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    groups = (saved or {}).get("param_groups", [])
-    states = [saved["state"].get(i, {}) for group in groups for i in group["params"]] if saved else []
+    states = [saved["state"].get(i, {}) for group in saved.get("param_groups", []) for i in group["params"]]
     if len(states) != len(parameters):
         return False
 
@@ -835,15 +832,12 @@ def restore_optimizer(optimizer: Any, saved: Record | None, ours: bool) -> bool:
     for parameter, state in zip(parameters, states, strict=True):
         if state and not ours and getattr(state.get(moment), "shape", None) != parameter.shape:
             return False
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": {i: s for i, s in enumerate(states) if s}})
-
-    # A checkpoint's tensors are contiguous, but fused kernels need each moment in its parameter's layout.
-    for parameter, state in optimizer.state.items():
         for name, value in state.items():
             if name == "step":
                 state[name] = int(value) if is_npu_fused(optimizer) else value
             elif torch.is_tensor(value) and value.shape == parameter.shape:
-                state[name] = torch.empty_like(parameter).copy_(value)
+                state[name] = torch.empty_like(parameter).copy_(value)  # fused kernels need its memory layout
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": {i: s for i, s in enumerate(states) if s}})
     return True
 
 
@@ -880,12 +874,14 @@ class Muon(torch.optim.Optimizer):
         super().__init__(params, dict(lr=lr, weight_decay=weight_decay, momentum=momentum, eps=eps))
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def step(self, closure: Any = None) -> Any:
+        loss = torch.enable_grad()(closure)() if closure else None
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     direction = self.direction(parameter.grad, self.state[parameter], group["momentum"], group["eps"])
                     parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction, alpha=group["lr"])
+        return loss
 
     def direction(self, grad: Tensor, state: Record, momentum: float, eps: float) -> Tensor:
         is_kernel = grad.dim() >= 4 and min(grad.shape[:2]) > 1
@@ -1238,18 +1234,23 @@ def use_channels_last(model: nn.Module) -> None:
             tensor.data = tensor.data.to(memory_format=torch.channels_last)
 
 
-def avoid_narrow_crash(model: nn.Module) -> None:
-    """In channels_last, torch 2.13 corrupts memory in the backward pass of a strided 1x1 kernel on few channels."""
+def avoid_cpu_faults(model: nn.Module) -> None:
+    """Two faults of torch 2.13 in the backward pass of a strided convolution."""
 
     def plain_input(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         return inputs[0].contiguous()
 
+    def wider_input(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return nn.functional.pad(inputs[0], (0, 1)) if inputs[0].shape[-1] == 1 else inputs[0]  # as its padding does
+
     for layer in model.modules():
-        if not isinstance(layer, nn.Conv2d) or layer.in_channels >= 16:  # 16 fill a register of AVX-512
+        if not isinstance(layer, nn.Conv2d) or layer.stride == (1, 1) or layer.padding_mode != "zeros":
             continue
-        if layer.kernel_size == (1, 1) and layer.stride != (1, 1):
+        if layer.kernel_size == (1, 1) and layer.in_channels < 16:  # in channels_last, this corrupts memory
             layer.weight.data = layer.weight.data.clone(memory_format=torch.contiguous_format)
             layer.register_forward_pre_hook(plain_input)
+        elif layer.stride[1] > 1 and layer.kernel_size[1] == 2 * int(layer.padding[1]) + 1 > 1:
+            layer.register_forward_pre_hook(wider_input)  # in bf16, a map one pixel wide gets a random gradient
 
 
 def to_device(model: nn.Module, device: torch.device) -> Any:
@@ -1860,12 +1861,8 @@ def folder_for_test(args: Args, folder: Path, checkpoint: Record | None, exits: 
     if tested and not is_our_test(folder / "test.json"):
         raise UserError(f"{folder / 'test.json'} is not ours, and would be overwritten; choose another --work_dir")
     exits.enter_context(locked(folder / ".test.lock"))
-    claim_results(
-        folder,
-        "test",
-        origin,
-        ["test.json", "preview.png", "results.json", "scores.npz", "*scores*.pkl"] if tested else [],
-    )
+    results = ["test.json", "preview.png", "results.json", "scores.npz", "*scores*.pkl"]
+    claim_results(folder, "test", origin, results if tested else [])
     return folder
 
 
@@ -2061,7 +2058,6 @@ ADVICE = {  # for errors of torch's that are no bugs and have no type of their o
     r"EADDRINUSE|ddress already in use": "the port on which the processes meet is taken: choose another --port",
 }
 LOWER_IS_BETTER = r"err|loss|dist|perplexity|(^|[^a-z])(a?epe|mae|r?mse|mpjpe|nll|fid|lpips|wer|cer|l1|l2)($|[^a-z])"
-NO_EFFECT_ON_FIGURES = ("test_batch_size", "eval_every", "eval_steps")
 _log = types.SimpleNamespace(path=None, held=[])  # train.log, and the lines from before the folder was this run's
 
 

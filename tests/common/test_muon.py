@@ -49,6 +49,18 @@ def test_all_else_moves_as_in_adamw(shape):
     torch.testing.assert_close(moved(common.Muon, shape), moved(torch.optim.AdamW, shape, betas=(0.9, 0.99)))
 
 
+def test_a_closure_gives_the_gradient_and_its_loss_comes_back():
+    parameter = torch.nn.Parameter(torch.ones(3))
+
+    def closure():
+        loss = parameter.sum()
+        loss.backward()
+        return loss
+
+    assert common.Muon([parameter], lr=0.1).step(closure) == 3
+    torch.testing.assert_close(parameter.detach(), torch.full((3,), 0.9))
+
+
 def test_a_kernel_with_a_gradient_of_zero_stays():
     assert not common.orthogonalise(torch.zeros(3, 5)).any()
 

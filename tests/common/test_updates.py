@@ -1,5 +1,6 @@
 """An update is that of a plain torch loop on the whole batch, however it is split over micro-steps and ranks."""
 
+import copy
 import sys
 from pathlib import Path
 
@@ -95,6 +96,22 @@ def test_clip_limits_the_whole_batchs_gradient(accum):
 def test_clip_sees_the_gradient_without_the_loss_scale():
     # fp16 rounds to 1e-3. Clipping the scaled gradient would leave the weights where they began, 0.05 away.
     assert_same(trained("--amp", "fp16", "--accum", 3, "--clip", 0.1), plain_loop(clip=0.1), 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (4, 1), (2, 2)])
+def test_a_strided_convolution_on_a_narrow_map_gets_its_gradient_in_bf16(shape):
+    plain = nn.Conv2d(64, 128, 3, 2, 1, bias=False)
+    model = copy.deepcopy(plain)
+    images = torch.randn(8, *shape, 64)
+    plain(images.permute(0, 3, 1, 2)).square().sum().backward()
+
+    parser = common.Parser("fit", "", {"demo": {}})
+    with common.Run(parser.resolve(parser.typed(["--amp", "bf16", "--device", "cpu"]), "demo")) as run:
+        net = run.prepare(model)
+        with run.autocast():
+            found = net(run.images(images))
+        found.float().square().sum().backward()
+    assert (model.weight.grad - plain.weight.grad).norm() < 0.01 * plain.weight.grad.norm()
 
 
 def test_two_ranks_with_micro_steps_equal_one_process():

@@ -104,7 +104,7 @@ def as_cuda_does(op, name, args, kwargs):
     """The CPU's kernel, except where CUDA's has another contract."""
     if name == "convolution_backward" and args[2].shape[1] < 16 and args[2].shape[2:] == (1, 1) and max(args[4]) > 1:
         plain = [tensor.clone(memory_format=torch.contiguous_format) for tensor in args[:3]]
-        args = (*plain, *args[3:])  # only the CPU has the fault that common.avoid_narrow_crash describes
+        args = (*plain, *args[3:])  # only the CPU has the fault that common.avoid_cpu_faults describes
 
     if name in PRODUCTS and args[0].dtype in HALVES:  # it sums in float32, which is also far quicker on a CPU
         wide = replace_in(args, lambda value: value.float() if torch.is_tensor(value) else value)
