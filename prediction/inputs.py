@@ -10,52 +10,48 @@ from pathlib import Path
 from typing import Any
 
 import common
-from common import UserError, log
+from common import UserError, log, plural
 from readers import files
 
-UNREAD_TYPES = tuple(set(files.UNREAD_TYPES) - set(files.VIDEO_TYPES))  # a GIF is read as a video
+UNREAD_TYPES = tuple(set(files.UNREAD_TYPES) - {".gif"})  # which is read as a video
 
 
 def is_picture(path: str) -> bool:
     return path.lower().endswith(common.IMAGE_TYPES)
 
 
-def find(names: Sequence[str], paths: Sequence[str] | None, results: Path) -> tuple[list[str], list[str]]:
-    """`paths`, or else the files named and the pictures and videos in the folders named; and a line on each unread."""
+def find(names: Sequence[str], paths: Sequence[str] | None, results: Path) -> tuple[Sequence[str], UserError | None]:
+    """`paths`, or else the files named and the pictures and videos in the folders named; and an error, if any."""
     for name in names:
         if not os.path.exists(name):  # a typo stops here, before any work
             raise UserError(f"{name} does not exist; check --predict")
 
-    unread = []
+    error = None
     if paths is None:
-        paths = [path for name in names for path in (in_folder(name, results) if os.path.isdir(name) else [name])]
-        others = [path for path in paths if path.lower().endswith(UNREAD_TYPES)]
-        for suffix, count in collections.Counter(Path(path).suffix for path in others).items():
-            example = next(path for path in others if path.endswith(suffix))
-            unread.append(f"{example}: {suffix} cannot be read ({common.plural(count, 'file')}); convert to JPEG")
-        paths = [path for path in paths if not path.lower().endswith(UNREAD_TYPES)]
-        if not paths:
-            raise UserError(unread[0])
+        found = [path for name in names for path in (in_folder(name, results) if os.path.isdir(name) else [name])]
+        paths = [path for path in found if not path.lower().endswith(UNREAD_TYPES)]
+        if unread := set(found) - set(paths):
+            error = UserError(f"{plural(len(unread), 'file')} cannot be read, such as {min(unread)}; convert to JPEG")
+            if not paths:
+                raise error
 
     for path in paths:
         if Path(os.path.abspath(path)).is_relative_to(os.path.abspath(results)):
             raise UserError(f"{path} lies in {results}, where the results go; choose another --work_dir")
-    return list(paths), unread
+    return paths, error
 
 
 def in_folder(folder: str, results: Path) -> list[str]:
     found = list(files.list_files(Path(folder)))
-    if (results.parent / ".predictions_of").exists():  # the run folder may lie in this one
-        ours = re.compile(re.escape(os.path.abspath(results)) + r"(\.old\d+)?[./\\]")
-        if not ours.match(os.path.abspath(folder) + os.sep):
-            found = [path for path in found if not ours.match(os.path.abspath(path))]
+    ours = re.compile(re.escape(os.path.abspath(results)) + r"(\.old\d+)?[./\\]")  # the run folder may lie in this one
+    if (results.parent / ".predictions_of").exists() and not ours.match(os.path.abspath(folder) + os.sep):
+        found = [path for path in found if not ours.match(os.path.abspath(path))]
 
-    known = common.IMAGE_TYPES + files.VIDEO_TYPES + UNREAD_TYPES
-    taken = [path for path in found if path.lower().endswith(known)]
+    taken = [path for path in found if path.lower().endswith(common.IMAGE_TYPES + files.VIDEO_TYPES + UNREAD_TYPES)]
     if not taken:
         raise UserError(f"{folder}: no images or videos in this folder; name the folder that holds them")
-    if others := [path for path in found if not path.lower().endswith(known)]:
-        log(f"left out {common.plural(len(others), 'file')} of other kinds, such as {others[0]}")
+    if others := set(found) - set(taken):
+        log(f"left out {plural(len(others), 'file')} of other kinds, such as {min(others)}")
     return taken
 
 
@@ -67,14 +63,13 @@ def stamp(path: str) -> list[Any]:
     return [path]
 
 
-def checksum(path: str | Path, blocks: int = 2**40) -> int | None:
-    if not os.path.isfile(path):
-        return None
+def checksum(path: str | Path, blocks: int = 2**40) -> int:
     value = 0
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        while blocks and (block := file.read(2**16)):
-            value = zlib.crc32(block, value)
-            blocks -= 1
+    if os.path.isfile(path):  # a pipe would block
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            while blocks and (block := file.read(2**16)):
+                value = zlib.crc32(block, value)
+                blocks -= 1
     return value
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,11 +13,6 @@ MAX_DEPTH = 100  # of folders
 VIDEO_TYPES = tuple(".mp4 .m4v .mov .avi .mkv .webm .wmv .flv .mpg .mpeg .mts .m2ts .ts .3gp .ogv .gif".split())
 UNREAD_TYPES = tuple(".gif .heic .heif .avif .jp2 .j2k .jxl .jpe .dcm .nii .exr .hdr .pbm .pnm .tga .psd".split())
 UNREAD_TYPES += (".svg", ".ico", ".dng", ".cr2", ".cr3", ".nef", ".arw")
-
-
-def stem(name: str) -> str:
-    """A file's name without its suffix, fit to be a piece of another's."""
-    return re.sub(r"[^\w.#-]", "_", Path(name).stem)[:50]
 
 
 def list_files(folder: Path, types: tuple[str, ...] = ("",), above: tuple[Path, ...] = ()) -> Iterator[str]:

@@ -87,9 +87,12 @@ class Tree:
         self.guesses = getattr(args, "find_splits", True)
         self.as_classes = "if these folders are classes, " + ("add --no_find_splits" if args else "rename them")
 
+    def has_samples(self, folder: Path) -> bool:
+        return any(files.list_files(folder, self.types))
+
     def filled(self, root: Path, most: int | None = None) -> list[str]:
         """The subfolders with samples at any depth; `most` spares a walk through the rest."""
-        names = (name for name in list_subfolders(root) if any(files.list_files(root / name, self.types)))
+        names = (name for name in list_subfolders(root) if self.has_samples(root / name))
         return list(itertools.islice(names, most))
 
     def count_loose(self, folder: Path) -> int:
@@ -102,8 +105,7 @@ class Tree:
             log(f"warning: {loose} {self.things} in {folder} lie in no class folder, and are ignored")
 
     def not_in_classes(self, folder: Path) -> UserError:
-        has_some = any(files.list_files(folder, self.types))
-        cause = f"its {self.things} lie flat or in one folder" if has_some else f"no {self.things}"
+        cause = f"its {self.things} lie flat or in one folder" if self.has_samples(folder) else f"no {self.things}"
         return UserError(f"{folder}: {cause}; put them in one folder a class, for two classes or more, or give a table")
 
     def unwrap(self, folder: Path, keep: Collection[str | None]) -> Path:
@@ -130,9 +132,9 @@ class Tree:
         """The subfolders that are splits; if it is `certain` that there are some, all that are named so."""
         named = [root / name for name in list_subfolders(root) if split_of(name)]
         for folder in named:
-            if not any(files.list_files(folder, self.types)):
+            if not self.has_samples(folder):
                 self.log_ignored(folder)  # a whole split in an unread format must not look absent
-        named = [folder for folder in named if any(files.list_files(folder, self.types))]
+        named = [folder for folder in named if self.has_samples(folder)]
 
         nested = [folder for folder in named if self.filled(folder, 1)]
         mostly_named = len(self.filled(root, 2 * len(named) + 1)) <= 2 * len(named)

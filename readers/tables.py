@@ -120,17 +120,14 @@ def read_rows(path: str | Path) -> dict[int, list[str]]:
     return rows
 
 
-def as_csv(rows: Iterable[Sequence[Any]]) -> str:
-    """Numbers stay numbers. Text that a spreadsheet would compute gets a leading ', which `Table` takes off."""
-    text = io.StringIO()
-    for row in rows:
-        csv.writer(text).writerow(f"'{c}" if isinstance(c, str) and re.match(FORMULA, c) else c for c in row)
-    return text.getvalue()
-
-
 def as_bytes(rows: Iterable[Sequence[Any]]) -> bytes:
-    """Without the byte-order mark, Excel assumes a local code page. A file's name can be any bytes."""
-    text = as_csv(rows)
+    """Numbers stay numbers. Text that a spreadsheet would compute gets a leading ', which `Table` takes off."""
+    file = io.StringIO()
+    for row in rows:
+        csv.writer(file).writerow(f"'{c}" if isinstance(c, str) and re.match(FORMULA, c) else c for c in row)
+
+    # Without the byte-order mark, Excel assumes a local code page. A file's name can be any bytes.
+    text = file.getvalue()
     return text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
 
 
