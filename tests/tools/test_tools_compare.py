@@ -10,9 +10,8 @@ from xml.etree import ElementTree
 import cv2
 import numpy as np
 import pytest
-import torch
 from markdown import markdown
-from support import ROOT, call, load, metrics, read_json, stopped_at
+from support import ROOT, call, metrics, read_json, stopped_at
 
 from tools import compare, plot
 
@@ -134,13 +133,12 @@ def test_a_run_that_was_made_longer_and_killed_does_not_give_its_old_figures(kep
 
 def test_a_fork_is_no_further_seed_and_a_star_is_expanded(capsys):
     runs = seeds(0.05)
-    checkpoint = load(runs[2] / "latest.pth")
-    stock = checkpoint["checksums"]["script"]
-    torch.save(checkpoint | {"checksums": checkpoint["checksums"] | {"script": 0xF0}}, runs[2] / "latest.pth")
+    with open(runs[2] / "toy.py", "a") as file:
+        file.write("LOSS = 2\n")
     for path in runs[0].glob("*.pth"):  # as people do to save space
         path.unlink()
-    rows, _ = table(capsys, "lr*")
-    assert [row[:2] for row in rows] == [["code", "runs"], [f"{stock:08x}", "2"], ["000000f0", "1"]]
+    (header, stock, fork), _ = table(capsys, "lr*")
+    assert (header[:2], stock[1], fork[1]) == (["code", "runs"], "2", "1") and stock[0] != fork[0]
 
 
 def test_compare_refuses_in_one_line(capsys):
@@ -193,17 +191,17 @@ def test_folders_of_one_name_stay_apart():
     assert legend_of(figure)[::2] == ["a/run: train", "b/run: train"]
 
 
-def test_plot_writes_a_picture_and_serves_programs():
+def test_plot_writes_a_picture_of_a_run_that_is_still_writing():
     shutil.unpack_archive(ROOT / "tests/stored_runs/5ec80e4/cls.zip", ".")
     mine = train("mine")
     with open(mine / "metrics.jsonl", "a") as file:
         file.write('{"step": 13, "spl')
-    plot.main(["run", "mine/metrics.jsonl"])
+    plot.main(["run", "mine"])
     assert cv2.imread("curves.png").std() > 10
 
-    curves = plot.read_curves([Path("run"), mine])
-    assert list(curves["loss"]) == ["run train", "mine train"]
-    assert [step for step, _ in curves["error"]["mine val"]] == [4, 8, 12]
+    figure = plot.draw([Path("run"), mine])
+    assert legend_of(figure) == ["run: train", "run: val", "run: val_ema", "mine: train", "mine: val"]
+    assert list(figure.axes[-1].lines[0].get_xdata()) == [4, 8, 12]
 
 
 def test_plot_leaves_out_the_other_folders_that_a_wildcard_matches(capsys):
