@@ -17,6 +17,7 @@ import math
 import os
 import re
 import struct
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ BASE = dict(clip=1.0, weight_decay=1e-4, schedule="onecycle_linear", test_batch_
 QUICK = dict(
     BASE,
     model="pyramid",
-    iters=4,  # for another --model; see model_settings
+    iters=4,  # for another --model
     eval_iters=4,
     crop_size=[96, 96],
     batch_size=4,
@@ -47,6 +48,7 @@ QUICK = dict(
     weight_decay=0.01,
     amp="auto",
 )
+PYRAMID = dict(iters=2, eval_iters=8, gamma=0.75, loss=["robust"], loss_weights=[1])  # that model's, in any recipe
 
 # RAFT's four stages, which it trained on two GPUs. Each starts from the weights of the one before.
 STAGE = dict(BASE, total_iter=100_000, eval_steps=5000, spare_steps=100, seed=1234)
@@ -83,21 +85,6 @@ RECIPES: dict[str, Record] = {
         lr=1e-4,
     ),
     "finetune": dict(LATER, total_iter=2000, eval_steps=200, spare_steps=0, zoom=[-0.2, 0.4], lr=1e-4),
-    "chairs2": dict(  # DCEIFlow's RAFT baseline
-        BASE,
-        mix={"chairs2": 1},
-        validation=["chairs2"],
-        epochs=200,
-        eval_every=5,
-        keep_every=5,
-        schedule="onecycle",
-        batch_size=4,
-        lr=4e-4,
-        iters=6,
-        eval_iters=6,
-        zoom=[-0.2, 0.4],
-        seed=20,
-    ),
 }
 ZOOM_IN_MIX = {"kitti": [-0.3, 0.5], "hd1k": [-0.5, 0.2]}  # among other sets, these two have their own --zoom
 
@@ -107,6 +94,7 @@ MAX_CROP_PIXELS = 2048 * 2048  # the correlation volume grows with its square, a
 # ---------------------------------------------------------------- data
 
 Pair = tuple[str, ...]  # the files of frame 1, frame 2 and the truth; a user's own may have a mask too
+Sources = dict[str, list[Pair]]  # by a name such as "kitti" or "sintel_final"
 
 
 def read_floats(path: str | Path) -> np.ndarray:
@@ -160,38 +148,35 @@ def read_pair(pair: Pair) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
     if any(frame.shape[:2] != valid.shape for frame in frames):
         raise UserError(f"{pair[0]}: its frames and truth differ in size; mend or remove the pair")
 
-    for mask in pair[3:]:
+    if len(pair) > 3:
         from readers import pairs
 
-        valid = pairs.masked(valid, mask)
+        valid = valid & pairs.read_mask(pair[3], valid.shape)
     return frames, flow, valid
 
 
 # ---- RAFT's five sets. A list_ function takes a set's folder and a part: "train", "val", "test", or a render pass.
+# It goes by the frames and by the truth, so that a file that is missing on either side is noticed.
+
+NUMBERED = r"\D*(\d+)(?:_L)?\.(?:png|flo|pfm)"
 
 
-def names_in(folder: Path, pattern: str = "(.*)") -> list[str]:
-    """The first group of `pattern` in each name that it matches."""
-    names = common.list_folder(folder) if folder.is_dir() else []
-    return [found[1] for name in names if (found := re.fullmatch(pattern, name))]
+def names_in(pattern: str, *folders: Path) -> list[str]:
+    """The first group of `pattern` in the names of the folders' files: each once, in order."""
+    names = [name for folder in folders if folder.is_dir() for name in common.list_folder(folder)]
+    return sorted({found[1] for name in names if (found := re.fullmatch(pattern, name))})
 
 
-def numbers_in(*folders: Path) -> list[int]:
-    """The frame numbers that occur in any of the folders."""
-    return sorted({int(n) for folder in folders for n in names_in(folder, r"\D*(\d+)(?:_L)?\.(?:png|flo|pfm)")})
-
-
-def chairs_in(root: Path, folder: Path, part: str) -> list[str]:
+def split_chairs(root: Path, folder: Path, part: str) -> list[str]:
     """The names of a part's pairs. RAFT keeps the split's file in the current folder."""
-    places = (root, root.parent, Path())
-    for place, name in itertools.product(places, ("FlyingChairs_train_val.txt", "chairs_split.txt")):
-        if (place / name).exists():
+    for place in (root, root.parent, Path()):
+        for name in names_in(r"((FlyingChairs_train_val|chairs_split)\.txt)", place):
             marks = common.read_text(place / name).split()
             if not marks or set(marks) - {"1", "2"}:
                 raise UserError(f"{place / name}: each line must be 1 (training) or 2 (validation); copy it again")
             return [f"{n:05d}" for n, mark in enumerate(marks, 1) if (mark == "1") == (part == "train")]
 
-    names = sorted(set(names_in(folder, r"(.*)_(?:img\d\.ppm|flow\.flo)")))
+    names = names_in(r"(.*)_(?:img\d\.ppm|flow\.flo)", folder)
     if part == "train":
         del names[::36]
         return names
@@ -201,7 +186,7 @@ def chairs_in(root: Path, folder: Path, part: str) -> list[str]:
 
 def list_chairs(root: Path, part: str) -> Iterator[Pair]:
     folder = root / "data" if (root / "data").is_dir() else root
-    for name in chairs_in(root, folder, part):
+    for name in split_chairs(root, folder, part):
         yield f"{folder}/{name}_img1.ppm", f"{folder}/{name}_img2.ppm", f"{folder}/{name}_flow.flo"
 
 
@@ -214,46 +199,52 @@ def list_things(root: Path, part: str) -> Iterator[Pair]:
         for way, step in (("Future", 1), ("Past", -1)):
             frames = images / scene / "left"
             truths = flows / scene / f"into_{way.lower()}/left"
-            for n in numbers_in(frames, truths)[::step][:-1]:
-                truth = f"{truths}/OpticalFlowInto{way}_{n:04d}_L.pfm"
-                yield f"{frames}/{n:04d}.png", f"{frames}/{n + step:04d}.png", truth
+            for n in names_in(NUMBERED, frames, truths)[::step][:-1]:
+                truth = f"{truths}/OpticalFlowInto{way}_{n}_L.pfm"
+                yield f"{frames}/{n}.png", f"{frames}/{int(n) + step:04d}.png", truth
 
 
 def list_sintel(root: Path, part: str) -> Iterator[Pair]:
-    for scene in sorted({*names_in(root / "training" / part), *names_in(root / "training/flow")}):
-        frames = root / "training" / part / scene
-        truths = root / "training/flow" / scene
-        for n in sorted({*numbers_in(frames)[:-1], *numbers_in(truths)}):
-            yield f"{frames}/frame_{n:04d}.png", f"{frames}/frame_{n + 1:04d}.png", f"{truths}/frame_{n:04d}.flo"
+    images = root / "training" / part
+    flows = root / "training/flow"
+    for scene in names_in("(.*)", images, flows):
+        frames = images / scene
+        for n in sorted({*names_in(NUMBERED, frames)[:-1], *names_in(NUMBERED, flows / scene)}):
+            yield f"{frames}/frame_{n}.png", f"{frames}/frame_{int(n) + 1:04d}.png", f"{flows}/{scene}/frame_{n}.flo"
 
 
 def list_kitti(root: Path, part: str) -> Iterator[Pair]:
     cameras = [root / "training" / name for name in ("image_2", "colored_0", "image_0")]  # 2015; 2012 in colour, grey
     frames = next(filter(Path.is_dir, cameras))
     truths = root / "training/flow_occ"
-    for n in sorted({*names_in(frames, r"(\d+)_10\.png"), *names_in(truths, r"(\d+)_10\.png")}):
+    for n in names_in(r"(\d+)_10\.png", frames, truths):
         yield f"{frames}/{n}_10.png", f"{frames}/{n}_11.png", f"{truths}/{n}_10.png"
 
 
 def list_hd1k(root: Path, part: str) -> Iterator[Pair]:
     frames = root / "hd1k_input/image_2"
     truths = root / "hd1k_flow_gt/flow_occ"
-    names = sorted({*names_in(frames, r"(\d+_\d+)\.png"), *names_in(truths, r"(\d+_\d+)\.png")})
-
-    for name, later in itertools.pairwise(names):
-        sequence, number = name.split("_")
+    for name, later in itertools.pairwise(names_in(r"(\d+_\d+)\.png", frames, truths)):
+        sequence, n = name.split("_")
         if later.startswith(f"{sequence}_"):  # a sequence's last frame starts no pair
-            yield f"{frames}/{name}.png", f"{frames}/{sequence}_{int(number) + 1:04d}.png", f"{truths}/{name}.png"
+            yield f"{frames}/{name}.png", f"{frames}/{sequence}_{int(n) + 1:04d}.png", f"{truths}/{name}.png"
 
 
 LAYOUTS: Record = {  # what lists each one, and what it is recognised by, in this order
-    "chairs": (list_chairs, ["data/*_img1.ppm", "[0-9][0-9][0-9][0-9][0-9]_img1.ppm"]),
-    "things": (list_things, ["frames_*pass", "optical_flow"]),
-    "sintel": (list_sintel, ["training/clean", "training/final", "training/flow"]),
-    "kitti": (list_kitti, ["training/image_2"]),
-    "kitti2012": (list_kitti, ["training/colored_0", "training/image_0"]),
-    "hd1k": (list_hd1k, ["hd1k_input", "hd1k_flow_gt"]),
+    "chairs": (list_chairs, "data/*_img1.ppm", "[0-9][0-9][0-9][0-9][0-9]_img1.ppm"),
+    "things": (list_things, "frames_*pass", "optical_flow"),
+    "sintel": (list_sintel, "training/clean", "training/final", "training/flow"),
+    "kitti": (list_kitti, "training/image_2"),
+    "kitti2012": (list_kitti, "training/colored_0", "training/image_0"),
+    "hd1k": (list_hd1k, "hd1k_input", "hd1k_flow_gt"),
 }
+
+
+def recognise(folder: Path, layouts: Record) -> str | None:
+    for kind, (_, *patterns) in layouts.items():
+        if any(any(folder.glob(pattern)) for pattern in patterns):
+            return kind
+    return None
 
 
 def find_sets(data: str) -> Record:
@@ -262,19 +253,16 @@ def find_sets(data: str) -> Record:
     if not root.is_dir():
         raise UserError(f"{data}: no such folder; give --data a flow data set, or a folder of them")
 
-    sets: Record = {}
-    for folder, (kind, (list_pairs, patterns)) in itertools.product([root, *root.iterdir()], LAYOUTS.items()):
-        if any(any(folder.glob(pattern)) for pattern in patterns):
-            sets.setdefault(kind, (list_pairs, folder))
-    if sets and not common.has_folder("readers"):
-        return sets
+    found = {kind: folder for folder in [*root.iterdir(), root] if (kind := recognise(folder, LAYOUTS))}
+    if found and not common.has_folder("readers"):
+        return {kind: (LAYOUTS[kind][0], folder) for kind, folder in found.items()}
 
     from readers import pairs  # also a user's own, Chairs2 and Middlebury; and it names missing files
 
-    return pairs.find_sets(root, LAYOUTS)
+    return pairs.find_sets(root, LAYOUTS, recognise)
 
 
-def list_sources(sets: Record, name: str, part: str) -> dict[str, list[Pair]]:
+def list_sources(sets: Record, name: str, part: str) -> Sources:
     """The pairs of a set such as "kitti" or "sintel_final"; "sintel" and "things" give both their passes."""
     kind, _, render_pass = name.partition("_")
     passes = ("clean", "final") if kind in ("sintel", "things") else ()
@@ -419,29 +407,26 @@ def add_noise(frames: list[Tensor]) -> list[Tensor]:
 # ---- data sets
 
 
-def checksum_of(sources: dict[str, list[Pair]], repeats: Record) -> str:
-    """What tells these pairs from others, wherever they are stored."""
-    facts: list[Any] = []
-    files: list[str] = []
-    for name, pairs in sources.items():
-        facts += [name, repeats.get(name, 1)]
-        facts += [(os.path.basename(pair[2]), os.path.getsize(pair[2])) for pair in pairs]
-        files += itertools.chain(*pairs[:: math.ceil(len(pairs) / 64)])
-    return common.data_checksum(facts, files)
-
-
 class Pairs(torch.utils.data.Dataset):
     """Samples of frames (2, H, W, 3) uint8 RGB, flow (H, W, 2) and valid (H, W). With `args`, augmented ones."""
 
-    def __init__(self, sources: dict[str, list[Pair]], repeats: Record | None = None, args: Args | None = None) -> None:
-        repeats = repeats or {}
-        named_pairs = [(name, pair) for name, pairs in sources.items() for pair in pairs]
+    split: Any = None  # what the hold-out records for the checkpoint
+
+    def __init__(self, sources: Sources, repeats: Record | None = None, args: Args | None = None) -> None:
+        named_pairs = []
+        facts: list[Any] = []  # these and some files tell this set from others, wherever it is stored
+        files: list[str] = []
+        times = dict.fromkeys(sources, 1) | (repeats or {})
+        for name, pairs in sources.items():
+            named_pairs += [(name, pair) for pair in pairs]
+            facts += [name, times[name], *((os.path.basename(pair[2]), os.path.getsize(pair[2])) for pair in pairs)]
+            files += itertools.chain(*pairs[:: math.ceil(len(pairs) / 64)])
+
         self.pairs = common.Packed(named_pairs)
-        self.order = np.repeat(np.arange(len(named_pairs)), [repeats.get(name, 1) for name, _ in named_pairs])
-        self.args = args
+        self.order = np.repeat(np.arange(len(named_pairs)), [times[name] for name, _ in named_pairs])
+        self.checksum = common.data_checksum(facts, files)
         self.zooms = ZOOM_IN_MIX if len(sources) > 1 else {}
-        self.checksum = checksum_of(sources, repeats)
-        self.split: Any = None  # what the hold-out records for the checkpoint
+        self.args = args
 
     def __len__(self) -> int:
         return len(self.order)
@@ -539,23 +524,17 @@ class GeneratedPairs(torch.utils.data.Dataset):
         return {"frames": frames, "flow": flow, "valid": np.ones((h, w), bool)}
 
 
-def choose_sets(args: Args, sets: Record) -> tuple[Record, list[str]]:
-    """The sets to train on with their repeats, and those to score: as typed, else the recipe's, else all."""
-    alone = len(sets) == 1 and (args.data or len(args.mix or ()) < 2)
-
-    def applies(flag: str) -> bool:
-        """A single set stands in for the recipe's own, so that any recipe fine-tunes on it."""
-        names = getattr(args, flag)
-        return flag in args.typed or (names and (not alone or all(name.partition("_")[0] in sets for name in names)))
-
-    everything = [name for name in sets if name != "things" or alone]  # its 80,000 pairs would take hours
-    if args.test:
-        return {}, args.validation if "validation" in args.typed else everything
-    mix = args.mix if applies("mix") else dict.fromkeys(sets, 1)
-    return mix, args.validation if applies("validation") else everything
+def choose_sets(args: Args, sets: Record, flag: str) -> Any:
+    """The value of --mix or --validation: as typed, else the recipe's, else each set once."""
+    names = getattr(args, flag)
+    is_alone = len(sets) == 1 and (args.data or len(args.mix or ()) < 2)
+    stands_in = is_alone and any(name.partition("_")[0] not in sets for name in names or ())  # to fine-tune on it
+    if flag in args.typed or (names and not stands_in and not args.test):
+        return names
+    return {name: 1 for name in sets if name != "things" or is_alone or flag == "mix"}  # scoring that takes hours
 
 
-def load_data(args: Args, checkpoint: Record | None, continues: bool = False) -> tuple[Any, Record, Record]:
+def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, Record, Record]:
     """The training set, the validation sets by name, and the `spec` of a model for them."""
     spec = describe(args, checkpoint)
     if not args.data and args.recipe in ("demo", "small"):
@@ -566,24 +545,26 @@ def load_data(args: Args, checkpoint: Record | None, continues: bool = False) ->
         return GeneratedPairs(range(48, 100_048), args.crop_size, args.hard_pairs), val_sets, spec
 
     sets = find_sets(args.data or "datasets")
-    mix, validation = choose_sets(args, sets)
-    train: Record = {}
-    scored: Record = {}
-    repeats: Record = {}
-    for name, times in mix.items():
-        sources = list_sources(sets, name, "train")
-        train |= sources
-        repeats |= dict.fromkeys(sources, times)
-    for name in validation:  # where Chairs lacks its split, only another project's weights are scored on all of it
-        scored |= list_sources(sets, name, "test" if args.test and not (checkpoint or {}).get("ours") else "val")
+    train: Sources = {}
+    repeats = {}
+    if not args.test:
+        for name, times in choose_sets(args, sets, "mix").items():
+            sources = list_sources(sets, name, "train")
+            train |= sources
+            repeats |= dict.fromkeys(sources, times)
+
+    # Where Chairs lacks its split, only another project's weights are scored on all of it.
+    part = "test" if args.test and not (checkpoint or {}).get("ours") else "val"
+    scored: Sources = {}
+    for name in choose_sets(args, sets, "validation"):
+        scored |= list_sources(sets, name, part)
 
     split = None
     if common.has_folder("readers"):
         from readers import pairs
 
-        published = RECIPES.get(args.recipe, {}).get("mix", ())
-        train, scored, split = pairs.hold_out(args, checkpoint, continues, sets, train, scored, published, checksum_of)
-        pairs.check_truth(args, [train, scored], read_pair, is_sparse, MAX_FLOW)
+        train, scored, split = pairs.hold_out(args, checkpoint, sets, train, scored, Pairs)
+        pairs.check_truth(args, train, scored, read_pair, is_sparse, MAX_FLOW)
 
     for name, files in train.items():
         often = f", {repeats[name]} times an epoch" if repeats[name] > 1 else ""
@@ -601,12 +582,11 @@ def load_data(args: Args, checkpoint: Record | None, continues: bool = False) ->
 
 MODELS: dict[str, Record] = {"pyramid": dict(width=32), "raft": dict(small=False), "raft_small": dict(small=True)}
 
-# ---- the pyramid
 
-SQUARE = list(itertools.product((0, -1, 1), repeat=2))  # (right, down): a pixel, and then its eight neighbours
-PEERS = [(0, 0), (0, 2), (0, -2), (2, 0), (-2, 0), (4, 4), (4, -4), (-4, 4), (-4, -4)]  # whose vectors it tries
-PATCH = list(itertools.product(range(-2, 3), repeat=2))
-MAX_SEARCHED = 8192  # pixels of a level that is searched as a whole; the cost grows with their square
+def conv(c_in: int, c_out: int, kernel: Any = 3, stride: int = 1) -> nn.Conv2d:
+    """A convolution that keeps the size, but for its stride."""
+    height, width = (kernel, kernel) if isinstance(kernel, int) else kernel
+    return nn.Conv2d(c_in, c_out, kernel, stride, padding=(height // 2, width // 2))
 
 
 def pixel_grid(like: Tensor) -> Tensor:
@@ -616,18 +596,20 @@ def pixel_grid(like: Tensor) -> Tensor:
     return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)
 
 
+# ---- the pyramid
+
+SQUARE = list(itertools.product((0, -1, 1), repeat=2))  # (right, down): a pixel, and then its eight neighbours
+PEERS = [(0, 0), (0, 2), (0, -2), (2, 0), (-2, 0), (4, 4), (4, -4), (-4, 4), (-4, -4)]  # whose vectors it tries
+PATCH = list(itertools.product(range(-2, 3), repeat=2))
+MAX_SEARCHED = 8192  # pixels of a level that is searched as a whole; the cost grows with their square
+
+
 def shifted(x: Tensor, offsets: Sequence[Any], step: int = 1) -> list[Tensor]:
     """What each pixel of (N, C, H, W) sees at each offset."""
     h, w = map(int, x.shape[2:])
-    if torch.jit.is_tracing():  # slower in torch, but far fewer nodes in an exported graph
-        pixels = np.arange(h), np.arange(w)
-
-        def move(x: Tensor, axis: int, by: int) -> Tensor:
-            places = np.clip(pixels[axis] + step * by, 0, pixels[axis][-1])
-            return x.index_select(2 + axis, torch.from_numpy(places)) if by else x
-
-        columns = {right: move(x, 1, right) for right in dict(offsets)}
-        return [move(columns[right], 0, down) for right, down in offsets]
+    if torch.jit.is_tracing():  # slower in torch, but OpenCV loads an export of gathers ten times as fast
+        columns = {right: x[..., np.clip(np.arange(w) + step * right, 0, w - 1)] for right in dict(offsets)}
+        return [columns[right][:, :, np.clip(np.arange(h) + step * down, 0, h - 1)] for right, down in offsets]
 
     margin = step * max(map(max, offsets))
     x = F.pad(x, [margin] * 4, "replicate")
@@ -660,19 +642,15 @@ def warp(image: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return moved.view(-1, image.shape[1], k, h, w), (torch.maximum(x.abs(), y.abs()) < 1).float()
 
 
-def distances(x: Tensor, others: Sequence[Tensor]) -> Tensor:
+def distances(x: Tensor, others: list[Tensor]) -> Tensor:
     """L1, with a channel for each of the others."""
-    return torch.stack(list(others), 1).sub_(x[:, None]).abs_().sum(2)
+    return torch.stack(others, 1).sub_(x[:, None]).abs_().sum(2)
 
 
-def blend(options: Sequence[Tensor], logits: Tensor) -> Tensor:
+def blend(options: list[Tensor], logits: Tensor) -> Tensor:
     """A mean of the options, with each pixel's own weights."""
-    odds = logits.softmax(1)
-    if torch.jit.is_tracing():  # likewise
-        return (torch.stack(list(options), 1) * odds[:, :, None]).sum(1)
-
     total = torch.zeros_like(options[0])
-    for option, weight in zip(options, odds.split(1, 1), strict=True):
+    for option, weight in zip(options, logits.softmax(1).split(1, 1), strict=True):
         total = total.addcmul(option, weight)
     return total
 
@@ -682,8 +660,7 @@ def search(one: Tensor, two: Tensor) -> Tensor:
     first, second = (F.normalize(torch.cat(shifted(x[:, :3], PATCH), 1)).flatten(2) for x in (one, two))
     grid = pixel_grid(one)
     with torch.autocast(one.device.type, enabled=False):
-        queries = 40 * first.transpose(1, 2)
-        parts = [queries[:, i : i + 256] for i in range(0, int(first.shape[2]), 256)]  # each stays in the cache
+        parts = (40 * first.transpose(1, 2)).split(256, 1)  # each stays in the cache
         targets = torch.cat([(part @ second).softmax(2) @ grid.view(-1, 2) for part in parts], 1)  # (N, h w, 2)
     return (targets.view(-1, *grid.shape) - grid).permute(0, 3, 1, 2).contiguous()
 
@@ -718,7 +695,7 @@ class Pyramid(nn.Module):
 
     def __init__(self, width: int = 32) -> None:
         super().__init__()
-        self.chooser = Judge(7 * 14, 14 + 7, width)
+        self.chooser = Judge(7 * 14, 14 + 7, width)  # seven cues of each of 14 candidates
         self.weigher = Judge(16, 15, width)
 
     def match(self, one: Tensor, two: Tensor, found: Tensor, flow: Tensor) -> Tensor:
@@ -809,13 +786,18 @@ class Pyramid(nn.Module):
 
 # ---- RAFT
 
-VOLUME_BYTES = 2**30  # without gradients, the CPU computes a larger correlation volume tile by tile
+VOLUME_BYTES = 2**30  # without gradients, a larger correlation volume may be computed tile by tile
 
 
-def conv(c_in: int, c_out: int, kernel: Any = 3, stride: int = 1) -> nn.Conv2d:
-    """A convolution that keeps the size, but for its stride."""
-    height, width = (kernel, kernel) if isinstance(kernel, int) else kernel
-    return nn.Conv2d(c_in, c_out, kernel, stride, padding=(height // 2, width // 2))
+def pad_frames(frames: Tensor) -> tuple[Tensor, Any]:
+    """Repeat the edges until the sides are multiples of 8, and 16 at least. Also gives the index that undoes it."""
+    height, width = frames.shape[2:]
+    down, across = (max(-side % 8, 16 - side) for side in (height, width))
+    top = down // 2
+    left = across // 2
+    if down or across:
+        frames = F.pad(frames, (left, across - left, top, down - top), "replicate")
+    return frames, np.s_[..., top : top + height, left : left + width]
 
 
 class InstanceNorm(nn.InstanceNorm2d):
@@ -833,7 +815,7 @@ class InstanceNorm(nn.InstanceNorm2d):
 class ResidualBlock(nn.Module):
     """Two 3x3 convolutions, or if `small` a bottleneck of three. The names are those of RAFT's checkpoints."""
 
-    def __init__(self, c_in: int, c_out: int, stride: int, norm: Callable[[int], nn.Module], small: bool) -> None:
+    def __init__(self, c_in: int, c_out: int, stride: int, norm: Callable, small: bool) -> None:
         super().__init__()
         if small:
             thin = c_out // 4
@@ -864,20 +846,15 @@ class ResidualBlock(nn.Module):
 class Encoder(nn.Sequential):
     """(N, 3, H, W) -> (N, c_out, H/8, W/8)"""
 
-    def __init__(self, c_out: int, norm: Callable[[int], nn.Module], small: bool) -> None:
+    def __init__(self, c_out: int, norm: Callable, small: bool) -> None:
         super().__init__()
         widths = (32, 32, 64, 96) if small else (64, 64, 96, 128)
-
-        def layer(i: int, stride: int) -> nn.Module:
-            first = ResidualBlock(widths[i - 1], widths[i], stride, norm, small)
-            return nn.Sequential(first, ResidualBlock(widths[i], widths[i], 1, norm, small))
-
         self.conv1 = conv(3, widths[0], 7, stride=2)
         self.norm1 = norm(widths[0])
         self.relu = nn.ReLU(inplace=True)
-        self.layer1 = layer(1, stride=1)
-        self.layer2 = layer(2, stride=2)
-        self.layer3 = layer(3, stride=2)
+        for i, stride in enumerate((1, 2, 2), 1):
+            first = ResidualBlock(widths[i - 1], widths[i], stride, norm, small)
+            self.add_module(f"layer{i}", nn.Sequential(first, ResidualBlock(widths[i], widths[i], 1, norm, small)))
         self.conv2 = conv(widths[3], c_out, 1)
 
         for module in self.modules():
@@ -885,82 +862,29 @@ class Encoder(nn.Sequential):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
 
 
-def correlate(first: Tensor, second: Tensor) -> Tensor:
-    """All pairs of features: (N, C, h, w) and (N, C, H, W) -> (N h w, 1, H, W)"""
-    queries = first.flatten(2).transpose(1, 2) / math.sqrt(first.shape[1])  # (N, h w, C)
-    with torch.autocast(first.device.type, enabled=False):
-        volume = queries @ second.flatten(2)
-    return volume.reshape(-1, 1, *second.shape[2:])
-
-
-def sample(volume: Tensor, points: Tensor) -> Tensor:
-    """Bilinear, zero outside: (P, 1, H, W) at (P, S, 2) pixel positions -> (P, S)"""
-    height, width = volume.shape[2:]
-    x, y = points.unbind(-1)
-    grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], -1)  # the edges are at -1 and 1
-    with torch.autocast(volume.device.type, enabled=False):
-        return F.grid_sample(volume, grid[:, None], align_corners=False).flatten(1)
-
-
-def free_memory(device: torch.device) -> int:
-    """The bytes that new tensors can have on an accelerator, with what torch's allocator holds in reserve."""
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    backend = torch.get_device_module(device.type)
-    free, _ = backend.mem_get_info(device)
-    return free + backend.memory_reserved(device) - backend.memory_allocated(device)
-
-
 class Correlation:
-    """How well each pixel of frame 1 matches a window of frame 2, at several scales. Always float32."""
+    """How well each pixel of frame 1 matches a window of frame 2, at each of its `scales`. Always float32."""
 
-    def __init__(self, first: Tensor, second: Tensor, levels: int, radius: int, tiled: bool) -> None:
-        self.first = first
-        self.radius = radius
-        self.tiled = tiled
-
+    def __init__(self, first: Tensor, scales: list[Tensor], radius: int) -> None:
         steps = torch.arange(-radius, radius + 1, device=first.device, dtype=torch.float32)
-        self.window = torch.stack(torch.meshgrid(steps, steps, indexing="ij"), -1).view(-1, 2)  # x is the slow index
+        self.window = torch.cartesian_prod(steps, steps)  # x is the slow index
 
-        # Pooling the features equals pooling the volume, at a fraction of the cost. A level without pixels is zero.
-        self.levels = [second]
-        for _ in range(levels - 1):
-            last = self.levels[-1]
-            self.levels.append(F.avg_pool2d(last, 2) if min(last.shape[2:]) > 1 else torch.zeros_like(last))
-        self.volumes = [] if tiled else [correlate(first, level) for level in self.levels]
+        self.volumes = []  # each is (N h w, 1, H, W): all pairs of features
+        for second in scales:
+            queries = first.flatten(2).transpose(1, 2) / math.sqrt(first.shape[1])  # (N, h w, C)
+            with torch.autocast(first.device.type, enabled=False):
+                self.volumes.append((queries @ second.flatten(2)).reshape(-1, 1, *second.shape[2:]))
 
     def __call__(self, targets: Tensor) -> Tensor:
-        """(N, h, w, 2) positions in frame 2 -> (N, levels x window, h, w)"""
+        """(N, h, w, 2) positions in frame 2 -> (N, scales x window, h, w). Bilinear, and zero outside."""
         found = []
-        for i, level in enumerate(self.levels):
-            centres = targets / 2**i
-            if self.tiled:
-                found.append(self.look_up_by_tiles(level, centres))
-            else:
-                points = centres.reshape(-1, 1, 2) + self.window  # (N h w, window, 2)
-                found.append(sample(self.volumes[i], points).view(*targets.shape[:3], -1))
-        return torch.cat(found, 3).permute(0, 3, 1, 2)
-
-    def look_up_by_tiles(self, level: Tensor, centres: Tensor, tile: int = 24) -> Tensor:
-        """The same numbers in little memory: each tile is correlated with just the box that its windows cover."""
-        n, height, width, _ = centres.shape
-        found = centres.new_zeros(n, height, width, len(self.window))
-
-        for top, left in itertools.product(range(0, height, tile), range(0, width, tile)):
-            rows = slice(top, top + tile)
-            columns = slice(left, left + tile)
-            points = centres[:, rows, columns].reshape(-1, 1, 2)
-
-            low = (points.amin((0, 1)).floor() - self.radius).clamp(min=0)
-            high = (points.amax((0, 1)) + self.radius + 2).clamp(min=0)
-            x0, y0, x1, y1 = torch.cat([low, high]).int().tolist()  # this waits for the device
-            box = level[:, :, y0:y1, x0:x1]
-
-            if box.numel():
-                volume = correlate(self.first[:, :, rows, columns], box)
-                values = sample(volume, points - low + self.window)
-                found[:, rows, columns] = values.view_as(found[:, rows, columns])
-        return found
+        for i, volume in enumerate(self.volumes):
+            height, width = volume.shape[2:]
+            x, y = (targets.reshape(-1, 1, 1, 2) / 2**i + self.window).unbind(-1)
+            grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], -1)  # the edges are at -1 and 1
+            with torch.autocast(volume.device.type, enabled=False):
+                found.append(F.grid_sample(volume, grid, align_corners=False))
+        return torch.cat(found, 3).view(*targets.shape[:3], -1).permute(0, 3, 1, 2)
 
 
 class MotionEncoder(nn.Module):
@@ -988,41 +912,35 @@ class MotionEncoder(nn.Module):
 
 
 class GRU(nn.Module):
-    """Its convolutions read (hidden, context, motion): once with 3x3, or with 1x5 and then 5x1."""
+    """Its convolutions read (hidden, context, motion), of these `widths`: once with 3x3, or with 1x5 and then 5x1."""
 
-    def __init__(self, hidden: int, c_in: int, small: bool) -> None:
+    def __init__(self, widths: list[int], small: bool) -> None:
         super().__init__()
-        self.hidden = hidden
+        self.widths = widths
         self.kernels = {"": 3} if small else {"1": (1, 5), "2": (5, 1)}
         for suffix, kernel in self.kernels.items():
             for gate in "zrq":
-                self.add_module(f"conv{gate}{suffix}", conv(c_in, hidden, kernel))
+                self.add_module(f"conv{gate}{suffix}", conv(sum(widths), widths[0], kernel))
+
+    def gate(self, context: Tensor, *names: str) -> Callable:
+        """These convolutions as one, of (hidden, motion). The context's share is the same in every iteration."""
+        convs = [getattr(self, name) for name in names]
+        weight = torch.cat([layer.weight for layer in convs])
+        bias = torch.cat([layer.bias for layer in convs])
+        padding = convs[0].padding
+
+        of_hidden, of_context, of_motion = weight.split(self.widths, 1)
+        others = torch.cat([of_hidden, of_motion], 1)
+        share = F.conv2d(context, of_context, bias, padding=padding)
+        return lambda *inputs: F.conv2d(torch.cat(inputs, 1), others, padding=padding).add_(share)
 
     def prepare(self, context: Tensor) -> list[Any]:
-        """The context is the same in every iteration, so its share of each convolution is computed once, here.
+        return [(self.gate(context, f"convz{i}", f"convr{i}"), self.gate(context, f"convq{i}")) for i in self.kernels]
 
-        Gives (the weight for hidden and motion, the padding, that share): for z with r, then for q, for each kernel.
-        """
-        terms = []
-        for suffix in self.kernels:
-            for gates in ("zr", "q"):  # z and r read the same input, so they are one convolution
-                convs = [getattr(self, f"conv{gate}{suffix}") for gate in gates]
-                weight = torch.cat([layer.weight for layer in convs])
-                bias = torch.cat([layer.bias for layer in convs])
-                padding = convs[0].padding
-
-                of_hidden, of_context, of_motion = weight.tensor_split([self.hidden, self.hidden + context.shape[1]], 1)
-                others = torch.cat([of_hidden, of_motion], 1)
-                terms.append((others, padding, F.conv2d(context, of_context, bias, padding=padding)))
-        return terms
-
-    def forward(self, hidden: Tensor, motion: Tensor, terms: list[Any]) -> Tensor:
-        def gate(state: Tensor, weight: Tensor, padding: Any, share: Tensor) -> Tensor:
-            return F.conv2d(torch.cat([state, motion], 1), weight, padding=padding).add_(share)
-
-        for zr_term, q_term in zip(terms[::2], terms[1::2], strict=True):
-            z, r = gate(hidden, *zr_term).sigmoid_().chunk(2, 1)
-            q = gate(r * hidden, *q_term).tanh_()
+    def forward(self, hidden: Tensor, motion: Tensor, gates: list[Any]) -> Tensor:
+        for gate_zr, gate_q in gates:
+            z, r = gate_zr(hidden, motion).sigmoid_().chunk(2, 1)
+            q = gate_q(r * hidden, motion).tanh_()
             hidden = torch.lerp(hidden, q, z)  # (1 - z) hidden + z q
         return hidden
 
@@ -1034,42 +952,44 @@ class RAFT(nn.Module):
 
     def __init__(self, small: bool = False, levels: int = 4) -> None:
         super().__init__()
-        self.hidden, context, motion, head = (96, 64, 80, 128) if small else (128, 128, 126, 256)
-        self.small = small
+        hidden, context, motion, head = (96, 64, 80, 128) if small else (128, 128, 126, 256)
+        self.hidden = hidden
         self.levels = levels
         self.radius = 3 if small else 4
         self.always_tile = False  # --alternate_corr
 
         # fnet gives the features to match; cnet, from frame 1 alone, the GRU's first state and its context.
         self.fnet = Encoder(128 if small else 256, InstanceNorm, small)
-        self.cnet = Encoder(self.hidden + context, nn.Identity if small else nn.BatchNorm2d, small)
+        self.cnet = Encoder(hidden + context, nn.Identity if small else nn.BatchNorm2d, small)
 
-        self.update_block: Any = nn.ModuleDict()
-        self.update_block.encoder = MotionEncoder(levels * (2 * self.radius + 1) ** 2, motion, small)
-        self.update_block.gru = GRU(self.hidden, self.hidden + context + motion + 2, small)
-        self.update_block.flow_head = nn.ModuleDict({"conv1": conv(self.hidden, head), "conv2": conv(head, 2)})
+        block: Any = nn.ModuleDict()
+        block.encoder = MotionEncoder(levels * (2 * self.radius + 1) ** 2, motion, small)
+        block.gru = GRU([hidden, context, motion + 2], small)
+        block.flow_head = nn.Sequential(OrderedDict(conv1=conv(hidden, head), relu=nn.ReLU(True), conv2=conv(head, 2)))
         if not small:
-            self.update_block.mask = nn.Sequential(conv(self.hidden, head), nn.ReLU(), conv(head, 9 * 64, 1))
+            block.mask = nn.Sequential(conv(hidden, head), nn.ReLU(), conv(head, 9 * 64, 1))
+        self.update_block = block
 
-    def needs_tiles(self, frame: Tensor, volumes: int = 1) -> bool:
-        """Whether the device lacks the memory for the whole correlation volume. Training always builds it."""
-        if torch.is_grad_enabled():
-            return False
-        if self.always_tile:
-            return True
+    def correlation(self, first: Tensor, second: Tensor) -> Callable:
+        # Pooling the features equals pooling the volume, at a fraction of the cost. A scale without pixels is zero.
+        scales = [second]
+        for _ in range(self.levels - 1):
+            last = scales[-1]
+            scales.append(F.avg_pool2d(last, 2) if min(last.shape[2:]) > 1 else torch.zeros_like(last))
 
-        n, _, height, width = frame.shape
-        volume_bytes = 4 * n * (height * width // 64) ** 2
-        if volume_bytes <= VOLUME_BYTES:
-            return False
-        if frame.device.type == "cpu":
-            return True
-        return 1.75 * volumes * volume_bytes > free_memory(frame.device)  # with coarser levels and activations
+        if not torch.is_grad_enabled():
+            size = 4 * len(first) * first[0, 0].numel() ** 2
+            if self.always_tile or (size > VOLUME_BYTES and common.has_folder("prediction")):
+                from prediction import tiles
+
+                if self.always_tile or not tiles.fits(size, first.device):
+                    return lambda targets: tiles.look_up(Correlation, first, scales, self.radius, targets)
+        return Correlation(first, scales, self.radius)
 
     def upsample(self, flow: Tensor, hidden: Tensor) -> Tensor:
         """(N, 2, h, w) -> (N, 2, 8h, 8w)"""
         n, _, h, w = flow.shape
-        if self.small:
+        if "mask" not in self.update_block:
             return F.interpolate(8 * flow.contiguous(), (8 * h, 8 * w), mode="bilinear", align_corners=True)
 
         # Each of a cell's 64 pixels is a learnt convex mix of the flow of the nine cells around it.
@@ -1085,111 +1005,49 @@ class RAFT(nn.Module):
     ) -> Record:
         """Gives "flows", a list of (N, 2, H, W), one an iteration; "coarse", the last on the 1/8 grid, which can be
         another call's `start`; and both frames' "features". `last_only` upsamples just the last flow."""
-        n, _, height, width = frame1.shape
-        tiled = self.needs_tiles(frame1)
-        frames, top, left = pad_frames(torch.cat([frame1, frame2]) / 127.5 - 1)
-
-        parts = frames.chunk(2 if tiled else 1)  # where memory is short, one frame at a time
+        n = frame1.shape[0]
+        frames, unpadded = pad_frames(torch.cat([frame1, frame2]) / 127.5 - 1)
+        is_large = frames.numel() > 2**23 and not torch.is_grad_enabled()
+        parts = frames.chunk(2 if is_large else 1)  # one frame at a time needs half the memory
         features = torch.cat([self.fnet(part) for part in parts]).float()  # (2N, C, h, w), on the 1/8 grid
 
         block = self.update_block
         context = self.cnet(frames[:n])
         hidden = context[:, : self.hidden].tanh()
-        terms = block.gru.prepare(context[:, self.hidden :].relu())
+        gates = block.gru.prepare(context[:, self.hidden :].relu())
+        correlation = self.correlation(features[:n], features[n:])
 
         grid = pixel_grid(hidden)
-        correlation = Correlation(features[:n], features[n:], self.levels, self.radius, tiled)
-
         flow = torch.zeros_like(features[:n, :2]) if start is None else start
         flows = []
         for iteration in range(1, iters + 1):
             # Look at the matches around where the flow points, and correct it.
             flow = flow.detach()
             matches = correlation(grid + flow.permute(0, 2, 3, 1))
-            hidden = block.gru(hidden, block.encoder(flow, matches), terms)
-            flow = flow + block.flow_head.conv2(block.flow_head.conv1(hidden).relu_())
+            hidden = block.gru(hidden, block.encoder(flow, matches), gates)
+            flow = flow + block.flow_head(hidden)
 
             if iteration == iters or not last_only:
-                flows.append(self.upsample(flow, hidden).narrow(2, top, height).narrow(3, left, width))
+                flows.append(self.upsample(flow, hidden)[unpadded])
         return {"flows": flows, "coarse": flow, "features": features}
-
-
-def pad_frames(frames: Tensor) -> tuple[Tensor, int, int]:
-    """Repeat the edges until the sides are multiples of 8, and 16 at least. Also gives the top and left margins."""
-    down, across = (max(-side % 8, 16 - side) for side in frames.shape[2:])
-    top = down // 2
-    left = across // 2
-    if down or across:
-        frames = F.pad(frames, (left, across - left, top, down - top), "replicate")
-    return frames, top, left
 
 
 def build_model(options: Record, model_file: str | None = None) -> Any:
     """From a row of MODELS, or a model file's "name" and keyword arguments."""
     keywords = dict(options)
-    is_quick = "small" in options and options.keys() & {"levels", "thin", "relative"}
-    if name := keywords.pop("name", is_quick and "quick_raft"):
+    if name := keywords.pop("name", None):
         module = common.import_model("flow", name, model_file)
         return module.build(**options if name in getattr(module, "NAMES", ()) else keywords)
+    if "small" in options and options.keys() & {"levels", "thin", "relative"}:
+        from compat import quick_raft
+
+        return quick_raft.build(RAFT, **options)
 
     kind = RAFT if "small" in options else Pyramid
-    for key, value in options.items():
-        is_unfit = key == "width" and not (type(value) is int and 0 < value <= 512)
-        if is_unfit or key not in inspect.signature(kind).parameters:  # a fork's own are known
-            raise UserError(f"--network: the pyramid takes a width of 1 to 512, and RAFT nothing; not {key} = {value}")
+    width = options.get("width", 1)
+    if options.keys() - inspect.signature(kind).parameters.keys() or type(width) is not int or not 0 < width <= 512:
+        raise UserError(f"--network: the pyramid takes a width of 1 to 512, and RAFT nothing; not {options}")
     return kind(**options)
-
-
-# ---- the spec: what a checkpoint stores to rebuild the model
-
-
-def named_model(args: Args) -> Record:
-    """The options that --model stands for."""
-    return {"name": args.model} if args.model_file else MODELS.get(args.model or "raft", {"name": args.model})
-
-
-def read_checkpoint(source: str | Path | Record, args: Args | None = None) -> Record:
-    """Ours as it is. Another project's gets our names and a spec."""
-    if isinstance(source, str) and source.isidentifier() and not os.path.exists(source):
-        from compat import flow_weights
-
-        source = flow_weights.fetch(source)
-
-    checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
-    if checkpoint.get("ours"):
-        common.check_task(checkpoint, "flow")
-    if "spec" in checkpoint:
-        return checkpoint
-
-    from compat import flow_weights  # RAFT's, torchvision's and SEA-RAFT's
-
-    typed = named_model(args) | args.network if args and "model" in args.typed else {}
-    return flow_weights.translate(checkpoint, build_model, typed, args.model_file if args else None)
-
-
-def describe(args: Args, checkpoint: Record | None) -> Record:
-    stated = checkpoint["spec"]["model"] if checkpoint else None
-    return {"model": common.choose_model(args, named_model(args), stated)}
-
-
-def model_settings(options: Record, recipe: str | None, model_file: str | None) -> Record:
-    """The values that a model puts in place of the recipe's."""
-    if not options.keys() & {"name", "small"}:
-        return dict(iters=2, eval_iters=8, gamma=0.75, loss=["robust"], loss_weights=[1])  # the pyramid's
-    module = common.import_model("flow", options["name"], model_file) if "name" in options else None
-    return module.settings(recipe) if module and hasattr(module, "settings") else {}
-
-
-def follow_model(run: common.Run) -> None:
-    """Adopt the model's own settings. Fine-tuning also keeps the iterations and the loss that it was trained with."""
-    args = run.args
-    values = model_settings(describe(args, run.checkpoint)["model"], args.recipe, args.model_file)
-    if args.recipe == "finetune":
-        if not run.checkpoint:
-            raise UserError("-n finetune starts from trained weights; give them in --checkpoint")
-        before = run.checkpoint.get("settings", {})
-        values |= {name: before[name] for name in ("iters", "eval_iters", "loss", "loss_weights") if name in before}
-    run.adopt(values)
 
 
 def estimate(model: nn.Module, frames: Tensor, iters: int) -> Tensor:
@@ -1198,34 +1056,6 @@ def estimate(model: nn.Module, frames: Tensor, iters: int) -> Tensor:
     images = [common.to_images(frame, device) for frame in frames.unbind(1)]
     with torch.no_grad():
         return model(*images, iters=iters, last_only=True)["flows"][-1].permute(0, 2, 3, 1).float()
-
-
-def probe(model: nn.Module, spec: Record) -> Tensor:
-    """A checkpoint stores this answer, which tells an edited network from the one that it was trained in."""
-    return estimate(model, 255 * torch.from_numpy(common.pattern(1, 2, 64, 64, 3)), iters=2)
-
-
-def load_model(source: str | Path | Record, model_file: str | None = None) -> Any:
-    """A checkpoint of ours or of an original's, in eval mode. A model of your own needs its `model_file` again."""
-    checkpoint = read_checkpoint(source)
-    model = build_model(checkpoint["spec"]["model"], model_file)
-    common.load_weights(model, checkpoint)
-    common.check_answer(model, checkpoint, probe)
-    return model.eval()
-
-
-def prepare_model(run: common.Run, spec: Record) -> tuple[Any, nn.Module]:
-    """The model with its weights on the device, and the same wrapped for training."""
-    args = run.args
-    model = build_model(spec["model"], args.model_file)
-    if args.alternate_corr:
-        if not hasattr(model, "always_tile"):
-            raise UserError("--alternate_corr is an option of RAFT, not of this model; leave it out")
-        model.always_tile = True
-
-    if run.checkpoint and run.checkpoint["spec"] != spec:  # --network has changed the answer
-        run.checkpoint.pop("answer", None)
-    return model, run.prepare(model, spec, getattr(model, "head_names", ""), probe, large=min(args.crop_size) >= 256)
 
 
 # ---------------------------------------------------------------- loss and metrics
@@ -1251,7 +1081,9 @@ def losses_of(model: nn.Module, args: Args) -> Record:
     """The losses that --loss may name: ours, and the model's own."""
     losses = LOSSES | getattr(model, "losses", {})
     if "matching" in args.loss:
-        losses |= common.import_model("flow", "quick_raft").LOSSES
+        from compat import quick_raft
+
+        losses["matching"] = quick_raft.matching_loss
     if set(args.loss) - set(losses) or not len(args.loss) == len(set(args.loss)) == len(args.loss_weights):
         raise UserError(f"--loss {' '.join(args.loss)}: choose among {list(losses)}, each with one of --loss_weights")
     return losses
@@ -1323,15 +1155,15 @@ def iterations(args: Args, benchmark: str) -> int:
     return args.eval_iters or (24 if benchmark.startswith(("chairs", "kitti")) else 32)
 
 
-def dis_flow(frames: Tensor) -> np.ndarray:
-    """OpenCV's DIS at full size, which needs no training: the figure to beat. It cannot take small frames."""
-    height, width = frames.shape[1:3]
-    greys = [cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in frames.cpu().numpy()]
+def dis_flow(frames: np.ndarray) -> np.ndarray:
+    """OpenCV's DIS at full size, which needs no training: the figure to beat."""
+    _, height, width, _ = frames.shape
+    margin = 16 if min(height, width) < 16 else 0  # it cannot take smaller frames
+    first, second = (np.pad(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), (0, margin), "edge") for frame in frames)
+
     dis: Any = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
     dis.setFinestScale(0)
-    return dis.calc(*(np.pad(grey, (0, 16 * (min(height, width) < 16)), "edge") for grey in greys), None)[
-        :height, :width
-    ]
+    return dis.calc(first, second, None)[:height, :width]
 
 
 def infer(run: common.Run, model: nn.Module, frames: Tensor, benchmark: str = "") -> np.ndarray:
@@ -1358,11 +1190,11 @@ def colour_flow(flow: np.ndarray, scale: float) -> np.ndarray:
     return (255 * np.where(length <= 1, 1 - length * (1 - colour), 0.75 * colour)).astype(np.uint8)
 
 
-def preview_row(name: str, frame: Tensor, flow: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> list[Any]:
+def preview_row(name: str, frame: np.ndarray, flow: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> list[Any]:
     """Frame 1, the truth and the prediction, both on the truth's colour scale."""
     scale = np.hypot(*truth[valid].T).max(initial=0)
     return [
-        (frame.flip(2).cpu().numpy(), name),
+        (frame[..., ::-1], name),
         (colour_flow(truth, scale) * valid[..., None], "truth"),
         (colour_flow(flow, scale), f"predicted, EPE {score_pair(flow, truth, valid).get('epe', math.nan):.2f}"),
     ]
@@ -1377,14 +1209,13 @@ def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, R
         rows = {}
         for batch in run.eval_batches(dataset):
             flows = infer(run, model, batch["frames"], name)
-            truths = batch["flow"].cpu().numpy()
-            valid = batch["valid"].cpu().numpy()
-            for i, index in enumerate(batch["index"]):
-                found[index] = score_pair(flows[i], truths[i], valid[i])
+            samples = [batch[key].cpu().numpy() for key in ("frames", "flow", "valid")]
+            for index, flow, frames, truth, valid in zip(batch["index"], flows, *samples, strict=True):
+                found[index] = score_pair(flow, truth, valid)
                 if found[index] and (run.args.test or run.step == run.total_steps):
-                    found[index]["dis_epe"] = score_pair(dis_flow(batch["frames"][i]), truths[i], valid[i])["epe"]
+                    found[index]["dis_epe"] = score_pair(dis_flow(frames), truth, valid)["epe"]
                 if index < max(1, 4 // len(val_sets)):
-                    rows[index] = preview_row(name, batch["frames"][i, 0], flows[i], truths[i], valid[i])
+                    rows[index] = preview_row(name, frames[0], flow, truth, valid)
 
         scores = list(filter(None, run.gather(found)))
         if not scores:
@@ -1404,6 +1235,81 @@ def validate(run: common.Run, val_sets: Record) -> None:
         results |= evaluate(run, model, {name + ending: pairs for name, pairs in val_sets.items()})
     metric = run.args.metric[0]
     run.report(results, metric, lower=metric not in HIGHER_IS_BETTER)
+
+
+# ---------------------------------------------------------------- the spec: what rebuilds a model and its input
+
+
+def read_checkpoint(source: str | Path | Record, args: Args | None = None) -> Record:
+    """Ours as it is. Another project's gets our names and a spec."""
+    if isinstance(source, dict):  # read already
+        checkpoint = source
+    elif str(source).isidentifier() and not os.path.exists(source):  # published weights, by their name
+        checkpoint = {"source": source}
+    else:
+        checkpoint = common.read_checkpoint(source)
+
+    if checkpoint.get("ours"):
+        common.check_task(checkpoint, "flow")
+    if "spec" in checkpoint:
+        return checkpoint
+
+    from compat import flow_weights  # RAFT's, torchvision's and SEA-RAFT's
+
+    return flow_weights.translate(checkpoint, args, build_model)
+
+
+def describe(args: Args, checkpoint: Record | None) -> Record:
+    row = MODELS.get(args.model or "raft", {"name": args.model})
+    stated = checkpoint["spec"]["model"] if checkpoint else None
+    return {"model": common.choose_model(args, row, stated)}
+
+
+def model_settings(options: Record, recipe: str | None, model_file: str | None) -> Record:
+    """The values that a model puts in place of the recipe's."""
+    if "name" not in options:
+        return {} if "small" in options else PYRAMID
+    module = common.import_model("flow", options["name"], model_file)
+    return module.settings(recipe) if hasattr(module, "settings") else {}
+
+
+def follow_model(run: common.Run) -> None:
+    """Adopt the model's own settings. Fine-tuning also keeps the iterations and the loss that it was trained with."""
+    args = run.args
+    run.adopt(model_settings(describe(args, run.checkpoint)["model"], args.recipe, args.model_file))
+    if args.recipe == "finetune":
+        if not run.checkpoint:
+            raise UserError("-n finetune starts from trained weights; give them in --checkpoint")
+        before = run.checkpoint.get("settings", {})
+        run.adopt({name: before[name] for name in ("iters", "eval_iters", "loss", "loss_weights") if name in before})
+
+
+def probe(model: nn.Module, spec: Record) -> Tensor:
+    """A checkpoint stores this answer, which tells an edited network from the one that it was trained in."""
+    return estimate(model, 255 * torch.from_numpy(common.pattern(1, 2, 64, 64, 3)), iters=2)
+
+
+def prepare_model(run: common.Run, spec: Record) -> tuple[Any, nn.Module]:
+    """The model with its weights on the device, and the same wrapped for training."""
+    args = run.args
+    model = build_model(spec["model"], args.model_file)
+    if args.alternate_corr:
+        if not hasattr(model, "always_tile"):
+            raise UserError("--alternate_corr is an option of RAFT, not of this model; leave it out")
+        model.always_tile = True
+
+    if run.checkpoint and run.checkpoint["spec"] != spec:  # --network has changed the answer
+        run.checkpoint.pop("answer", None)
+    return model, run.prepare(model, spec, getattr(model, "head_names", ""), probe, large=min(args.crop_size) >= 256)
+
+
+def load_model(source: str | Path | Record, model_file: str | None = None) -> Any:
+    """A checkpoint of ours or of an original's, in eval mode. A model of your own needs its `model_file` again."""
+    checkpoint = read_checkpoint(source)
+    model = build_model(checkpoint["spec"]["model"], model_file)
+    common.load_weights(model, checkpoint)
+    common.check_answer(model, checkpoint, probe)
+    return model.eval()
 
 
 # ---------------------------------------------------------------- prediction
@@ -1453,16 +1359,13 @@ def predict(run: common.Run) -> None:
 
 
 def repeats_by_set(text: str) -> Record:
-    """--mix, as 'sintel=100,kitti=200' or in json."""
-    if text.startswith("{"):
-        mix = common.json_object(text)
-    else:
-        mix = dict(part.partition("=")[::2] for part in text.split(","))
-    return {name: common.number(int, 1, 10_000)(str(times or 1)) for name, times in mix.items()}
+    """--mix, as 'sintel=100,kitti=200'."""
+    parts = [part.partition("=") for part in text.split(",")]
+    return {name: common.number(int, 1, 10_000)(times or "1") for name, _, times in parts}
 
 
-def make_parser() -> common.Parser:
-    parser = common.Parser("flow", __doc__, RECIPES, MODELS)
+def make_parser(recipes: Record) -> common.Parser:
+    parser = common.Parser("flow", __doc__, recipes, MODELS)
     side = common.number(int, 1, common.MAX_SIDE)
     refinements = common.number(int, 1, 1000)
     _, *metrics = score_pair(np.ones((1, 2)), np.ones((1, 2)), np.ones(1, bool))  # their names
@@ -1509,12 +1412,13 @@ def make_parser() -> common.Parser:
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    parser = make_parser()
     if common.has_folder("compat"):
-        from compat import raft  # RAFT's and DCEIFlow's spellings
+        from compat import raft  # RAFT's and DCEIFlow's spellings, and DCEIFlow's stage
 
+        parser = make_parser(RECIPES | {"chairs2": BASE | raft.CHAIRS2})
         typed = raft.read_flags(parser, argv)
     else:
+        parser = make_parser(RECIPES)
         parser.refuse(small="RAFT's own flags need plainvision's folder compat/; or give --model raft_small")
         typed = parser.typed(argv)
 
@@ -1542,7 +1446,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.predict:
             return predict(run)
 
-        train_set, val_sets, spec = load_data(args, run.checkpoint, run.continues)
+        train_set, val_sets, spec = load_data(args, run.checkpoint)
         model, net = prepare_model(run, spec)
         if args.test:
             return run.write_test(evaluate(run, model, val_sets))

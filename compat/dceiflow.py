@@ -1,8 +1,6 @@
-"""For projects/train_events.py: DCEIFlow's own checkpoints and flags."""
+"""For projects/train_events.py: DCEIFlow's own checkpoints."""
 
-import common
 from common import Record, UserError, log
-from compat import raft
 
 
 def translate(checkpoint: Record, signed: bool | None) -> Record:
@@ -23,14 +21,3 @@ def translate(checkpoint: Record, signed: bool | None) -> Record:
         order = group["params"]
         order[32:36] = order[34:36] + order[32:34]
     return checkpoint | {"spec": {"model": "dceiflow", "grid": grid}, "epoch": checkpoint.get("index")}
-
-
-def add_flags(parser: common.Parser) -> None:
-    add = parser.group("DCEIFlow's")
-    add("--mixed_precision", "--amp fp16", False)
-    add("--task", "test is --test", None, ["train", "test"], dest="mode")
-    add("--distributed", "either way, one process a GPU", None, ["ddp", "dp"])
-    add("--pad", "only 8", None, int)
-    parser.alias(stage="recipe", epoch="epochs", jobs="workers", eval_feq="eval_every", save_feq="keep_every")
-    parser.refuse(**raft.REFUSED, path="give the recording in --predict")
-    parser.refuse(**dict.fromkeys(["small", "warm_start"], "leave it out; it has no effect in DCEIFlow either"))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 import common
-from common import Record, UserError
+from common import Args, Record, UserError
 
 # torchvision's. Each file's name ends in the first digits of its sha256. V1 are the authors' weights, V2 its own.
 DIGESTS = {
@@ -36,15 +36,10 @@ RENAMES = {  # applied in this order
 }
 
 
-def rename(name: str, small: bool) -> str:
-    for pattern, replacement in RENAMES.items():
-        name = re.sub(pattern, replacement, name)
-    return re.sub(r"(gru\.conv\w)1", r"\1", name) if small else name
-
-
 def from_torchvision(state: Record) -> Record:
-    small = "mask_predictor.conv.weight" not in state
-    state = {rename(name, small): value for name, value in state.items()}
+    renames = RENAMES if "mask_predictor.conv.weight" in state else RENAMES | {r"(gru\.conv\w)1": r"\1"}  # one GRU
+    for pattern, replacement in renames.items():
+        state = {re.sub(pattern, replacement, name): value for name, value in state.items()}
     return state | {name.replace("downsample.1", "norm3"): value for name, value in state.items()}  # stored twice
 
 
@@ -71,12 +66,19 @@ def recognise(state: Record, source: str) -> Record:
     raise UserError(f"{source} is not a RAFT checkpoint; check --checkpoint, or give its model's file in --model")
 
 
-def translate(checkpoint: Record, build: Callable, typed: Record, model_file: str | None) -> Record:
-    """The checkpoint with our names and a spec. `typed` are the options of --model, which only a model file needs."""
+def translate(checkpoint: Record, args: Args | None, build: Callable) -> Record:
+    """The checkpoint with our names and a spec. One that has only its "source" is fetched by that name."""
+    if "state_dict" not in checkpoint:
+        checkpoint = fetch(checkpoint["source"])
     state = checkpoint["state_dict"]
-    options = typed if "name" in typed else recognise(state, checkpoint["source"])
+
+    if args and "model" in args.typed and (args.model_file or args.model in common.model_files("flow")):
+        options = {"name": args.model} | args.network
+    else:
+        options = recognise(state, checkpoint["source"])
+
     if "name" in options:
-        model = build(options, model_file)
+        model = build(options, args and args.model_file)
         state = model.rename(state) if hasattr(model, "rename") else state
     elif "feature_encoder.convnormrelu.0.weight" in state:
         state = from_torchvision(state)

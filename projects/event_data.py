@@ -215,12 +215,8 @@ def open_pairs(name: str, pairs: list[train_flow.Pair], layout: Record, args: Ar
     return EventPairs(train_flow.Pairs({name: pairs}), files, layout, args, training)
 
 
-def list_pairs(root: Path, args: Args, checkpoint: Record | None, continues: bool) -> tuple[Record, Record, Any]:
+def list_pairs(root: Path, args: Args, checkpoint: Record | None) -> tuple[Record, Record, Any]:
     """The pairs to train on and those to score, each by the name of their set, and the record of that split."""
-
-    def checksum_of(sources: Record, repeats: Record) -> str:
-        return common.data_checksum([train_flow.checksum_of(sources, repeats)])
-
     sets = train_flow.find_sets(str(root))
     if "chairs2" not in sets:
         if len(sets) > 1:
@@ -229,7 +225,14 @@ def list_pairs(root: Path, args: Args, checkpoint: Record | None, continues: boo
         train = {} if args.test else train_flow.list_sources(sets, kind, "train")
         is_foreign_test = args.test and not (checkpoint or {}).get("ours")
         scored = train_flow.list_sources(sets, kind, "test" if is_foreign_test else "val")
-        return flow_pairs.hold_out(args, checkpoint, continues, sets, train, scored, (), checksum_of)
+        return flow_pairs.hold_out(
+            args,
+            checkpoint,
+            sets,
+            train,
+            scored,
+            lambda found: EventPairs(train_flow.Pairs(found), [], {}, args, False),
+        )
     if args.group_by:
         raise UserError("--group_by: FlyingChairs2 has its published split; leave it out")
 

@@ -32,23 +32,13 @@ from prediction.results import Predictions
 from projects import event_data
 from readers import events as recordings
 from readers import mvsec
-from train_flow import conv
+from train_flow import conv, pad_frames
 
 # ---------------------------------------------------------------- recipes
 
 # DCEIFlow does not learn in minutes; see the class ShiftNet. Generated textures are faint, hence the low thresholds.
 QUICK = dict(train_flow.BASE, model="shiftnet", threshold=[0.02, 0.2], crop_size=[64, 64], batch_size=8, lr=4e-3)
-PAPER = dict(
-    train_flow.BASE,
-    isbi=True,
-    epochs=200,
-    eval_every=5,
-    keep_every=5,
-    schedule="onecycle",
-    batch_size=4,
-    lr=4e-4,
-    seed=20,
-)
+PAPER = dict(train_flow.BASE | raft.DCEIFLOW, isbi=True)
 
 RECIPES: dict[str, Record] = {
     "demo": dict(QUICK, total_iter=400, eval_steps=100),
@@ -64,7 +54,7 @@ FEATURE_WEIGHT = 10
 # ---------------------------------------------------------------- data
 
 
-def load_data(args: Args, checkpoint: Record | None, continues: bool = False) -> tuple[Any, Record, Record]:
+def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, Record, Record]:
     """The training set, the validation sets by name, and the `spec` of a model for them."""
     spec = describe(args, checkpoint)
     layout = spec["grid"]
@@ -88,7 +78,7 @@ def load_data(args: Args, checkpoint: Record | None, continues: bool = False) ->
         train_set = event_data.EventPairs(train_pairs, [], layout, args, training=True)
         return train_set, {"generated": event_data.EventPairs(val_pairs, [], layout, args, training=False)}, spec
 
-    training, scored, split = event_data.list_pairs(root, args, checkpoint, continues)
+    training, scored, split = event_data.list_pairs(root, args, checkpoint)
     val_sets = {name: event_data.open_pairs(name, pairs, layout, args, False) for name, pairs in scored.items()}
     if args.test:
         return None, val_sets, spec
@@ -163,23 +153,23 @@ class DCEIFlow(train_flow.RAFT):
         Training also gives `frame2`, and gets its "features" beside the "guess" at them. If `grid` then holds 2N
         samples, the second half runs from frame 2 back to frame 1, and all results have 2N samples too.
         """
-        n, _, height, width = frame.shape
+        n = frame.shape[0]
         frames = frame if frame2 is None else torch.cat([frame, frame2])
-        frames, top, left = train_flow.pad_frames(frames / 127.5 - 1)
-        grid, _, _ = train_flow.pad_frames(2 * grid - 1)
+        frames, unpadded = pad_frames(frames / 127.5 - 1)
+        grid, _ = pad_frames(2 * grid - 1)
         directions = 2 if grid.shape[0] > n else 1
 
         features = self.fnet(frames).float()  # (N or 2N, 256, h, w), on the 1/8 grid
         first = features[: directions * n]
         events = self.enet(grid)
         guess = self.fusion(first, events).float()
-        correlation = train_flow.Correlation(first, guess, self.levels, self.radius, self.needs_tiles(grid))
+        correlation = self.correlation(first, guess)
 
         # Each direction has its own batch statistics.
         block = self.update_block
         context = torch.cat([self.cnet(frames[way * n : (way + 1) * n]) for way in range(directions)])
         hidden = context[:, : self.hidden].tanh()
-        context_terms = block.gru.prepare(context[:, self.hidden :].relu())
+        gates = block.gru.prepare(context[:, self.hidden :].relu())
         event_terms = block.encoder.prepare(events)
 
         pixels = train_flow.pixel_grid(hidden)
@@ -188,11 +178,9 @@ class DCEIFlow(train_flow.RAFT):
         for _ in range(iters):
             flow = flow.detach()
             matches = correlation(pixels + flow.permute(0, 2, 3, 1))
-            hidden = block.gru(hidden, block.encoder(flow, matches, *event_terms), context_terms)
-            flow = flow + block.flow_head.conv2(block.flow_head.conv1(hidden).relu_())
-
-            fine = F.interpolate(8 * flow.contiguous(), frames.shape[2:], mode="bilinear", align_corners=True)
-            flows.append(fine.narrow(2, top, height).narrow(3, left, width))
+            hidden = block.gru(hidden, block.encoder(flow, matches, *event_terms), gates)
+            flow = flow + block.flow_head(hidden)
+            flows.append(self.upsample(flow, hidden)[unpadded])
 
         if frame2 is None:
             return {"flows": flows, "guess": guess}
@@ -249,16 +237,15 @@ class ShiftNet(nn.Module):
         return torch.cat(found, 1)
 
     def forward(self, frame: Tensor, grid: Tensor, iters: int = 6, frame2: Tensor | None = None) -> Record:
-        height, width = frame.shape[2:]
         if frame2 is not None and len(grid) > len(frame):
             frame = torch.cat([frame, frame2])
-        frame, top, left = train_flow.pad_frames(frame)
-        grid, _, _ = train_flow.pad_frames(grid)
+        frame, unpadded = pad_frames(frame)
+        grid, _ = pad_frames(grid)
 
         with torch.autocast(frame.device.type, enabled=False):
             matches = self.match(frame, grid)
         flow = F.interpolate(8 * self.layers(matches).float(), frame.shape[2:], mode="bilinear")
-        return {"flows": [flow.narrow(2, top, height).narrow(3, left, width)]}
+        return {"flows": [flow[unpadded]]}
 
 
 MODELS = {"dceiflow": DCEIFlow, "shiftnet": ShiftNet}
@@ -360,12 +347,11 @@ def evaluate(run: common.Run, model: nn.Module, val_sets: Record, signed: bool) 
                 output = model(run.images(batch["frame"]), run.images(batch["grid"]), run.args.iters)
             found = output["flows"][-1].permute(0, 2, 3, 1).float().cpu().numpy()
 
-            for i, index in enumerate(batch["index"]):
-                grid, truth, valid = (batch[key][i].cpu().numpy() for key in ("grid", "flow", "valid"))
-                masks = (valid, valid & grid.any(2))
-                scores[index] = [train_flow.score_pair(found[i], truth, mask) for mask in masks]
+            samples = [batch[key].cpu().numpy() for key in ("frame", "grid", "flow", "valid")]
+            for index, flow, frame, grid, truth, valid in zip(batch["index"], found, *samples, strict=True):
+                scores[index] = [train_flow.score_pair(flow, truth, mask) for mask in (valid, valid & grid.any(2))]
                 if index < max(1, 4 // len(val_sets)):
-                    rows[index] = train_flow.preview_row(name, batch["frame"][i], found[i], truth, valid)
+                    rows[index] = train_flow.preview_row(name, frame, flow, truth, valid)
                     rows[index].insert(1, (draw_events(grid, signed), "events"))
 
         dense, sparse = zip(*run.gather(scores), strict=True)
@@ -470,14 +456,16 @@ def make_parser() -> common.Parser:
     add = parser.group("training")
     add("--isbi", "also train from frame 2 back to frame 1", False)
     add("--crop_size", "of training pairs", [368, 496], side, nargs=2, metavar=("H", "W"))
-    add("--gamma", "each earlier iteration's loss counts this much less", 0.8, common.AMOUNT, "--loss_gamma")
+    add("--gamma", "each earlier iteration's loss counts this much less", 0.8, common.AMOUNT)
     add("--loss", "DCEIFlow has only this one", ["l1"], ["l1", "L1Loss"], nargs=1)
     add("--loss_weights", "of the flow's loss, beside 10 for the features'", [1], common.AMOUNT, nargs=1)
     add("--epsilon", "AdamW's", 1e-8, common.AMOUNT)
     add("--metric", "best.pth follows this", ["epe"], metrics, nargs=1)
     parser.show("skip_num", "isbi", "crop_size", "threshold")
 
-    dceiflow.add_flags(parser)
+    raft.add_flags(parser)
+    parser.alias(stage="recipe")
+    parser.refuse(**dict.fromkeys(["small", "warm_start"], "leave it out; it has no effect in DCEIFlow either"))
     return parser
 
 
@@ -502,7 +490,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.predict:
             return predict(run)
 
-        train_set, val_sets, spec = load_data(args, run.checkpoint, run.continues)
+        train_set, val_sets, spec = load_data(args, run.checkpoint)
         signed = spec["grid"]["signed"]
         model = build_model(spec, args.model_file)
         net = run.prepare(model, spec, probe=probe, large=min(args.crop_size) >= 256)

@@ -48,37 +48,27 @@ def list_split(folder: Path) -> list[Pair]:
     return list_named(folder) or [pair for scene in subfolders(folder) for pair in list_split(scene)]
 
 
-def find_parts(root: Path) -> tuple[Sources, list[Path]]:
-    """The pairs by split, and the folders whose pairs are not used. Where there are no splits, all is "train"."""
+def find_parts(root: Path) -> Sources:
+    """The pairs by split. Where there are no splits, all is "train"."""
     inside = {folder: pairs for folder in subfolders(root) if (pairs := list_split(folder))}
-    found = splits.find_splits(inside)
-    parts = {split: inside[folder] for split, folder in found.items()}
-    unused = [folder for folder in inside if folder not in found.values()]
-
-    loose = list_named(root)
-    if loose and "train" in parts:
-        unused.append(root)
-    elif loose:
-        parts["train"] = loose
-    elif not found:  # the folders are scenes, or only wrap the splits
-        unused = []
+    parts = {split: inside[folder] for split, folder in splits.find_splits(inside).items()}
+    if loose := list_named(root):
+        parts.setdefault("train", loose)
+    elif not parts:  # the folders are scenes, or only wrap the splits
         for folder in inside:
-            inner, inner_unused = find_parts(folder)
-            unused += inner_unused
-            for split, pairs in inner.items():
+            for split, pairs in find_parts(folder).items():
                 parts.setdefault(split, []).extend(pairs)
 
-    if "test" in parts and not any(os.path.exists(pair[2]) for pair in parts["test"]):
-        unused.append(Path(parts.pop("test")[0][0]).parent)
-    return parts, unused
+    if not any(os.path.exists(pair[2]) for pair in parts.get("test", ())):
+        parts.pop("test", None)
+    return parts
 
 
 def list_own(root: Path, part: str) -> list[Pair]:
     """Without a split to score, it gives the training pairs, of which `hold_out` then takes some."""
-    parts, _ = find_parts(root)
-    if part == "train":
-        return parts.get("train", [])
-    return parts.get("val") or parts.get("test") or parts.get("train", [])
+    parts = find_parts(root)
+    order = ["train"] if part == "train" else ["val", "test", "train"]
+    return next(filter(None, map(parts.get, order)), [])
 
 
 def list_middlebury(root: Path, part: str) -> Iterator[Pair]:
@@ -89,102 +79,92 @@ def list_middlebury(root: Path, part: str) -> Iterator[Pair]:
 
 TRAIN = "[Tt][Rr][Aa][Ii][Nn]*"
 LAYOUTS: Record = {  # as in train_flow.py
-    "chairs2": (list_own, ["train/*-img_0.png", "val/*-img_0.png"]),
-    "middlebury": (list_middlebury, ["other-data", "other-gt-flow"]),
-    "own": (list_own, ["*_img1.*", "*-img_0.*", f"{TRAIN}/*_img1.*", f"{TRAIN}/*/*_img1.*", "val/*_img1.*"]),
+    "chairs2": (list_own, "train/*-img_0.png", "val/*-img_0.png"),
+    "middlebury": (list_middlebury, "other-data", "other-gt-flow"),
+    "own": (list_own, "*_img1.*", "*-img_0.*", f"{TRAIN}/*_img1.*", f"{TRAIN}/*/*_img1.*", "val/*_img1.*"),
 }
 
 
-def find_sets(root: Path, standard: Record) -> Record:
+def find_sets(root: Path, standard: Record, recognise: Callable) -> Record:
     """As train_flow.find_sets, of its `standard` layouts and those above. Each set is listed through `complete`."""
     layouts = standard | LAYOUTS
-
-    def kind_in(folder: Path) -> str | None:
-        fitting = (kind for kind, (_, patterns) in layouts.items() if any(any(folder.glob(p)) for p in patterns))
-        return next(fitting, None)
-
-    found = [(kind, folder) for folder in ([root] if kind_in(root) else subfolders(root)) if (kind := kind_in(folder))]
-    if all(kind == "own" for kind, _ in found):  # scenes, or splits of any spelling
+    folders = [root] if recognise(root, layouts) else subfolders(root)
+    kinds = {folder: kind for folder in folders if (kind := recognise(folder, layouts))}
+    if set(kinds.values()) <= {"own"}:  # scenes, or splits of any spelling
         if not list_split(root):
             raise UserError(f"{root}: no flow data in a known layout; name your own NAME_img1, NAME_img2 and NAME_flow")
-        found = [("own", root)]
+        kinds = {root: "own"}
 
-    folders = dict(found)
-    for kind, folder in found:
-        if folders[kind] != folder:
-            raise UserError(f"{folder} and {folders[kind]} have the same layout; give --data one of them")
-    return {kind: (functools.partial(complete, layouts[kind][0]), folder) for kind, folder in found}
-
-
-def complete(list_pairs: Callable[[Path, str], Iterable[Pair]], root: Path, part: str) -> list[Pair]:
-    return with_truth(root, list(list_pairs(root, part)))
+    sets: Record = {}
+    for folder, kind in kinds.items():
+        if kind in sets:
+            raise UserError(f"{folder} and {sets[kind][1]} have the same layout; give --data one of them")
+        sets[kind] = functools.partial(complete, layouts[kind][0]), folder
+    return sets
 
 
-def with_truth(source: str | Path, pairs: list[Pair]) -> list[Pair]:
+def complete(list_pairs: Callable, root: Path, part: str) -> list[Pair]:
     """The pairs whose truth is there, each with its mask if it has one. A missing frame is an error."""
+    pairs = list(list_pairs(root, part))
     if absent := {frame for pair in pairs for frame in pair[:2] if not os.path.exists(frame)}:
-        raise UserError(f"{source} lacks {plural(len(absent), 'frame')}, such as {min(absent)}; finish the download")
+        raise UserError(f"{root} lacks {plural(len(absent), 'frame')}, such as {min(absent)}; finish the download")
+    if lost := [pair[2] for pair in pairs if not os.path.exists(pair[2])]:
+        log(f"warning: {plural(len(lost), 'pair')} left out of {root} for lack of truth, such as {lost[0]}")
+    return with_truth(pairs)
 
-    whole = [pair for pair in pairs if os.path.exists(pair[2])]
-    if lost := set(pairs) - set(whole):
-        log(f"warning: {plural(len(lost), 'pair')} left out of {source} for lack of truth, such as {min(lost)[2]}")
-    return list(map(with_mask, whole))
+
+def with_truth(pairs: list[Pair]) -> list[Pair]:
+    whole = []
+    for pair in filter(lambda pair: os.path.exists(pair[2]), pairs):
+        named = re.fullmatch(r"(.*)_flow\.\w+", pair[2])
+        masks = [f"{named[1]}_valid.png", f"{named[1]}_valid.PNG"] if named else []
+        whole.append((*pair, *filter(os.path.exists, masks))[:4])
+    return whole
 
 
 # ---------------------------------------------------------------- masks and checks
 
 
-def with_mask(pair: Pair) -> Pair:
-    named = re.fullmatch(r"(.*)_flow\.\w+", pair[2])
-    masks = [f"{named[1]}_valid.png", f"{named[1]}_valid.PNG"] if named else []
-    return (*pair, *filter(os.path.exists, masks))[:4]
-
-
-def masked(valid: np.ndarray, path: str) -> np.ndarray:
-    """`valid`, less where the mask is black or transparent, at any bit depth."""
+def read_mask(path: str, size: tuple[int, ...]) -> np.ndarray:
+    """False where it is black or transparent, at any bit depth."""
     pixels = np.atleast_3d(common.read_image(path, cv2.IMREAD_UNCHANGED)) > 0
-    if pixels.shape[:2] != valid.shape:
+    if pixels.shape[:2] != size:
         raise UserError(f"{path}: this mask and its truth differ in size; mend or remove it")
 
     coloured = pixels[..., :3].max(2)
-    if pixels.shape[2] < 4 or pixels[..., 3].all():
-        return valid & coloured
+    if pixels[..., 3:].all():
+        return coloured
     opaque = pixels[..., 3]
-    return valid & opaque & coloured if coloured[opaque].any() else valid & opaque  # black on a transparent ground
+    return opaque & coloured if coloured[opaque].any() else opaque  # black on a transparent ground
 
 
-def check_truth(args: Args, sides: list[Sources], read: Callable, is_sparse: Callable, longest: float) -> None:
+def check_truth(args: Args, train: Sources, scored: Sources, read: Callable, is_sparse: Callable, longest: int) -> None:
     """Read some pairs of each set now, so that a fault that they share shows before training."""
-    checked: list[list[Pair]] = []
-    for sources in sides:
-        for name, pairs in sources.items():
-            if pairs not in checked:
-                check_pairs(args, name, pairs, read, is_sparse, longest)
-                checked.append(pairs)
+    only_scored = [(name, pairs) for name, pairs in scored.items() if pairs not in train.values()]
+    for name, pairs in [*train.items(), *only_scored]:
+        looked_at = pairs[:: math.ceil(len(pairs) / 64)]
+        empty = []
+        still = sparse = 0
+        for pair in looked_at:
+            _, flow, valid = read(pair)
+            if not (valid & (cv2.magnitude(flow[..., 0], flow[..., 1]) < longest)).any():
+                empty.append(pair[2])
+            elif not flow.any():
+                still += 1
+            sparse += is_sparse(name, pair, valid, args.truth)
 
-
-def check_pairs(args: Args, name: str, pairs: list[Pair], read: Callable, is_sparse: Callable, longest: float) -> None:
-    looked_at = pairs[:: math.ceil(len(pairs) / 64)]
-    empty = []
-    still = sparse = 0
-    for pair in looked_at:
-        _, flow, valid = read(pair)
-        if not (valid & (cv2.magnitude(flow[..., 0], flow[..., 1]) < longest)).any():
-            empty.append(pair[2])
-        elif not flow.any():
-            still += 1
-        sparse += is_sparse(name, pair, valid, args.truth)
-
-    of_them = f"of the {len(looked_at)} pairs of {name} that were checked"
-    if empty:
-        problem = f"{len(empty)} {of_them} have no valid vector under {longest} px, such as {empty[0]}"
-        if len(empty) == len(looked_at):
-            raise UserError(f"{problem}; check the truth's encoding, and that masks are not black where it is known")
-        log(f"warning: {problem}; they teach nothing")
-    if still:
-        log(f"warning: {still} {of_them} have a truth of zero everywhere")
-    if sparse and not args.test:
-        log(f"data: {sparse} {of_them} have sparse truth, which is resized vector by vector (--truth)")
+        of_them = f"of the {plural(len(looked_at), 'pair')} of {name} that were checked"
+        if empty:
+            problem = f"{len(empty)} {of_them} have no valid vector under {longest} px, such as {empty[0]}"
+            if len(empty) == len(looked_at):
+                raise UserError(
+                    f"{problem}; check the truth's encoding, and that masks are not black where it is known"
+                )
+            log(f"warning: {problem}; they teach nothing")
+        if still:
+            log(f"warning: {still} {of_them} have a truth of zero everywhere")
+        if sparse and not args.test:
+            log(f"data: {sparse} {of_them} have sparse truth, which is resized vector by vector (--truth)")
 
 
 # ---------------------------------------------------------------- the hold-out
@@ -204,121 +184,108 @@ def sequence_of(kind: str, pair: Pair) -> str:
     return os.path.join(folder, re.sub(r"\d+(\D*|-flow_01\.\w+)$", "", name))
 
 
-def as_samples(kind: str, rows: list[tuple[str, str, Pair]]) -> list[holdout.Sample]:
-    """From (source, split, pair). Pairs that are only numbered through may be of any scenes; their frames tell."""
-    sequences = [sequence_of(kind, pair) for _, _, pair in rows]
-    pooled = {sequence for sequence, (_, split, _) in zip(sequences, rows, strict=True) if split == "train"}
+def as_samples(kind: str, root: Path, sources: Sources) -> list[holdout.Sample]:
+    """All of one set, with (source, pair) as the items. A set that has no splits is all "train"."""
+    if kind in ("own", "chairs2"):
+        parts = find_parts(root)
+        log_unused(root, parts)
+        if {"val", "test"} <= parts.keys():  # no list has had the test split yet
+            complete(lambda *_: parts["test"], root, "test")
+        rows = [(split, kind, pair) for split, pairs in parts.items() for pair in with_truth(pairs)]
+    else:
+        rows = [("train", name, pair) for name, pairs in sources.items() for pair in pairs]
+
+    # Pairs that are only numbered through may be of any scenes; their frames tell.
+    has_sequences = len({sequence_of(kind, pair) for split, _, pair in rows if split == "train"}) > 1
     samples = []
-    for sequence, (_, split, pair) in zip(sequences, rows, strict=True):
-        video = sequence if len(pooled) > 1 and split == "train" else None
+    for split, name, pair in rows:
+        video = sequence_of(kind, pair) if has_sequences and split == "train" else None
         group = pair[2]  # Sintel's two passes share their truth
-        samples.append(holdout.Sample(pair[0], pair[:2], split=split, group=group, video=video))
+        samples.append(holdout.Sample(pair[0], pair[:2], None, split, group, video, (name, pair)))
     return samples
 
 
-def list_rows(kind: str, root: Path, sources: Sources) -> list[tuple[str, str, Pair]]:
-    """(source, split, pair) for all of one set. A set that has no splits is all "train"."""
-    if kind not in ("own", "chairs2"):
-        return [(name, "train", pair) for name, pairs in sources.items() for pair in pairs]
-
-    parts, unused = find_parts(root)
-    for folder in unused:
+def log_unused(root: Path, parts: Sources) -> None:
+    found = {pair for folder in (root, *subfolders(root)) for pair in list_split(folder)}
+    for folder in sorted({os.path.dirname(pair[0]) for pair in found.difference(*parts.values())}):
         log(f"warning: the pairs in {folder} are ignored; only train, val and a test with truth are read")
-    if "val" in parts and "test" in parts:  # no list has had it yet
-        with_truth(root, parts["test"])
-    rows = [(kind, split, pair) for split, pairs in parts.items() for pair in pairs]
-    return [(kind, split, with_mask(pair)) for _, split, pair in rows if os.path.exists(pair[2])]
 
 
-def is_learnt(samples: list[holdout.Sample], checkpoint: Record | None) -> bool:
-    return len(holdout.all_learnt(samples, checkpoint)["learnt"]) == len(holdout.recorded(checkpoint)["learnt"])
+def learnt_unrecorded(args: Args, checkpoint: Record, sets: Record, kind: str, scored: Any) -> bool:
+    """Whether a run that recorded no split took this set, and so all of it. `scored` is its data set."""
+    settings = checkpoint["settings"]
+    same_name = settings["data"] and Path(settings["data"]).name == Path(args.data or "").name
+    in_its_mix = len(sets) == 1 or kind in map(kind_of, settings.get("mix") or sets)
+    count, checksum = checkpoint["checksums"]["data"]
+    if (same_name and in_its_mix) or checksum == scored.checksum:
+        return True
+    if args.test and kind == "own" and settings["data"] and len(scored) > count:
+        cause = f"{sets[kind][1]} may hold the {plural(count, 'pair')} that the checkpoint learnt"
+        raise UserError(f"{cause}, as it did not record which; put pairs that it has never seen in a val folder")
+    return False
+
+
+def by_source(names: Iterable[str], items: Iterable[tuple[str, Pair]]) -> Sources:
+    return {name: [pair for source, pair in items if source == name] for name in names}
 
 
 def divide(
-    args: Args, checkpoint: Record | None, continues: bool, kind: str, root: Path, train: Sources, scored: Sources
-) -> tuple[Sources, Sources, Record]:
+    args: Args, checkpoint: Any, sets: Record, kind: str, train: Sources, scored: Sources, dataset: Callable
+) -> tuple[Sources, Sources, Any]:
     """`hold_out` for the sources of one set."""
-    rows = list_rows(kind, root, train | scored)
-    samples = as_samples(kind, rows)
-    given = {split for _, split, _ in rows} - {"train"}
+    root = sets[kind][1]
+    samples = as_samples(kind, root, train | scored)
+    given = {sample.split for sample in samples} - {"train"}
+    as_learnt = {f"{name}_train": pairs for name, pairs in scored.items()}  # must not pass for a held-out figure
 
-    if not given and not len(holdout.recorded(checkpoint)["learnt"]):
+    if not given and checkpoint and checkpoint.get("split") == "unrecorded":
+        if (args.continues and train) or learnt_unrecorded(args, checkpoint, sets, kind, dataset(scored)):
+            return train, as_learnt, "unrecorded"
         checkpoint = None
-        if not train:  # all of it is new
-            return train, scored, holdout.all_learnt([])
-    is_whole = len(rows) == 1 if train else not given and is_learnt(samples, checkpoint)  # none can be held out
-    if is_whole or not scored:
-        return train, as_learnt(scored), holdout.all_learnt([one for one in samples if one.split == "train"])
 
-    as_asked = args if train else Args(**vars(args) | {"test": True})  # a set that only validates
-    parts = holdout.divide(as_asked, samples, checkpoint, continues, root, "flow")
+    learnt_before = len(holdout.recorded(checkpoint)["learnt"])
+    if train:
+        is_whole = len(samples) == 1 or not scored
+    elif given:
+        is_whole = False
+    elif learnt_before:
+        is_whole = len(holdout.all_learnt(samples, checkpoint)["learnt"]) == learnt_before
+    else:  # all of it is new
+        return train, scored, holdout.all_learnt([])
+    if is_whole:
+        return train, as_learnt, holdout.all_learnt([sample for sample in samples if sample.split == "train"])
 
-    def pick(names: Iterable[str], indices: Iterable[int]) -> Sources:
-        found: Sources = {name: [] for name in names}
-        for name, _, pair in (rows[i] for i in indices):
-            found.get(name, []).append(pair)
-        return found
-
-    scored = pick(scored, parts.scored.get("val", ()))
-    if "test" in parts.scored and (args.test or "val" not in given):
-        scored[f"{kind}_test"] = [rows[i][2] for i in parts.scored["test"]]
-    elif "test" in parts.scored:
+    as_asked = Args(**vars(args) | {"test": not train})  # a set may only validate
+    parts, record = holdout.make_sets(as_asked, samples, checkpoint, source=root)
+    scored = by_source(scored, parts.get("val", ()))
+    if "test" in parts and (args.test or "val" not in given):
+        scored[f"{kind}_test"] = [pair for _, pair in parts["test"]]
+    elif "test" in parts:
         log(f"data: the test split of {root} is left for --test")
-    return pick(train, parts.train), scored, parts.split
-
-
-def as_learnt(scored: Sources) -> Sources:
-    """A figure of pairs that were trained on must not pass for a held-out one."""
-    return {f"{name}_train": pairs for name, pairs in scored.items()}
+    return by_source(train, parts["train"]), scored, record
 
 
 def hold_out(
-    args: Args,
-    checkpoint: Record | None,
-    continues: bool,
-    sets: Record,
-    train: Sources,
-    scored: Sources,
-    published: Iterable[str],
-    checksum_of: Callable[[Sources, Record], str],
-) -> tuple[Sources, Sources, Record | str]:
-    """What to train on, what to score, and the checkpoint's "split". Chairs and `published` sets stay as they are."""
-    fixed = {"chairs", *map(kind_of, published)}
-    if "group_by" in args.typed and fixed >= set(map(kind_of, train | scored)):
+    args: Args, checkpoint: Record | None, sets: Record, train: Sources, scored: Sources, dataset: Callable
+) -> tuple[Sources, Sources, Any]:
+    """What to train on, what to score, and the checkpoint's "split". `dataset` makes a data set of sources."""
+    published = {"chairs", *map(kind_of, args.recipes.get(args.recipe, {}).get("mix", ()))}  # these stay as they are
+    kinds = dict.fromkeys(map(kind_of, scored | train))
+    if "group_by" in args.typed and published.issuperset(kinds):
         raise UserError(f"--group_by: {', '.join(sets)} keeps its published split in this recipe; leave it out")
 
-    def was_all_learnt(kind: str, trained: Sources, tested: Sources) -> bool:
-        """A run that recorded no split took all of a set that has none."""
-        if not checkpoint or checkpoint.get("split") != "unrecorded":
-            return False
-        if kind in ("own", "chairs2") and set(find_parts(sets[kind][1])[0]) != {"train"}:
-            return False
-        settings = checkpoint["settings"]
-        same_name = settings["data"] and Path(settings["data"]).name == Path(args.data or "").name
-        in_its_mix = len(sets) == 1 or kind in map(kind_of, settings.get("mix") or sets)
-        count, checksum = checkpoint["checksums"]["data"]
-        if (continues and trained) or (same_name and in_its_mix) or checksum == checksum_of(tested, {}):
-            return True
-        if args.test and kind == "own" and settings["data"] and len(tested[kind]) > count:
-            cause = f"{sets[kind][1]} may hold the {plural(count, 'pair')} that the checkpoint learnt"
-            raise UserError(f"{cause}, as it did not record which; put pairs that it has never seen in a val folder")
-        return False
-
-    to_train: Sources = {}
+    to_train = dict(train)  # keeps the order of --mix
     to_score: Sources = {}
-    records: list[Any] = [holdout.all_learnt([], checkpoint)]
-    for kind in dict.fromkeys(map(kind_of, scored | train)):
+    records = [holdout.all_learnt([], checkpoint)]
+    for kind in kinds:
         trained, tested = ({name: side[name] for name in side if kind_of(name) == kind} for side in (train, scored))
-        if kind not in fixed and was_all_learnt(kind, trained, tested):
-            tested = as_learnt(tested)
-            records.append("unrecorded")
-        elif kind not in fixed:
-            trained, tested, record = divide(args, checkpoint, continues, kind, sets[kind][1], trained, tested)
+        if kind not in published:
+            trained, tested, record = divide(args, checkpoint, sets, kind, trained, tested, dataset)
             records.append(record)
         to_train |= trained
         to_score |= tested
 
-    to_train = {name: to_train[name] for name in train if to_train[name]}  # in the order of --mix
     held_out_first = sorted(to_score, key=lambda name: name.endswith("_train"))  # best.pth follows the first
+    to_train = {name: pairs for name, pairs in to_train.items() if pairs}
     to_score = {name: to_score[name] for name in held_out_first if to_score[name]}
     return to_train, to_score, "unrecorded" if "unrecorded" in records else holdout.united(records)

@@ -1,6 +1,5 @@
 """train_flow.py's file formats, layouts, augmentation and flags."""
 
-import json
 import re
 import shutil
 import struct
@@ -117,7 +116,7 @@ train_flow.main(["--test", "--checkpoint", "kitti/best.pth", "--data", "datasets
 frame = "datasets/KITTI/training/image_2/0_10.png"
 print("shape", train_flow.Predictor("kitti/best.pth")(frame, frame).shape)
 
-for flags in (["--stage", "chairs2", "--data", "datasets/FlyingChairs2"], ["--checkpoint", "raft_large_C_T_V2"],
+for flags in (["--stage", "chairs", "--data", "datasets/FlyingChairs2"], ["--checkpoint", "raft_large_C_T_V2"],
               ["--small"], ["--work_dir", "kitti", "--predict", frame, frame]):
     with contextlib.suppress(SystemExit):
         train_flow.main(flags)
@@ -414,10 +413,10 @@ def test_a_flow_file_past_the_limit_is_refused_unread(header):
         ("--iters 1000000000", "to 1000"),
         ("--zoom 0 500", "to 4"),
         ("--mix kitti=1000000000", "to 10000"),
-        ('--network {"width":1000000}', "not width"),
+        ('--network {"width":1000000}', "1 to 512"),
         ('--small --network {"levels":1000000}', "levels"),
-        ('--model quick_raft --network {"thin":2.0}', "not thin"),
-        ('--network {"depth":3}', "not depth"),
+        ('--small --network {"thin":2.0}', "not thin"),
+        ('--network {"depth":3}', "depth"),
         pytest.param("--network " + "[" * 100_000, "no JSON object", id="nested json"),
         ("--zoom 0 1", "generated pairs"),
         ("--loss l1 l1", "each with one of --loss_weights"),
@@ -444,7 +443,7 @@ def test_every_setting_of_a_recipe_can_be_typed():
         if isinstance(value, bool):
             return [f"--{name}" if value else f"--no_{name}"]
         if isinstance(value, dict):
-            return [f"--{name}", json.dumps(value)]
+            return [f"--{name}", ",".join(f"{key}={times}" for key, times in value.items())]
         return [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
 
     for recipe in tf.RECIPES.values():

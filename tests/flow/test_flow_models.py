@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -18,8 +19,9 @@ from support import (
     with_golden_weights,
 )
 
-import common
 import train_flow as tf
+from compat import quick_raft
+from prediction import tiles
 from tools import convert_torchvision_raft, flow_submission
 
 
@@ -69,13 +71,13 @@ def test_matching_loss_is_least_at_the_true_match():
     first = 3 * torch.randn(1, 64, 6, 6)
     output, mask = {"features": torch.cat([first, first.roll(1, 3)])}, torch.ones(1, 1, 48, 48)
     right = torch.tensor([8.0, 0]).view(1, 2, 1, 1) * mask
-    loss = common.import_model("flow", "quick_raft").matching_loss
+    loss = quick_raft.matching_loss
     assert loss(output, right, mask, 1) < 0.01 and loss(output, right.flip(1), mask, 1) > 10
 
 
 @pytest.mark.parametrize("small", [False, True])
 def test_gru_with_the_context_computed_once_equals_the_plain_one(small):
-    gru, (hidden, context, motion) = tf.GRU(4, 12, small), torch.randn(2, 12, 6, 7).split([4, 3, 5], 1)
+    gru, (hidden, context, motion) = tf.GRU([4, 3, 5], small), torch.randn(2, 12, 6, 7).split([4, 3, 5], 1)
     fast = gru(hidden, motion, gru.prepare(context))
     for suffix in gru.kernels:
         z, r = (getattr(gru, f"conv{gate}{suffix}")(torch.cat([hidden, context, motion], 1)).sigmoid() for gate in "zr")
@@ -89,7 +91,8 @@ def test_gru_with_the_context_computed_once_equals_the_plain_one(small):
 def test_lookup_by_tiles_equals_the_whole_volume(spread):
     first, second = torch.randn(2, 2, 8, 30, 27)
     targets = tf.pixel_grid(first) + spread * torch.randn(2, 30, 27, 2) + spread
-    tiled, whole = (tf.Correlation(first, second, 4, 3, tiled)(targets) for tiled in (True, False))
+    scales = [torch.nn.functional.avg_pool2d(second, 2**i) for i in range(4)]
+    tiled, whole = tiles.look_up(tf.Correlation, first, scales, 3, targets), tf.Correlation(first, scales, 3)(targets)
     torch.testing.assert_close(tiled, whole, atol=1e-4, rtol=0)
 
 
@@ -105,14 +108,17 @@ def test_lookup_by_tiles_equals_the_whole_volume(spread):
     ],
 )
 def test_tiles_are_for_where_memory_is_short(device, size, free_gib, tiled, monkeypatch):
-    monkeypatch.setattr(tf, "free_memory", lambda _: free_gib * 2**30)
-    model, frame = tf.RAFT(small=True), torch.zeros((), device=device).expand(1, 3, *size)
+    backend = types.SimpleNamespace(mem_get_info=lambda _: [free_gib * 2**30])
+    backend.memory_reserved = backend.memory_allocated = lambda _: 0
+    monkeypatch.setattr(torch, "get_device_module", lambda _: backend)
+    monkeypatch.setattr(tf, "Correlation", lambda *_: "whole")
+    model, features = tf.RAFT(small=True), torch.zeros(1, 1, size[0] // 8, size[1] // 8, device=device)
     with torch.no_grad():
-        assert model.needs_tiles(frame) == tiled
-    assert not model.needs_tiles(frame)
+        assert (model.correlation(features, features) != "whole") == tiled
+    assert model.correlation(features, features) == "whole"
 
 
-@pytest.mark.parametrize("options", [{"small": False}, {"name": "quick_raft"}])
+@pytest.mark.parametrize("options", [{"small": False}, {"small": True, "levels": 2, "thin": 2, "relative": True}])
 @torch.no_grad()
 def test_a_tiled_model_gives_the_same_flow(options):
     model, frames = tf.build_model(options).eval(), 255 * torch.rand(2, 1, 3, 40, 200)
@@ -139,9 +145,9 @@ def test_correlation_and_upsampling_stay_float32_under_autocast():
     model = tf.RAFT()
     first, second = torch.randn(2, 1, 8, 6, 6)
     flow = torch.full((1, 2, 6, 6), 30.03)  # which bfloat16 rounds to 30
-    exact = tf.Correlation(first, second, 2, 1, False)(tf.pixel_grid(first)[None] + 0.3)
+    exact = model.correlation(first, second)(tf.pixel_grid(first)[None] + 0.3)
     with torch.autocast("cpu", torch.bfloat16):
-        assert torch.equal(tf.Correlation(first, second, 2, 1, False)(tf.pixel_grid(first)[None] + 0.3), exact)
+        assert torch.equal(model.correlation(first, second)(tf.pixel_grid(first)[None] + 0.3), exact)
         fine = model.upsample(flow, torch.randn(1, 128, 6, 6))
     torch.testing.assert_close(fine[..., 8:-8, 8:-8], torch.full((1, 2, 32, 32), 240.24))
 

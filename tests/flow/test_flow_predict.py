@@ -10,6 +10,7 @@ from support import ROOT, call, load, read_json, refused, write_flow_pairs, writ
 
 import common
 import train_flow as tf
+from prediction import tiles
 from tools import flow_submission
 
 SCENE = tf.GeneratedPairs(range(1), (40, 56))[0]["frames"][0]
@@ -166,7 +167,7 @@ def test_predict_honours_or_refuses_typed_flags(weights, monkeypatch, capsys):
         assert not np.array_equal(cv2.readOpticalFlow(predicted(weights, *frames, *flags)[0]["flow"]), plain)
     assert "does not fit" in refused(capsys, "flow", "--checkpoint", weights, "--model", "raft", "--predict", *frames)
 
-    monkeypatch.setattr(tf.Correlation, "look_up_by_tiles", lambda *_: 1 / 0)
+    monkeypatch.setattr(tiles, "look_up", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         predicted(weights, *frames, "--alternate_corr")
 

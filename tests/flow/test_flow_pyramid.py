@@ -36,7 +36,7 @@ def test_it_finds_a_thing_that_moves_farther_than_its_own_size():
 @pytest.mark.parametrize("size", [(1, 1), (7, 90), (13, 400), (101, 35)])
 def test_flat_and_noisy_frames_of_any_size_give_finite_flow_and_so_does_dis(size):
     for frames in (torch.zeros(2, *size, 3), 255 * torch.rand(2, *size, 3)):
-        for flow in (flow_of(*frames.byte().numpy()), tf.dis_flow(frames.byte())):
+        for flow in (flow_of(*frames.byte().numpy()), tf.dis_flow(frames.byte().numpy())):
             assert flow.shape == (*size, 2) and np.isfinite(flow).all()
 
 
@@ -68,9 +68,7 @@ def test_a_test_gives_the_error_of_dis_at_full_size(finished):
     assert read_json(Path("run/test.json"))["own"]["dis_epe"] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("model", "loss"), [("pyramid", ["robust"]), ("raft_small", ["l1"]), ("quick_raft", ["l1", "matching"])]
-)
+@pytest.mark.parametrize(("model", "loss"), [("pyramid", ["robust"]), ("raft_small", ["l1"])])
 def test_each_model_brings_its_own_loss_to_the_demo(model, loss, tiny):
     call("flow", *tiny["flow"], "--model", model, "--total_iter", 1, "--work_dir", "run")
     assert load("run/latest.pth")["settings"]["loss"] == loss
