@@ -608,8 +608,12 @@ def shifted(x: Tensor, offsets: Sequence[Any], step: int = 1) -> list[Tensor]:
     """What each pixel of (N, C, H, W) sees at each offset."""
     h, w = map(int, x.shape[2:])
     if torch.jit.is_tracing():  # slower in torch, but OpenCV loads an export of gathers ten times as fast
-        columns = {right: x[..., np.clip(np.arange(w) + step * right, 0, w - 1)] for right in dict(offsets)}
-        return [columns[right][:, :, np.clip(np.arange(h) + step * down, 0, h - 1)] for right, down in offsets]
+
+        def move(x: Tensor, axis: int, side: int, by: int) -> Tensor:
+            return x.index_select(axis, torch.from_numpy(np.clip(np.arange(side) + by, 0, side - 1))) if by else x
+
+        columns = {right: move(x, 3, w, step * right) for right in dict(offsets)}
+        return [move(columns[right], 2, h, step * down) for right, down in offsets]
 
     margin = step * max(map(max, offsets))
     x = F.pad(x, [margin] * 4, "replicate")
@@ -649,8 +653,12 @@ def distances(x: Tensor, others: list[Tensor]) -> Tensor:
 
 def blend(options: list[Tensor], logits: Tensor) -> Tensor:
     """A mean of the options, with each pixel's own weights."""
+    odds = logits.softmax(1)
+    if torch.jit.is_tracing():  # likewise
+        return (torch.stack(options, 1) * odds[:, :, None]).sum(1)
+
     total = torch.zeros_like(options[0])
-    for option, weight in zip(options, logits.softmax(1).split(1, 1), strict=True):
+    for option, weight in zip(options, odds.split(1, 1), strict=True):
         total = total.addcmul(option, weight)
     return total
 
@@ -660,7 +668,8 @@ def search(one: Tensor, two: Tensor) -> Tensor:
     first, second = (F.normalize(torch.cat(shifted(x[:, :3], PATCH), 1)).flatten(2) for x in (one, two))
     grid = pixel_grid(one)
     with torch.autocast(one.device.type, enabled=False):
-        parts = (40 * first.transpose(1, 2)).split(256, 1)  # each stays in the cache
+        queries = 40 * first.transpose(1, 2)
+        parts = [queries[:, i : i + 256] for i in range(0, int(first.shape[2]), 256)]  # each stays in the cache
         targets = torch.cat([(part @ second).softmax(2) @ grid.view(-1, 2) for part in parts], 1)  # (N, h w, 2)
     return (targets.view(-1, *grid.shape) - grid).permute(0, 3, 1, 2).contiguous()
 
