@@ -876,7 +876,7 @@ class Correlation:
 
     def __init__(self, first: Tensor, scales: list[Tensor], radius: int) -> None:
         steps = torch.arange(-radius, radius + 1, device=first.device, dtype=torch.float32)
-        self.window = torch.cartesian_prod(steps, steps)  # x is the slow index
+        self.window = torch.stack(torch.meshgrid(steps, steps, indexing="ij"), -1).view(-1, 2)  # x is the slow index
 
         self.volumes = []  # each is (N h w, 1, H, W): all pairs of features
         for second in scales:
