@@ -1524,9 +1524,18 @@ def handling_stop_signals(handler: Any) -> Iterator[None]:
 # ---------------------------------------------------------------- checkpoints
 
 
-def read_checkpoint(source: str | Path) -> Record:
-    """A file, a URL or hf:owner/name, without running code from it. The weights are under "state_dict"."""
-    source = str(source)
+def read_checkpoint(source: str | Path | Record, task: str = "") -> Record:
+    """A file, a URL or hf:owner/name, without running code from it. The weights are under "state_dict".
+
+    One that has been read already is passed through. One of ours must be of `task`, if that is given.
+    """
+    checkpoint = source if isinstance(source, dict) else open_checkpoint(str(source))
+    if task and checkpoint.get("ours"):
+        check_task(checkpoint, task)
+    return checkpoint
+
+
+def open_checkpoint(source: str) -> Record:
     path = download(source) if re.match(r"hf:|https?://", source) else Path(source)
     if source.startswith("hf:") and path.name.endswith(".index.json"):
         shards = sorted(set(read_json(path)["weight_map"].values()))
@@ -1774,17 +1783,18 @@ def check_same_run(saved: Record, args: Args, data: Record, total_steps: int) ->
         log(f"the run now has {total_steps} steps, which moves the learning rate")
 
 
-def choose_model(args: Args, row: Record, stated: Record | None) -> Record:
+def choose_model(args: Args, row: Record, stated: Record | None, sizes: Record | None = None) -> Record:
     """A model's arguments. Typed flags beat those that a checkpoint has `stated`, which beat the recipe's.
 
     `row` is what args.model stands for. Where it agrees with the checkpoint, the checkpoint's further sizes stay.
+    `sizes` are laid over it: by default those of --network.
     """
-    network = getattr(args, "network", None) or {}
+    sizes = (getattr(args, "network", None) or {}) if sizes is None else sizes
     if not stated:
-        return row | network
-    agrees = all(stated.get(name) == value for name, value in json.loads(json.dumps(row)).items())
+        return row | sizes
+    agrees = json.loads(json.dumps(row)).items() <= stated.items()
     options = stated if agrees or "model" not in args.typed else row
-    return options | (network if "network" in args.typed else {})
+    return options | (sizes if {"network", "backbone"} & args.typed else {})
 
 
 # ---------------------------------------------------------------- the run folder
@@ -2356,20 +2366,25 @@ def list_subfolders(folder: Path) -> list[str]:
     return [path.name for path in paths if not (path.is_file() or folder.resolve().is_relative_to(path.resolve()))]
 
 
-def list_images(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The paths of a folder's images, at any depth. A link to a folder that it lies in is not followed."""
+def list_files(folder: Path, types: tuple[str, ...] = ("",), above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The files with these suffixes, at any depth, in natural order. A link that leads back up is not followed."""
     if len(above) > MAX_FOLDER_DEPTH:
         raise UserError(f"{above[0]}: folders are nested over the limit of {MAX_FOLDER_DEPTH} levels; flatten them")
     above = (*above, Path(folder).resolve())
 
     for name in list_folder(folder):
         path = os.path.join(folder, name)
-        if name.lower().endswith(IMAGE_TYPES):
-            yield path
+        if name.lower().endswith(IMAGE_TYPES) or os.path.isfile(path):  # the name spares a call a picture
+            if name.lower().endswith(types):
+                yield path
         elif not os.path.exists(path):
             raise UserError(f"{path} is a link to {os.readlink(path)}, which does not exist; mend or remove it")
         elif os.path.isdir(path) and not any(seen.is_relative_to(os.path.realpath(path)) for seen in above):
-            yield from list_images(Path(path), above)
+            yield from list_files(Path(path), types, above)
+
+
+def list_images(folder: Path) -> Iterator[str]:
+    return list_files(folder, IMAGE_TYPES)
 
 
 # ---- pickles, without running code from them
