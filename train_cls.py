@@ -13,13 +13,12 @@ top1 of always naming the commonest class.
 
 import contextlib
 import copy
-import json
 import math
-import operator
 import os
 import re
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,14 +62,9 @@ STYLES: dict[str, Record] = {
     "timm": dict(IMAGENET, filter="bicubic", resize=235),
     "cifar": dict(CIFAR, filter="bilinear", crop=32, resize=32, bgr=False, shift=True),
 }
-FILTERS = ("opencv", "bilinear", "bicubic")
 
 LIGHTING = np.array([[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]])
 LIGHTING *= [0.2175, 0.0188, 0.0045]  # ImageNet's principal colours, each times its weight
-
-
-def read_photo(source: str | np.ndarray) -> np.ndarray:
-    return source if isinstance(source, np.ndarray) else common.read_image(source)
 
 
 def resize(image: np.ndarray, height: int, width: int, method: str) -> np.ndarray:
@@ -103,7 +97,7 @@ def centre_crop(image: np.ndarray, style: Record) -> np.ndarray:
     return image[top : top + size, left : left + size]
 
 
-def random_crop(image: np.ndarray, style: Record, min_area: float = 0.08) -> np.ndarray:
+def random_crop(image: np.ndarray, style: Record, min_area: float) -> np.ndarray:
     """pycls's augmentation: a share of the area from `min_area` up, cut out before anything else is done to it."""
     height, width = image.shape[:2]
     size = style["crop"]
@@ -179,7 +173,7 @@ class Images(torch.utils.data.Dataset):
             image = self.small_picture(source)
             return random_shift(image, self.style) if self.args else image
 
-        image = read_photo(source)
+        image = common.as_picture(source)
         return random_crop(image, self.style, self.args.min_area) if self.args else centre_crop(image, self.style)
 
     def small_picture(self, source: str | np.ndarray) -> np.ndarray:
@@ -189,7 +183,7 @@ class Images(torch.utils.data.Dataset):
         if source in self.shrunk:
             return self.shrunk[source]
 
-        image = centre_crop(read_photo(source), self.style).copy()
+        image = centre_crop(common.read_image(source), self.style).copy()
         if len(self.shrunk) * image.size < 2**27:
             self.shrunk[source] = image
         return image
@@ -264,37 +258,47 @@ def list_classes(folder: Path, names: list[str]) -> Iterator[tuple[str, int]]:
 def checksum_of(items: common.Packed) -> str:
     """The same for the same pictures and labels, wherever they lie."""
     if not items or not isinstance(items[0][0], str):
-        return common.data_checksum(items, [])
+        return common.data_checksum(items)
     facts = ((os.path.basename(file), label) for file, label in items)
     return common.data_checksum(facts, [file for file, _ in items])
 
 
-def read_items(args: Args, names: Any, checkpoint: Any, continues: bool, run: Any) -> tuple[list[str], Record, Any]:
-    """The class names, unless known; the (file or BGR array, label) items of each split; and the hold-out's record."""
+def given_classes(args: Args, checkpoint: Any) -> Any:
+    """The names in --classes. Weights that are only run bring their own, and a run remembers those of its file."""
+    is_known = args.test or args.predict or (args.continues and args.classes)
+    stored = checkpoint["spec"]["names"] if is_known else None
+    if not args.classes or (stored and "classes" not in args.typed):
+        return stored
+    if names := common.read_lines(args.classes):
+        return names
+    raise UserError(f"{args.classes} is empty; give one class name a line")
+
+
+def read_items(args: Args, checkpoint: Any, run: Any) -> tuple[list[str], Record, Any]:
+    """The class names, the (file or BGR array, label) items of each split, and the hold-out's record."""
     if not args.data and args.recipe == "demo":
         names = ["triangle", "square", "circle", "star", "cross", "diamond"]
         return names, {"train": generate_shapes(range(600, 12_600)), "val": generate_shapes(range(600))}, None
 
-    usual = args.dataset or ("cifar10" if args.style == "cifar" else "imagenet")
-    root = Path(args.data or f"pycls/datasets/data/{usual}")
-    train, val = root / (args.train_folder or "train"), root / (args.val_folders or ["val"])[0]
-    if not common.has_folder("readers") and train.is_dir() and val.is_dir():
-        names = names or common.list_subfolders(train)
-        return names, {"train": list_classes(train, names), "val": list_classes(val, names)}, None
+    names = given_classes(args, checkpoint)
+    if args.data and not common.has_folder("readers"):
+        train = Path(args.data, args.train_folder or "train")
+        val = Path(args.data, args.val_folders[0] if args.val_folders else "val")
+        if train.is_dir() and val.is_dir():
+            names = names or common.list_subfolders(train)
+            return names, {"train": list_classes(train, names), "val": list_classes(val, names)}, None
 
     from readers import pictures  # reads every layout, and keeps what is scored out of training
 
-    return pictures.read_once(run, args, root, names, checkpoint, continues, checksum_of)
+    read = partial(pictures.read, args, names, checkpoint, checksum_of)
+    return run.from_rank_0(read) if run else read()
 
 
-def load_data(args: Args, checkpoint: Any, continued: Any = None, run: Any = None) -> tuple[Images, Record, Record]:
-    """The training set, the sets to score, and the `spec` of a model for them: `continued`, if a saved run goes on."""
-    stored = checkpoint["spec"]["names"] if args.test or (continued and args.classes) else None
-    names, items, split = read_items(args, given_classes(args, stored), checkpoint, bool(continued), run)
+def load_data(args: Args, checkpoint: Any, run: Any = None) -> tuple[Images, Record, Record]:
+    """The training set, the sets to score, and the `spec` of a model for them."""
+    names, items, split = read_items(args, checkpoint, run)
     if not 2 <= len(set(names)) == len(names) <= common.MAX_CLASSES:
         raise UserError(f"{args.classes or args.data}: 2 to {common.MAX_CLASSES:,} classes are needed, each named once")
-    if continued and continued["names"] != names:
-        raise common.DataChanged(f"{args.classes or args.data} has other classes than this run began with; add --fresh")
 
     train = common.Packed([] if args.test else items["train"])
     scored = {name: common.Packed(items[name]) for name in items if name != "train"}
@@ -303,7 +307,12 @@ def load_data(args: Args, checkpoint: Any, continued: Any = None, run: Any = Non
     if not all(scored.values()) or not (train or args.test):
         raise UserError(f"{args.data}: a split has no pictures in its class folders")
 
-    spec = continued or describe(args, checkpoint, names, next(iter(scored.values()))[0][0])
+    if args.continues and checkpoint["ours"]:
+        spec = checkpoint["spec"]
+    else:
+        spec = describe(args, checkpoint, names, scored.get("val"))
+    if spec["names"] != names:
+        raise common.DataChanged(f"{args.classes or args.data} has other classes than this run began with; add --fresh")
     if "min_area" in args.typed and spec["style"]["shift"]:
         raise UserError("--min_area needs random crops, and this model's pictures are shifted; leave it out")
 
@@ -313,44 +322,10 @@ def load_data(args: Args, checkpoint: Any, continued: Any = None, run: Any = Non
     return train_set, {name: Images(its, spec["style"], strict=args.test) for name, its in scored.items()}, spec
 
 
-def given_classes(args: Args, stored: list[str] | None) -> list[str] | None:
-    """The names in --classes, unless that is only remembered from a run that has `stored` them."""
-    if not args.classes or (stored and "classes" not in args.typed):
-        return stored
-    if names := common.read_lines(args.classes):
-        return names
-    raise UserError(f"{args.classes} is empty; give one class name a line")
-
-
 # ---------------------------------------------------------------- model
 
 ACTIVATIONS: Record = {"relu": lambda: nn.ReLU(inplace=True), "silu": nn.SiLU, "swish": nn.SiLU, "gelu": nn.GELU}
 STEMS = {"simple_stem_in": (3, 2), "res_stem_cifar": (3, 1), "res_stem_in": (7, 2), "pool": (3, 1)}  # kernel, stride
-
-# fmt: off
-REGNETS = {  # depth, w0, wa, wm and group width, of RegNetX and of RegNetY
-    "200mf": [(13, 24, 36.44, 2.49, 8),    (13, 24, 36.44, 2.49, 8)],
-    "400mf": [(22, 24, 24.48, 2.54, 16),   (16, 48, 27.89, 2.09, 8)],
-    "600mf": [(16, 48, 36.97, 2.24, 24),   (15, 48, 32.54, 2.32, 16)],
-    "800mf": [(16, 56, 35.73, 2.28, 16),   (14, 56, 38.84, 2.4, 16)],
-    "1.6gf": [(18, 80, 34.01, 2.25, 24),   (27, 48, 20.71, 2.65, 24)],
-    "3.2gf": [(25, 88, 26.31, 2.25, 48),   (21, 80, 42.63, 2.66, 24)],
-    "4.0gf": [(23, 96, 38.65, 2.43, 40),   (22, 96, 31.41, 2.24, 64)],
-    "6.4gf": [(17, 184, 60.83, 2.07, 56),  (25, 112, 33.22, 2.27, 72)],
-    "8.0gf": [(23, 80, 49.56, 2.88, 120),  (17, 192, 76.82, 2.19, 56)],
-    "12gf":  [(19, 168, 73.36, 2.37, 112), (19, 168, 73.36, 2.37, 112)],
-    "16gf":  [(22, 216, 55.59, 2.1, 128),  (18, 200, 106.23, 2.48, 112)],
-    "32gf":  [(23, 320, 69.86, 2.0, 168),  (20, 232, 115.89, 2.53, 232)],
-}
-EFFICIENTNETS = [  # B0 to B5: stem width, depths, widths, crop and resize
-    (32, [1, 2, 2, 3, 3, 4, 1], [16, 24, 40, 80, 112, 192, 320], 224, 256),
-    (32, [2, 3, 3, 4, 4, 5, 2], [16, 24, 40, 80, 112, 192, 320], 240, 274),
-    (32, [2, 3, 3, 4, 4, 5, 2], [16, 24, 48, 88, 120, 208, 352], 260, 298),
-    (40, [2, 3, 3, 5, 5, 6, 2], [24, 32, 48, 96, 136, 232, 384], 300, 342),
-    (48, [2, 4, 4, 6, 6, 8, 2], [24, 32, 56, 112, 160, 272, 448], 380, 434),
-    (48, [3, 5, 5, 7, 7, 9, 3], [24, 40, 64, 128, 176, 304, 512], 456, 522),
-]
-# fmt: on
 RESNETS = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3], 152: [3, 8, 36, 3]}
 
 
@@ -390,20 +365,17 @@ def resnet(depth: int, groups: int = 1, group_w: int = 64) -> Record:
     return dict(found, widths=[256, 512, 1024, 2048], bot_muls=[groups * group_w / 256] * 4, group_ws=group_ws)
 
 
-def efficientnet(stem_w: int, depths: list[int], widths: list[int]) -> Record:
-    stages = dict(strides=[1, 2, 2, 2, 1, 2, 1], exp_ratios=[1, 6, 6, 6, 6, 6, 6], kernels=[3, 3, 5, 3, 5, 5, 3])
-    sizes = dict(stem_w=stem_w, depths=depths, widths=widths, head_w=4 * widths[-1])
-    return dict(stages | sizes, block_type="mbconv", se_r=0.25, activation="silu")
-
-
 MODELS: dict[str, Record] = {  # AnyNet's arguments
     "resnet8": resnet(8) | dict(stem_type="pool", stem_w=64, widths=[64, 128, 256]),
     **{f"resnet{depth}": resnet(depth) for depth in (*RESNETS, 20, 32, 44, 56, 110)},
     **{f"resnext{depth}": resnet(depth, 32, 4) for depth in (50, 101, 152)},
-    **{f"regnetx_{size}": regnet(*x) for size, (x, _) in REGNETS.items()},
-    **{f"regnety_{size}": regnet(*y) | dict(se_r=0.25) for size, (_, y) in REGNETS.items()},
-    **{f"efficientnet_b{i}": efficientnet(*row[:3]) for i, row in enumerate(EFFICIENTNETS)},
+    "regnety_400mf": regnet(16, 48, 27.89, 2.09, 8) | dict(se_r=0.25),
 }
+if common.has_folder("compat"):
+    from compat import pycls_zoo
+
+    MODELS |= pycls_zoo.list_models(regnet)  # RegNetX and RegNetY in twelve sizes each, and EfficientNet B0 to B5
+
 FAMILIES: Record = {"regnet": regnet, "resnet": resnet, "row": MODELS.get}  # by which compat/ describes the stages
 
 
@@ -420,8 +392,8 @@ def conv_bn(
     return layers
 
 
-def chain(layers: Record) -> nn.Sequential:
-    return nn.Sequential(OrderedDict(layers))
+def chain(layers: Record, **more: nn.Module) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(layers | more))
 
 
 class SqueezeExcite(nn.Module):
@@ -447,9 +419,7 @@ class ResidualBlock(nn.Module):
         self.same = c_in == c_out and stride == 1
         self.projects = bool(act) and not self.same
         if self.projects:
-            shortcut = conv_bn("proj", c_in, c_out, 1, stride)
-            self.proj = shortcut["proj"]
-            self.bn = shortcut["proj_bn"]
+            self.proj, self.bn = conv_bn("proj", c_in, c_out, 1, stride).values()
         self.f = chain(layers)
         self.af = ACTIVATIONS[act]() if act else nn.Identity()
 
@@ -460,71 +430,6 @@ class ResidualBlock(nn.Module):
         elif self.projects:
             y += self.bn(self.proj(x))
         return self.af(y)
-
-
-class MBConv(nn.Sequential):
-    """EfficientNet's block: expand, filter each channel, gate, and project."""
-
-    def __init__(
-        self, c_in: int, c_out: int, stride: int, ratio: float, kernel: int, se_r: float, act: str, drop: float
-    ) -> None:
-        inner = int(c_in * ratio)
-        layers = conv_bn("exp", c_in, inner, 1, act=act) if inner != c_in else {}
-        layers |= conv_bn("dwise", inner, inner, kernel, stride, inner, act)
-        layers["se"] = SqueezeExcite(inner, int(c_in * se_r), act)
-        layers |= conv_bn("lin_proj", inner, c_out, 1)
-
-        super().__init__(OrderedDict(layers))
-        self.same = c_in == c_out and stride == 1
-        self.drop = drop
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = super().forward(x)
-        if not self.same:
-            return y
-        if self.training and self.drop:  # drop-connect: whole samples skip the block
-            y = y * F.dropout(torch.ones_like(y[:, :1, :1, :1]), self.drop)
-        return x + y
-
-
-def bottleneck(
-    c_in: int, inner: int, c_out: int, stride: int, stride_1x1: bool, groups: int, se_r: float, act: str
-) -> Record:
-    """The layers of a residual branch: 1x1, grouped 3x3, perhaps a gate, and 1x1."""
-    stride_a, stride_b = (stride, 1) if stride_1x1 else (1, stride)
-    layers = conv_bn("a", c_in, inner, 1, stride_a, act=act)
-    layers |= conv_bn("b", inner, inner, 3, stride_b, groups, act)
-    if se_r:
-        layers["se"] = SqueezeExcite(inner, round(c_in * se_r), act)
-    return layers | conv_bn("c", inner, c_out, 1)
-
-
-def build_stem(kind: str, width: int, act: str) -> nn.Sequential:
-    layers = conv_bn("conv", 3, width, *STEMS[kind], act=act, bn="bn")
-    if kind in ("res_stem_in", "pool"):
-        layers["pool"] = nn.MaxPool2d(3, 2, 1)
-    return chain(layers)
-
-
-def build_block(kind: str, c_in: int, c_out: int, stride: int, f: Record, act: str, zero_init: bool) -> nn.Module:
-    """A block around the layers `f`."""
-    if kind == "vanilla_block":
-        return chain(f | {"b_af": ACTIVATIONS[act]()})
-
-    if zero_init:  # of the last batch norm, so that the block starts as its shortcut
-        nn.init.zeros_(list(f.values())[-1].weight)
-    return ResidualBlock(c_in, c_out, stride, f, "" if "linear" in kind else act)
-
-
-def build_head(block_type: str, c_in: int, width: int, classes: int, act: str, dropout: float) -> nn.Sequential:
-    layers = {}
-    if width:
-        layers = conv_bn("conv", c_in, width, 1, act=act, bn="conv_bn" if block_type == "mbconv" else "bn")
-
-    fc = nn.Linear(width or c_in, classes)
-    nn.init.normal_(fc.weight, std=0.01)
-    nn.init.zeros_(fc.bias)
-    return chain(layers | dict(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), dropout=nn.Dropout(dropout), fc=fc))
 
 
 class AnyNet(nn.Sequential):
@@ -553,20 +458,38 @@ class AnyNet(nn.Sequential):
         bn_momentum: float = 0.1,
         zero_init: bool = False,
     ) -> None:
+        super().__init__()
+        act = activation
+
         def block(stage: int, c_in: int, c_out: int, stride: int) -> nn.Module:
             if block_type == "mbconv":
-                return MBConv(c_in, c_out, stride, exp_ratios[stage], kernels[stage], se_r, activation, dc_ratio)
+                from compat.pycls_zoo import MBConv  # EfficientNet's
 
-            if "bottleneck" in block_type:
+                sizes = c_in, c_out, stride, exp_ratios[stage], kernels[stage]
+                return MBConv(*sizes, se_r, dc_ratio, act, conv_bn, SqueezeExcite)
+
+            if "bottleneck" in block_type:  # 1x1, grouped 3x3, perhaps a gate, and 1x1
                 inner = round(c_out * bot_muls[stage]) if bot_muls else c_out
                 groups = inner // group_ws[stage] if group_ws else inner
-                f = bottleneck(c_in, inner, c_out, stride, stride_1x1, groups, se_r, activation)
+                stride_a, stride_b = (stride, 1) if stride_1x1 else (1, stride)
+                f = conv_bn("a", c_in, inner, 1, stride_a, act=act)
+                f |= conv_bn("b", inner, inner, 3, stride_b, groups, act)
+                if se_r:
+                    f["se"] = SqueezeExcite(inner, round(c_in * se_r), act)
+                f |= conv_bn("c", inner, c_out, 1)
             else:
-                f = conv_bn("a", c_in, c_out, 3, stride, act=activation) | conv_bn("b", c_out, c_out, 3)
-            return build_block(block_type, c_in, c_out, stride, f, activation, zero_init)
+                f = conv_bn("a", c_in, c_out, 3, stride, act=act)
+                f |= conv_bn("b", c_out, c_out, 3)
 
-        super().__init__()
-        self.stem = build_stem(stem_type, stem_w, activation)
+            if block_type == "vanilla_block":
+                return chain(f, b_af=ACTIVATIONS[act]())
+            if zero_init:  # of the last batch norm, so that the block starts as its shortcut
+                nn.init.zeros_(list(f.values())[-1].weight)
+            return ResidualBlock(c_in, c_out, stride, f, "" if "linear" in block_type else act)
+
+        self.stem = chain(conv_bn("conv", 3, stem_w, *STEMS[stem_type], act=act, bn="bn"))
+        if stem_type in ("res_stem_in", "pool"):
+            self.stem.pool = nn.MaxPool2d(3, 2, 1)
 
         c_in = stem_w
         for stage, (depth, width, stride) in enumerate(zip(depths, widths, strides, strict=True)):
@@ -576,7 +499,15 @@ class AnyNet(nn.Sequential):
             self.add_module(f"s{stage + 1}", chain(blocks))
             c_in = width
 
-        self.head = build_head(block_type, c_in, head_w, num_classes, activation, dropout_ratio)
+        head = {}
+        if head_w:
+            head = conv_bn("conv", c_in, head_w, 1, act=act, bn="conv_bn" if block_type == "mbconv" else "bn")
+        fc = nn.Linear(head_w or c_in, num_classes)
+        nn.init.normal_(fc.weight, std=0.01)
+        nn.init.zeros_(fc.bias)
+        self.head = chain(
+            head, pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), dropout=nn.Dropout(dropout_ratio), fc=fc
+        )
 
         for norm in batch_norms(self):
             norm.eps = bn_eps
@@ -587,16 +518,13 @@ def build_model(options: Record, model_file: str | None = None) -> nn.Module:
     """From "num_classes" and a row of MODELS, or a model file's "name". A fork's class needs a row and a branch."""
     if "name" not in options:
         return AnyNet(**options)
-    if not options["name"].startswith("timm:"):
-        sizes = dict(options)
-        return common.import_model("cls", sizes.pop("name"), model_file).build(**sizes)
+    if options["name"].startswith("timm:"):
+        from compat import timm_models
 
-    from models.cls import timm_model
+        return timm_models.build(**options)
 
-    try:
-        return timm_model.build(**options)
-    except (ValueError, TypeError, AssertionError, RuntimeError) as error:  # how timm refuses a name or an argument
-        raise UserError(f"{options['name']} cannot be built ({error!s:.200}); check the name and --im_size") from None
+    sizes = dict(options)
+    return common.import_model("cls", sizes.pop("name"), model_file).build(**sizes)
 
 
 def batch_norms(model: nn.Module) -> list[Any]:
@@ -609,12 +537,12 @@ def head_names(model: nn.Module) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def head_parameters(model: nn.Module, otherwise: str) -> list[nn.Parameter]:
-    try:
-        return [parameter for name in head_names(model) for parameter in model.get_submodule(name).parameters()]
-    except AttributeError:
-        fix = f"name it in the attribute head_name, or {otherwise}"
-        raise UserError(f"{type(model).__name__} has no last layer called {head_names(model)}; {fix}") from None
+def head_parameters(model: nn.Module) -> list[nn.Parameter]:
+    heads = tuple(f"{name}." for name in head_names(model))
+    if found := [parameter for name, parameter in model.named_parameters() if name.startswith(heads)]:
+        return found
+    fix = "name it in the attribute head_name, or give --head_lr 1 and no --freeze"
+    raise UserError(f"{type(model).__name__} has no last layer called {head_names(model)}; {fix}")
 
 
 # ---------------------------------------------------------------- loss and metrics
@@ -700,147 +628,17 @@ def evaluate(run: common.Run, model: nn.Module, dataset: Images, spec: Record) -
     }
 
 
-def validate(run: common.Run, train_set: Images, sets: dict[str, Images], spec: Record) -> None:
-    """Score the model, and its EMA if there is one. Step 0 scores the weights as they came."""
-    args = run.args
-    results = {}
-    for ending, model in run.models.items():
-        if args.precise_bn and run.step and not (args.freeze or args.freeze_bn) and batch_norms(model):
-            precise_bn(run, model, train_set, spec["style"])
-        for name in sets if run.step == run.total_steps else ["val"]:  # a test split is scored once
-            results[name + ending] = evaluate(run, model, sets[name], spec)
-    run.report(results, args.metric)
-
-
-@torch.no_grad()
-def precise_bn(run: common.Run, model: nn.Module, dataset: Images, style: Record) -> None:
-    """Set the running statistics to plain averages over augmented training batches."""
-    args = run.args
-    twin = copy.deepcopy(model).train()  # so a stop leaves `model` as it was
-    norms = batch_norms(twin)
-    for norm in norms:
-        norm.momentum = 1  # the running statistics become the last batch's
-
-    # Batches as large as batch norm sees in training, which also fit the memory.
-    parts = run.world * args.accum if args.split_precise_bn else run.world
-    size = max(2, run.batch_size // parts)
-    count = max(size, min(args.precise_bn, len(dataset)) // size * size)
-    order = np.random.default_rng([args.seed, run.step]).permutation(len(dataset))[:count].tolist()
-
-    found = {}
-    for batch in run.eval_batches(torch.utils.data.Subset(dataset, order), size, seed=run.step):
-        first = batch["index"][0]
-        common.seed_everything(args.seed, run.step, first)
-        twin(to_input(run, batch["image"], style, args.lighting))
-        statistics = [torch.stack([norm.running_mean, norm.running_var]) for norm in norms]
-        found[first] = torch.cat(statistics, 1).cpu()  # (2, all channels)
-
-    averages = torch.stack(run.gather(found)).mean(0).split([norm.num_features for norm in norms], 1)
-    for norm, (mean, variance) in zip(batch_norms(model), averages, strict=True):
-        norm.running_mean.copy_(mean)
-        norm.running_var.copy_(variance)
-
-
-# ---- optimiser and schedule
-
-
-def policy_factor(args: Args, epoch: int, epochs: int) -> float:
-    """pycls's learning rate, which changes once an epoch, as a share of --lr."""
-    done = epoch / epochs
-    floor = args.min_lr
-    if args.lr_policy == "cos":
-        factor = floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2
-    elif args.lr_policy == "lin":
-        factor = floor + (1 - floor) * (1 - done)
-    elif args.lr_policy == "exp":
-        factor = floor**done
-    else:
-        factor = args.lr_mult ** sum(0 < drop <= epoch for drop in args.lr_step)
-
-    if epoch < args.warmup_epochs:
-        factor *= args.warmup_factor + (1 - args.warmup_factor) * epoch / args.warmup_epochs
-    return factor
-
-
-def schedule(run: common.Run, step: int) -> tuple[float, None]:
-    warm_up, _ = common.lr_schedule("step", step, run.total_steps, run.args.warmup)  # without drops: --warmup alone
-    return warm_up * policy_factor(run.args, step // run.epoch_steps, count_epochs(run)), None
-
-
-def count_epochs(run: common.Run) -> int:
-    return math.ceil(run.total_steps / run.epoch_steps)
-
-
-def parameter_groups(args: Args, model: nn.Module) -> list[Record]:
-    """pycls's groups in pycls's order, so that its optimiser state fits; then the head, if it has a rate of its own."""
-    # At the trunk's rate, a new last layer would not learn in the few steps that a small set gives.
-    head = head_parameters(model, "add --head_lr 1") if args.head_lr != 1 else []
-
-    group_of = {parameter: "bias" if "bias" in name else "rest" for name, parameter in model.named_parameters()}
-    for norm in batch_norms(model):
-        group_of |= dict.fromkeys(norm.parameters(), "bn")
-    group_of |= dict.fromkeys(head, "head")
-
-    groups = []
-    for group, decay in {"bn": args.bn_weight_decay, "bias": args.bias_weight_decay, "rest": None}.items():
-        params = [parameter for parameter, its in group_of.items() if its == group]
-        groups.append({"params": params, "weight_decay": args.weight_decay if decay is None else decay})
-    if head:
-        groups.append({"params": head, "lr": args.lr * args.head_lr})
-    return groups
-
-
-def set_mode(model: nn.Module, args: Args) -> None:
-    """A layer in eval mode keeps its batch-norm statistics, and normalises by them."""
-    model.train(not args.freeze)
-    if args.freeze_bn:
-        for norm in batch_norms(model):
-            norm.eval()
-
-
-def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
-    args = run.args
-    groups = parameter_groups(args, model)
-    if args.optimizer == "sgd":
-        options = dict(momentum=args.momentum, dampening=args.dampening, nesterov=args.nesterov)
-        return run.optimizer(torch.optim.SGD, groups, **options)
-    if args.optimizer == "muon":
-        return run.optimizer(common.Muon, groups, momentum=args.momentum)
-
-    kind = torch.optim.AdamW if args.optimizer == "adamw" else torch.optim.Adam
-    return run.optimizer(kind, groups, betas=tuple(args.betas))
-
-
-def ema_rate(run: common.Run, step: int) -> float:
-    """The share by which pycls's average moves after this update."""
-    args = run.args
-    epoch, position = divmod(step, run.epoch_steps)
-    if position % args.ema_period:
-        return 0
-    if epoch < args.warmup_epochs:
-        return 1
-    return args.ema_alpha * run.batch_size * args.ema_period / count_epochs(run)
-
-
-def start_pycls_ema(run: common.Run) -> None:
-    """pycls's flags drive the average of --ema, unless that is given too. A resumed .pyth file brings its own."""
-    args = run.args
-    if args.ema_alpha and args.ema_period and not args.ema:
-        run.average(lambda step: ema_rate(run, step))
-    if "_ema" in run.models and args.resume and run.checkpoint and "ema_state" in run.checkpoint:
-        run.models["_ema"].load_state_dict(common.load_state(run.checkpoint["ema_state"]))
-
-
-# ---------------------------------------------------------------- the spec, which rebuilds a model and its input
+# ---------------------------------------------------------------- the spec: what rebuilds a model and its input
 
 
 def read_checkpoint(source: str | Path, args: Args | None = None) -> Record:
     """Ours, as it is. Any other weights get our names and a spec."""
-    is_name = not (os.path.exists(source) or re.search(r"[/\\:]|\.[a-z]+$", str(source)))
-    checkpoint = None if is_name else common.read_checkpoint(source)
-    if checkpoint and checkpoint["ours"]:
-        common.check_task(checkpoint, "cls")
-        return checkpoint
+    checkpoint = None
+    if os.path.exists(source) or re.search(r"[/\\:]|\.[a-z]+$", str(source)):  # otherwise a name in pycls's zoo
+        checkpoint = common.read_checkpoint(source)
+        if checkpoint["ours"]:
+            common.check_task(checkpoint, "cls")
+            return checkpoint
 
     from compat import cls_weights  # pycls's, torchvision's, timm's and Meta's
 
@@ -859,19 +657,11 @@ def choose_model(args: Args, stated: Record) -> Record:
         return args.network
     if not (args.model or stated):
         raise UserError(f"-n {args.recipe} needs a model: give --checkpoint or --model")
-    if args.model_file or args.model not in MODELS:
-        return common.choose_model(args, {"name": args.model}, stated)
 
-    stem = {"stem_type": stated["stem_type"]} if "stem_type" in stated else {}  # the small recipe may have changed it
-    row = MODELS[args.model] | stem
-    options = common.choose_model(args, row, stated)
-    # A checkpoint may add settings to a typed row, but no weights: RegNetY is no RegNetX.
-    return row if stated and "model" in args.typed and trunk_shapes(options) != trunk_shapes(row) else options
-
-
-def trunk_shapes(network: Record) -> list[torch.Size]:
-    with torch.device("meta"):
-        return [parameter.shape for parameter in AnyNet(**network).parameters()][:-2]
+    if "model" in args.typed and args.model in MODELS:  # a checkpoint may vary a row, but RegNetY is no RegNetX
+        variable = {"stem_type", "activation", "stride_1x1", "bn_eps", "bn_momentum", "dc_ratio", "dropout_ratio"}
+        return MODELS[args.model] | {name: stated[name] for name in stated if name in variable}
+    return common.choose_model(args, MODELS.get(args.model, {"name": args.model}), stated)
 
 
 def at_size(style: Record, crop: int) -> Record:
@@ -880,68 +670,52 @@ def at_size(style: Record, crop: int) -> Record:
 
 
 def overlay(style: Record, changes: Record, source: str) -> Record:
-    """`style` with a user's changes, checked."""
-    try:
-        result = at_size(style, (style | changes)["crop"]) | changes
-        sizes = 0 < operator.index(result["crop"]) <= operator.index(result["resize"]) <= common.MAX_SIDE
-        colours = np.shape([result["mean"], result["std"]]) == (2, 3) and min(result["std"]) > 0
-        if sizes and colours and result.keys() <= {*style, "squash"} and result["filter"] in FILTERS:
-            return json.loads(json.dumps(result))
-    except (TypeError, ValueError, AttributeError):
-        pass
-    limits = f"crop <= resize <= {common.MAX_SIDE} and a filter among {FILTERS}"
-    raise UserError(f"{source} must be a dict with keys as in {style}, with {limits}")
+    """`style` with a user's changes. `source` is for messages."""
+    if common.has_folder("compat"):
+        from compat import cls_checks
+
+        cls_checks.check_style(style, changes, source)
+    return at_size(style, changes.get("crop", style["crop"])) | changes
 
 
-def default_style(args: Args, options: Record, is_doubled: bool) -> Record:
+def default_style(args: Args, options: Record, side: int) -> Record:
     """The preprocessing of a model whose weights do not state one."""
     style = overlay(STYLES[args.style], args.sizes or {}, "--sizes")
-    if is_doubled:
-        style = at_size(style, 64)
-
+    style = at_size(style, side or style["crop"])
     if "name" in options:  # BGR is pycls's habit, and nobody else's
         sample = build_sample(options, args.model_file)
         return overlay(style | dict(bgr=False), getattr(sample, "style", {}), f"{type(sample).__name__}.style")
-    if re.fullmatch("efficientnet_b[0-5]", args.model or "") and not style["shift"]:
-        *_, crop, short_side = EFFICIENTNETS[int(args.model[-1])]
-        return style | dict(crop=crop, resize=short_side)
+    if "efficientnet" in str(args.model) and not style["shift"]:
+        return style | pycls_zoo.sizes_of(args.model)
     return style
 
 
-def asked_style(args: Args, style: Record) -> Record:
-    """`style`, as the flags and the config change it."""
-    if "style" in args.typed:
-        style = STYLES[args.style]
+def describe(args: Args, checkpoint: Any, names: list[str], val_items: Any = None) -> Record:
+    """The spec: the model's options, its style and the class names."""
+    stated = checkpoint["spec"] if checkpoint else {"model": {}, "style": None}
+    options = choose_model(args, stated["model"])
+
+    # The small recipe gives larger pictures twice the size, and a stem that halves it again.
+    side = 0
+    if args.recipe == "small" and not (checkpoint or args.im_size):
+        with contextlib.suppress(UserError):  # the loader reports an unreadable file
+            side = 64 if min(common.as_picture(val_items[0][0]).shape[:2]) >= 64 else 0
+    if side and "depths" in options:
+        options = options | dict(stem_type="res_stem_in")
+
+    style = STYLES[args.style] if "style" in args.typed else stated["style"] or default_style(args, options, side)
     if "sizes" in args.explicit - args.typed:  # a config sets the sizes, while the colours stay those of the weights
         style = style | dict(crop=args.sizes["crop"], resize=args.sizes["resize"])
     if args.im_size:
         style = at_size(style, args.im_size)
     if "sizes" in args.typed:
         style = overlay(style, args.sizes, "--sizes")
-    return style
-
-
-def describe(args: Args, checkpoint: Record | None, names: Any, example: Any = None) -> Record:
-    """The spec: the model's options, its style and the class names. `example` is a picture of the data."""
-    stated = checkpoint["spec"] if checkpoint else {"model": {}, "style": None}
-    options = choose_model(args, stated["model"])
-
-    # The small recipe gives larger pictures twice the size, and a stem that halves it again.
-    is_doubled = False
-    if args.recipe == "small" and not (checkpoint or args.im_size):
-        with contextlib.suppress(UserError):
-            is_doubled = min(read_photo(example).shape[:2]) >= 64
-    if is_doubled and "depths" in options:
-        options = options | dict(stem_type="res_stem_in")
-
-    style = asked_style(args, stated["style"] or default_style(args, options, is_doubled))
     if options.get("name", "").startswith("timm:"):  # a transformer is built for one size
         options = options | dict(size=style["crop"])
 
-    only_runs = args.test or args.predict
-    outputs = (stated["model"] if only_runs else args.network or {}).get("num_classes", len(names))
+    outputs = (stated["model"] if args.test or args.predict else args.network or {}).get("num_classes", len(names))
     if outputs != len(names):
-        fix = "list all of them in order in --classes FILE" if only_runs else f"set MODEL.NUM_CLASSES {len(names)}"
+        fix = "list all of them in order in --classes FILE, or set a config's MODEL.NUM_CLASSES"
         raise UserError(f"the model has {outputs} classes, but {args.classes or args.data} has {len(names)}; {fix}")
 
     order = "BGR" if style["bgr"] else "RGB"
@@ -967,7 +741,7 @@ def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
 
     if args.freeze and run.training:
         model.requires_grad_(False)
-        for parameter in head_parameters(model, "leave --freeze out"):
+        for parameter in head_parameters(model):
             parameter.requires_grad = True
 
     heads = "|".join([r"(aux_)?head\w*", *map(re.escape, head_names(model))])  # may be reinitialised for other classes
@@ -1029,10 +803,8 @@ def predict(run: common.Run) -> None:
     from prediction import classes  # over folders and videos, with the results stored as they come
 
     args = run.args
-    spec = describe(args, run.checkpoint, given_classes(args, run.checkpoint["spec"]["names"]))
-    predictor = Predictor(run.checkpoint, run.device, args.model_file, spec)
-    predictor.autocast = run.autocast
-    classes.label_pictures(run, predictor)
+    spec = describe(args, run.checkpoint, given_classes(args, run.checkpoint))
+    classes.label_pictures(run, Predictor(run.checkpoint, run.device, args.model_file, spec))
 
 
 # ---------------------------------------------------------------- flags
@@ -1047,13 +819,10 @@ def make_parser() -> common.Parser:
     add("--classes", "a file of class names in label order, one a line")
     add("--train_folder", "the split to train on; otherwise found by its name")
     add("--val_folders", "the split to score: the first of these that exists; otherwise found by its name", nargs="+")
-    add("--find_splits", "recognise split folders, however they are spelt or nested", True, older=False)
-    add("--group_by", "a regular expression: pictures whose path gives the same match stay on one side of the hold-out")
-    add("--find_table", "take the classes from a csv or tsv that lies in --data", True, older=False)
-    add("--file_column", "a label table's column of pictures; otherwise found by its cells")
-    add("--label_column", "its column of classes, or one column a class; otherwise found", nargs="+")
-    add("--skip_masks", "leave out the masks that lie beside photos", True, older=False)
-    add("--dataset", "without --data, the folder to read in pycls/datasets/data")
+    if common.has_folder("readers"):
+        from readers import pictures
+
+        pictures.add_flags(add)
 
     add = parser.group("model")
     add("--im_size", "the input's side, if not the weights' or recipe's", None, common.number(int, 1, common.MAX_SIDE))
@@ -1069,17 +838,14 @@ def make_parser() -> common.Parser:
     add("--head_lr", "the last layer's learning rate, as a multiple of --lr", 1.0, common.AMOUNT)
     add("--optimizer", "the optimiser", "sgd", ["sgd", "adam", "adamw", "muon"])
     add("--momentum", "of sgd and muon", 0.9, common.SHARE)
-    add("--dampening", "of sgd's momentum", 0.0, common.SHARE)
     add("--nesterov", "Nesterov's momentum in sgd", True)
     add("--betas", "of adam and adamw", [0.9, 0.999], common.number(float, 0, 0.999999), nargs=2)
     add("--bn_weight_decay", "otherwise --weight_decay", None, common.AMOUNT)
     add("--bias_weight_decay", "otherwise --weight_decay", None, common.AMOUNT)
-
     add("--lr_policy", "pycls's --schedule, which moves once an epoch", None, ["cos", "lin", "exp", "steps"])
-    add("--min_lr", "where cos, lin and exp end, as a share of --lr", 0.0, common.SHARE)
-    add("--lr_mult", "the factor of each drop of steps", 0.1, common.AMOUNT)
     add("--warmup_epochs", "of --lr_policy", 0, common.NATURAL)
-    add("--warmup_factor", "where that warm-up starts", 0.1, common.SHARE)
+    add("--precise_bn", "samples for new batch-norm statistics before each validation", 0, common.NATURAL)
+    add("--split_precise_bn", "split the batches of --precise_bn as --accum splits training's", True, older=False)
 
     add("--flip", "share of the pictures that is mirrored; 0 for digits or text", 0.5, common.SHARE)
     add("--min_area", "least share of a picture in a random crop", 0.08, common.SHARE)
@@ -1088,17 +854,14 @@ def make_parser() -> common.Parser:
     add("--mixup", "its alpha; 0 is off", 0.0, common.AMOUNT)
     add("--cutmix", "its alpha; 0 is off", 0.0, common.AMOUNT)
 
-    add("--ema_alpha", "pycls's --ema: an update moves by ALPHA x batch x period / epochs", 0.0, common.AMOUNT)
-    add("--ema_period", "steps between EMA updates", 32, common.NATURAL)
-    add("--precise_bn", "samples for new batch-norm statistics before each validation", 0, common.NATURAL)
-    add("--split_precise_bn", "split the batches of --precise_bn as --accum splits training's", True, older=False)
-
     add = parser.group("pycls and its Ascend port")
     add("--cfg", "a pycls config", dest="config")
     add("overrides", "KEY VALUE pairs, for --cfg", nargs="*")
-    add("--mode", "train, or test for --test")
-    add("--profperf", "1 is --profile", None, int, nargs="?", const=1)
-    parser.alias(device_id="gpus")
+    parser.settings("training", dampening=0.0, min_lr=0.0, warmup_factor=0.1, ema_alpha=0.0)  # no recipe changes these
+    if common.has_folder("compat"):
+        from compat import pycls_training
+
+        pycls_training.add_flags(parser)
 
     parser.show("classes", "im_size", "freeze", "optimizer", "flip", "cfg")
     return parser
@@ -1114,7 +877,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if typed.keys() & {"config", "overrides", "mode", "profperf"}:
         from compat import pycls
 
-        typed, config = pycls.translate_flags(typed, FAMILIES)
+        config = pycls.translate_flags(typed, FAMILIES)
 
     if "checkpoint" in typed and not typed.keys() & {"test", "predict", "resume"}:
         standard = "finetune"
@@ -1128,67 +891,136 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     return args
 
 
-def check_settings(args: Args) -> None:
-    """Refuse a typed flag that would have no effect, and values that cannot go together."""
-    sgd = args.optimizer == "sgd"
-    needs = [  # flags, whether they take effect, and what they need
-        ({"min_lr", "lr_mult", "warmup_epochs", "warmup_factor"}, args.lr_policy, "--lr_policy"),
-        ({"dampening", "nesterov"}, sgd, "--optimizer sgd"),
-        ({"momentum"}, "adam" not in args.optimizer, "--optimizer sgd or muon"),
-        ({"betas"}, "adam" in args.optimizer, "--optimizer adam or adamw"),
-        ({"momentum", "betas"}, args.schedule != "onecycle", "another --schedule, as onecycle cycles the momentum"),
-        ({"precise_bn"}, not (args.precise_bn and args.freeze_bn), "no --freeze_bn"),
-        ({"network"}, "model" not in args.typed, "no --model"),
-        ({"ema_alpha", "ema_period"}, not (args.ema and args.ema_alpha), "no --ema"),
-    ]
-    for flags, effective, need in needs:
-        if flags & args.typed and not effective:
-            raise UserError(f"--{min(flags & args.typed)} needs {need}")
-
-    if args.network:
-        check_network(args.network)
-    if args.lr_policy == "exp" and not args.min_lr:
-        raise UserError("the exp policy needs --min_lr (OPTIM.MIN_LR) above 0; OPTIM.GAMMA is retired")
-    if sgd and args.nesterov and (args.dampening or not args.momentum):
-        raise UserError("Nesterov's momentum needs --momentum above 0 and no --dampening; add --no_nesterov")
-
-
-def check_network(network: Record) -> None:
-    """AnyNet's arguments as a user wrote them, in --network or in a config."""
-    try:
-        if sum(network["depths"]) > 2000 or max(network["widths"]) > 65_536:
-            raise ValueError("over the limit of 2,000 blocks or 65,536 channels")
-        trunk_shapes(network)
-    except (TypeError, ValueError, LookupError, ArithmeticError, RuntimeError) as error:
-        raise UserError(f"--network or --cfg describes no AnyNet ({error!r}); check the stages' lists") from None
-
-
 # ---------------------------------------------------------------- main
+
+
+def parameter_groups(args: Args, model: nn.Module) -> list[Record]:
+    """pycls's groups in pycls's order, so that its optimiser state fits; then the head, if it has a rate of its own."""
+    # At the trunk's rate, a new last layer would not learn in the few steps that a small set gives.
+    head = head_parameters(model) if args.head_lr != 1 else []
+
+    group_of = {parameter: "bias" if "bias" in name else "rest" for name, parameter in model.named_parameters()}
+    for norm in batch_norms(model):
+        group_of |= dict.fromkeys(norm.parameters(), "bn")
+    group_of |= dict.fromkeys(head, "head")
+
+    groups = []
+    for group, decay in {"bn": args.bn_weight_decay, "bias": args.bias_weight_decay, "rest": None}.items():
+        params = [parameter for parameter, its in group_of.items() if its == group]
+        groups.append({"params": params, "weight_decay": args.weight_decay if decay is None else decay})
+    if head:
+        groups.append({"params": head, "lr": args.lr * args.head_lr})
+    return groups
+
+
+def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
+    args = run.args
+    groups = parameter_groups(args, model)
+    if args.optimizer == "sgd":
+        options = dict(momentum=args.momentum, dampening=args.dampening, nesterov=args.nesterov)
+        return run.optimizer(torch.optim.SGD, groups, **options)
+    if args.optimizer == "muon":
+        return run.optimizer(common.Muon, groups, momentum=args.momentum)
+
+    kind = torch.optim.AdamW if args.optimizer == "adamw" else torch.optim.Adam
+    return run.optimizer(kind, groups, betas=tuple(args.betas))
+
+
+def schedule(run: common.Run, step: int) -> tuple[float, None]:
+    """--lr_policy: pycls's learning rate, which changes once an epoch, as a share of --lr."""
+    args = run.args
+    epoch = step // run.epoch_steps
+    done = epoch / math.ceil(run.total_steps / run.epoch_steps)
+    if args.lr_policy == "cos":
+        factor = args.min_lr + (1 - args.min_lr) * (1 + math.cos(math.pi * done)) / 2
+    else:
+        from compat import pycls_training
+
+        factor = pycls_training.other_policy(args, epoch, done)
+
+    if epoch < args.warmup_epochs:
+        factor *= args.warmup_factor + (1 - args.warmup_factor) * epoch / args.warmup_epochs
+    return factor * min(1, (step + 1) / (args.warmup + 1)), None
+
+
+def set_mode(model: nn.Module, args: Args) -> None:
+    """A layer in eval mode keeps its batch-norm statistics, and normalises by them."""
+    model.train(not args.freeze)
+    if args.freeze_bn:
+        for norm in batch_norms(model):
+            norm.eval()
+
+
+def validate(run: common.Run, train_set: Images, sets: dict[str, Images], spec: Record) -> None:
+    """Score the model, and its EMA if there is one. Step 0 scores the weights as they came."""
+    args = run.args
+    results = {}
+    for ending, model in run.models.items():
+        if args.precise_bn and run.step and not (args.freeze or args.freeze_bn) and batch_norms(model):
+            precise_bn(run, model, train_set, spec["style"])
+        for name in sets if run.step == run.total_steps else ["val"]:  # a test split is scored once
+            results[name + ending] = evaluate(run, model, sets[name], spec)
+    run.report(results, args.metric)
+
+
+@torch.no_grad()
+def precise_bn(run: common.Run, model: nn.Module, dataset: Images, style: Record) -> None:
+    """Set the running statistics to plain averages over augmented training batches."""
+    args = run.args
+    twin = copy.deepcopy(model).train()  # so a stop leaves `model` as it was
+    norms = batch_norms(twin)
+    for norm in norms:
+        norm.momentum = 1  # the running statistics become the last batch's
+
+    # Batches as large as batch norm sees in training, which also fit the memory.
+    parts = run.world * args.accum if args.split_precise_bn else run.world
+    size = max(2, run.batch_size // parts)
+    count = max(size, min(args.precise_bn, len(dataset)) // size * size)
+    order = np.random.default_rng([args.seed, run.step]).permutation(len(dataset))[:count].tolist()
+
+    found = {}
+    for batch in run.eval_batches(torch.utils.data.Subset(dataset, order), size, seed=run.step):
+        first = batch["index"][0]
+        common.seed_everything(args.seed, run.step, first)
+        twin(to_input(run, batch["image"], style, args.lighting))
+        statistics = [torch.stack([norm.running_mean, norm.running_var]) for norm in norms]
+        found[first] = torch.cat(statistics, 1).cpu()  # (2, all channels)
+
+    averages = torch.stack(run.gather(found)).mean(0).split([norm.num_features for norm in norms], 1)
+    for norm, (mean, variance) in zip(batch_norms(model), averages, strict=True):
+        norm.running_mean.copy_(mean)
+        norm.running_var.copy_(variance)
 
 
 @common.command()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    with common.Run(args, lambda source: read_checkpoint(source, args)) as run:
-        check_settings(args)
+    with common.Run(args, partial(read_checkpoint, args=args)) as run:
+        if common.has_folder("compat"):
+            from compat import cls_checks
+
+            cls_checks.check_flags(args, build_sample)
         if args.predict:
             return predict(run)
 
-        train_set, sets, spec = load_data(args, run.checkpoint, run.spec if run.continues else None, run)
+        train_set, sets, spec = load_data(args, run.checkpoint, run)
         model, net = prepare_model(run, spec)
         if args.test:
             return run.write_test({name: evaluate(run, model, sets[name], spec) for name in sets})
 
         prior: Any = 0
         if args.fit_head:
-            from models.cls import finetuning
+            from compat import linear_probe
 
-            prior = finetuning.start(run, head_names(model), train_set, sets["val"], to_input)
+            score = partial(evaluate, run, model, sets["val"], spec)
+            prior = linear_probe.start(run, head_names(model), train_set, to_input, score)
+        if args.ema_alpha:
+            from compat import pycls_training
 
-        start_pycls_ema(run)
+            pycls_training.start_ema(run)
+
         optimizer = build_optimizer(run, model)
-        policy = (lambda step: schedule(run, step)) if args.lr_policy else None
-
+        policy = partial(schedule, run) if args.lr_policy else None
         for batches in run.rounds(train_set, optimizer, policy, score_start=True):  # from one validation to the next
             set_mode(model, args)
             for batch in batches:

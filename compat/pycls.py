@@ -4,17 +4,37 @@ import ast
 import contextlib
 import re
 import reprlib
-from collections import Counter
 from typing import Any
 
 import common
 from common import Record, UserError
 from compat.pycls_zoo import STYLE
 
-SECTIONS: dict[str, Record] = {  # the keys that set up a run, with pycls's defaults
+STEM_AND_BLOCK = dict(
+    STEM_TYPE="simple_stem_in", STEM_W=32, BLOCK_TYPE="res_bottleneck_block", HEAD_W=0, SE_ON=False, SE_R=0.25
+)
+SECTIONS: dict[str, Record] = {  # the keys that we honour, with pycls's defaults
     "": dict(NUM_GPUS=1, OUT_DIR=".", RNG_SEED=1, DIST_BACKEND="nccl"),
-    "MODEL.": dict(LOSS_FUN="cross_entropy"),
+    "MODEL.": dict(TYPE="", DEPTH=0, NUM_CLASSES=10, ACTIVATION_FUN="relu", LOSS_FUN="cross_entropy"),
+    "REGNET.": dict(STEM_AND_BLOCK, DEPTH=10, W0=32, WA=5.0, WM=2.5, GROUP_W=16, BOT_MUL=1.0, STRIDE=2),
+    "ANYNET.": dict(STEM_AND_BLOCK, DEPTHS=[], WIDTHS=[], STRIDES=[], BOT_MULS=[], GROUP_WS=[]),
+    "RESNET.": dict(TRANS_FUN="basic_transform", NUM_GROUPS=1, WIDTH_PER_GROUP=64, STRIDE_1X1=True),
+    "EN.": dict(
+        STEM_W=32,
+        DEPTHS=[],
+        WIDTHS=[],
+        EXP_RATIOS=[],
+        STRIDES=[],
+        KERNELS=[],
+        SE_R=0.25,
+        HEAD_W=1280,
+        DC_RATIO=0.0,
+        DROPOUT_RATIO=0.0,
+    ),
     "BN.": dict(
+        EPS=1e-5,
+        MOM=0.1,
+        ZERO_INIT_FINAL_GAMMA=False,
         USE_PRECISE_STATS=True,
         NUM_SAMPLES_PRECISE=8192,
         USE_CUSTOM_WEIGHT_DECAY=False,
@@ -42,6 +62,8 @@ SECTIONS: dict[str, Record] = {  # the keys that set up a run, with pycls's defa
         EMA_UPDATE_PERIOD=32,
     ),
     "TRAIN.": dict(
+        DATASET="",
+        IM_SIZE=224,
         SPLIT="train",
         BATCH_SIZE=128,
         AUTO_RESUME=True,
@@ -53,31 +75,12 @@ SECTIONS: dict[str, Record] = {  # the keys that set up a run, with pycls's defa
         CUTMIX_ALPHA=0.0,
         AUGMENT="",
     ),
-    "TEST.": dict(DATASET="", SPLIT="val", BATCH_SIZE=200, WEIGHTS=""),
-    "DATA_LOADER.": dict(NUM_WORKERS=8),
+    "TEST.": dict(DATASET="", IM_SIZE=256, SPLIT="val", BATCH_SIZE=200, WEIGHTS=""),
+    "DATA_LOADER.": dict(NUM_WORKERS=8, MODE="pytorch"),
     "CUDNN.": dict(BENCHMARK=True),
     "FSDP.": dict(ENABLED=False),
 }
-STEM_AND_BLOCK = dict(
-    STEM_TYPE="simple_stem_in", STEM_W=32, BLOCK_TYPE="res_bottleneck_block", HEAD_W=0, SE_ON=False, SE_R=0.25
-)
-MODEL_SECTIONS: dict[str, Record] = {  # and those that describe the model and its input
-    "MODEL.": dict(TYPE="", DEPTH=0, NUM_CLASSES=10, ACTIVATION_FUN="relu"),
-    "REGNET.": dict(STEM_AND_BLOCK, DEPTH=10, W0=32, WA=5.0, WM=2.5, GROUP_W=16, BOT_MUL=1.0, STRIDE=2),
-    "ANYNET.": dict(STEM_AND_BLOCK, DEPTHS=[], WIDTHS=[], STRIDES=[], BOT_MULS=[], GROUP_WS=[]),
-    "RESNET.": dict(TRANS_FUN="basic_transform", NUM_GROUPS=1, WIDTH_PER_GROUP=64, STRIDE_1X1=True),
-    "EN.": dict(STEM_W=32, DEPTHS=[], WIDTHS=[], EXP_RATIOS=[], STRIDES=[], KERNELS=[], SE_R=0.25, HEAD_W=1280,
-                DC_RATIO=0.0, DROPOUT_RATIO=0.0),
-    "BN.": dict(EPS=1e-5, MOM=0.1, ZERO_INIT_FINAL_GAMMA=False),
-    "TRAIN.": dict(DATASET="", IM_SIZE=224),
-    "TEST.": dict(IM_SIZE=256),
-    "DATA_LOADER.": dict(MODE="pytorch"),
-}  # fmt: skip
-DEFAULTS = {
-    section + key: value
-    for section, keys in (*SECTIONS.items(), *MODEL_SECTIONS.items())
-    for key, value in keys.items()
-}
+DEFAULTS = {section + key: value for section, keys in SECTIONS.items() for key, value in keys.items()}
 
 INERT_KEYS = (  # they change no result, or pycls has retired them
     r"(LAUNCH|PREC_TIME|VIT|LN|MEM)\..*|MODEL\.(ACTIVATION_INPLACE|SCALING_TYPE|SCALING_FACTOR)|OPTIM\.(MTA|GAMMA)|"
@@ -85,17 +88,11 @@ INERT_KEYS = (  # they change no result, or pycls has retired them
     r"MAX_GPUS_PER_NODE|CFG_DEST|LOG_DEST|LOG_PERIOD|HOST|PORT|PORT_RANGE|DOWNLOAD_CACHE"
 )
 
-STEMS = ["simple_stem_in", "res_stem_cifar", "res_stem_in", "pool"]
-BLOCKS = ["res_bottleneck_block", "res_bottleneck_linear_block", "res_basic_block", "vanilla_block"]
-CHOICES: dict[str, list[Any]] = {
-    "MODEL.TYPE": ["regnet", "anynet", "resnet", "effnet"],
-    "MODEL.ACTIVATION_FUN": ["relu", "silu", "swish", "gelu"],
+MODEL_SECTIONS = {"regnet": "REGNET.", "anynet": "ANYNET.", "resnet": "RESNET.", "effnet": "EN."}
+CHOICES: dict[str, list[Any]] = {  # cls_checks.py has those of stems, blocks and activations
+    "MODEL.TYPE": list(MODEL_SECTIONS),
     "MODEL.LOSS_FUN": ["cross_entropy"],
     "RESNET.TRANS_FUN": ["basic_transform", "bottleneck_transform"],
-    "REGNET.STEM_TYPE": STEMS,
-    "ANYNET.STEM_TYPE": STEMS,
-    "REGNET.BLOCK_TYPE": BLOCKS,
-    "ANYNET.BLOCK_TYPE": BLOCKS,
     "OPTIM.OPTIMIZER": ["sgd", "adam", "adamw"],
     "OPTIM.LR_POLICY": ["cos", "lin", "exp", "steps"],
     "TRAIN.DATASET": ["imagenet", "cifar10", ""],
@@ -149,53 +146,30 @@ FLAG_KEYS = dict(  # the flags that take a key's value as it is
 )
 
 
-def check_number(key: str, value: Any, kind: type) -> None:
-    if type(value) not in (int, kind):
-        raise UserError(f"{key} must be of type {kind.__name__}, not {reprlib.repr(value)}")
-    least, most = next(limits for pattern, limits in LIMITS.items() if re.search(pattern, key))
-    if not least <= value <= most:
-        raise UserError(f"{key} is {value}; give {least} to {most:,}")
+def check_value(key: str, value: Any, kind: type, source: str) -> None:
+    if type(value) is not kind and (type(value), kind) != (int, float):
+        raise UserError(f"{source}: {key} must be of type {kind.__name__}, not {reprlib.repr(value)}")
 
-
-def check_value(key: str, value: Any, default: Any) -> None:
-    """The type must be the default's, except that an int may stand for a float."""
-    kind = type(default)
-    if kind in (int, float):
-        check_number(key, value, kind)
-    elif type(value) is not kind:
-        raise UserError(f"{key} must be of type {kind.__name__}, not {reprlib.repr(value)}")
-    elif kind is list:
+    if kind is list:
         for item in value:
-            check_number(key, item, float if key.endswith(("BOT_MULS", "EXP_RATIOS")) else int)
+            check_value(key, item, float if key.endswith(("BOT_MULS", "EXP_RATIOS")) else int, source)
+    elif kind in (int, float):
+        least, most = next(limits for pattern, limits in LIMITS.items() if re.search(pattern, key))
+        if not least <= value <= most:
+            raise UserError(f"{source}: {key} is {value}; give {least} to {most:,}")
     elif value not in CHOICES.get(key, [value]):
-        raise UserError(f"{key} {value} is not supported; use one of {CHOICES[key]}")
-
-
-def complete(given: Record, source: str) -> Record:
-    """The flat config `given`, checked, with the defaults for what it leaves out."""
-    try:
-        for key, value in given.items():
-            if key in DEFAULTS:
-                check_value(key, value, DEFAULTS[key])
-            elif not re.fullmatch(INERT_KEYS, key):
-                raise UserError(f"{key} is not a key of pycls's; check the spelling")
-    except UserError as error:
-        raise UserError(f"{source}: {error}") from None
-    return DEFAULTS | given
+        raise UserError(f"{source}: {key} {value} is not supported; use one of {CHOICES[key]}")
 
 
 def as_flags(cfg: Record, training: bool) -> Record:
-    """The flag values for a complete config, less the model and its preprocessing."""
-
-    def if_on(switch: str, key: str, otherwise: Any = None) -> Any:
-        return cfg[key] if cfg[switch] else otherwise
-
+    """The flag values for a complete config, less the model."""
     return {flag: cfg[key] for flag, key in FLAG_KEYS.items()} | dict(
+        sizes=style_of_config(cfg),
         betas=[cfg["OPTIM.BETA1"], cfg["OPTIM.BETA2"]],
         lighting=0 if cfg["TRAIN.DATASET"] == "cifar10" else cfg["TRAIN.PCA_STD"],
-        precise_bn=if_on("BN.USE_PRECISE_STATS", "BN.NUM_SAMPLES_PRECISE", 0),
-        bn_weight_decay=if_on("BN.USE_CUSTOM_WEIGHT_DECAY", "BN.CUSTOM_WEIGHT_DECAY"),
-        bias_weight_decay=if_on("OPTIM.BIAS_USE_CUSTOM_WEIGHT_DECAY", "OPTIM.BIAS_CUSTOM_WEIGHT_DECAY"),
+        precise_bn=cfg["BN.NUM_SAMPLES_PRECISE"] if cfg["BN.USE_PRECISE_STATS"] else 0,
+        bn_weight_decay=cfg["BN.CUSTOM_WEIGHT_DECAY"] if cfg["BN.USE_CUSTOM_WEIGHT_DECAY"] else None,
+        bias_weight_decay=cfg["OPTIM.BIAS_CUSTOM_WEIGHT_DECAY"] if cfg["OPTIM.BIAS_USE_CUSTOM_WEIGHT_DECAY"] else None,
         amp="fp16" if cfg["TRAIN.MIXED_PRECISION"] else "off",
         checkpoint=cfg["TRAIN.WEIGHTS" if training else "TEST.WEIGHTS"] or None,
         val_folders=[cfg["TEST.SPLIT"]],
@@ -207,25 +181,20 @@ def as_flags(cfg: Record, training: bool) -> Record:
     )
 
 
-def load_yaml(text: str, source: str) -> Any:
-    """Within limits, since a few nested aliases can stand for gigabytes."""
+def parse_yaml(text: str, source: str) -> Record:
+    """-> {"OPTIM.BASE_LR": 0.1, ...}. Within limits, since a few nested aliases can stand for gigabytes."""
     import yaml
 
-    seen: Counter[str] = Counter()
+    depth = aliases = 0
     try:
         for event in yaml.parse(text[:100_000]):
-            seen.update(kind.__name__ for kind in type(event).__mro__)
-            depth = seen["CollectionStartEvent"] - seen["CollectionEndEvent"]
-            if len(text) > 100_000 or depth > 8 or seen["AliasEvent"] > 16:
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            aliases += isinstance(event, yaml.AliasEvent)
+            if len(text) > 100_000 or depth > 8 or aliases > 16:
                 raise ValueError("over the limit of 100,000 characters, 8 levels of nesting or 16 aliases")
-        return yaml.safe_load(text)
+        tree = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{source}: not a YAML file of pycls's keys ({error})") from None
-
-
-def parse_yaml(text: str, source: str) -> Record:
-    """-> {"OPTIM.BASE_LR": 0.1, ...}"""
-    tree = load_yaml(text, source)
     if not isinstance(tree, dict):
         raise UserError(f"{source}: not a YAML file of pycls's keys; it must have sections such as MODEL:")
 
@@ -246,41 +215,31 @@ def literal(key: str, value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def resnet_of_config(cfg: Record, source: str) -> Record:
-    depth, block = cfg["MODEL.DEPTH"], cfg["RESNET.TRANS_FUN"]
-    if cfg["TRAIN.DATASET"] == "cifar10":
-        supported = block == "basic_transform" and depth % 6 == 2 and depth not in (50, 152)
-    else:
-        supported = block != "basic_transform" and depth in (50, 101, 152)
-    if not supported:
-        fix = "6n + 2 with basic_transform on cifar10, or 50, 101 or 152 with bottleneck_transform"
-        raise UserError(f"{source}: MODEL.DEPTH {depth} with {block} is not supported; use {fix}")
-
-    numbers = [depth, cfg["RESNET.NUM_GROUPS"], cfg["RESNET.WIDTH_PER_GROUP"]]
-    return dict(resnet=numbers, stride_1x1=cfg["RESNET.STRIDE_1X1"])
-
-
-def model_of_config(cfg: Record, source: str) -> Record:
-    """AnyNet's arguments for a flat pycls config, which a .pyth file holds too."""
+def model_of_config(cfg: Record, source: str, families: Record) -> Record:
+    """AnyNet's arguments. `families` has train_cls.py's functions regnet and resnet."""
     kind = cfg["MODEL.TYPE"]
-    sections = {"regnet": "REGNET.", "anynet": "ANYNET.", "resnet": "RESNET.", "effnet": "EN."}
-    if kind not in sections:
-        raise UserError(f"{source}: MODEL.TYPE {kind} is not supported; use one of {list(sections)}")
+    check_value("MODEL.TYPE", kind, str, source)
+    section = MODEL_SECTIONS[kind]
+    model = {key.lower(): cfg[section + key] for key in SECTIONS[section]}
 
-    model = {key.lower(): cfg[sections[kind] + key] for key in MODEL_SECTIONS[sections[kind]]}
+    if len({len(value) for value in model.values() if isinstance(value, list) and value}) > 1:
+        raise UserError(f"{source}: the lists under {section[:-1]} need one entry a stage each")
+
     if kind == "resnet":
-        model = resnet_of_config(cfg, source)
+        depth, block = cfg["MODEL.DEPTH"], model.pop("trans_fun")
+        is_cifar = cfg["TRAIN.DATASET"] == "cifar10"
+        depths = set(range(2, 2001, 6)) - {50, 152} if is_cifar else {50, 101, 152}
+        if depth not in depths or is_cifar != (block == "basic_transform"):
+            fix = "6n + 2 with basic_transform on cifar10, or 50, 101 or 152 with bottleneck_transform"
+            raise UserError(f"{source}: MODEL.DEPTH {depth} with {block} is not supported; use {fix}")
+        model |= families["resnet"](depth, model.pop("num_groups"), model.pop("width_per_group"))
     elif kind == "regnet":
-        model["regnet"] = [model.pop(key) for key in ("depth", "w0", "wa", "wm", "group_w", "bot_mul", "stride")]
+        model |= families["regnet"](*map(model.pop, ("depth", "w0", "wa", "wm", "group_w", "bot_mul", "stride")))
 
     if kind == "effnet":
         model["block_type"] = "mbconv"
     elif not model.pop("se_on", False):
         model["se_r"] = 0
-
-    lengths = {len(value) for value in model.values() if isinstance(value, list)} - {0}
-    if "depths" in model and lengths != {len(model["depths"])}:
-        raise UserError(f"{source}: the lists under {sections[kind][:-1]} need one entry a stage each")
 
     model |= dict(bn_eps=cfg["BN.EPS"], bn_momentum=cfg["BN.MOM"], zero_init=cfg["BN.ZERO_INIT_FINAL_GAMMA"])
     return model | dict(activation=cfg["MODEL.ACTIVATION_FUN"], num_classes=cfg["MODEL.NUM_CLASSES"])
@@ -290,43 +249,36 @@ def style_of_config(cfg: Record) -> Record:
     if cfg["TRAIN.DATASET"] == "cifar10":
         colours = dict(mean=[125.3 / 255, 123.0 / 255, 113.9 / 255], std=[63.0 / 255, 62.1 / 255, 66.7 / 255])
         return dict(colours, filter="bilinear", crop=32, resize=32, bgr=False, shift=True)
-    sizes = dict(crop=cfg["TRAIN.IM_SIZE"], resize=max(cfg["TEST.IM_SIZE"], cfg["TRAIN.IM_SIZE"]))
-    return STYLE | sizes | dict(bgr=cfg["DATA_LOADER.MODE"] != "ffcv")
+    crop = cfg["TRAIN.IM_SIZE"]
+    return dict(STYLE, crop=crop, resize=max(crop, cfg["TEST.IM_SIZE"]), bgr=cfg["DATA_LOADER.MODE"] != "ffcv")
 
 
-def read_stored(text: str, source: str) -> tuple[Record, Record]:
+def read_stored(text: str, source: str, families: Record) -> tuple[Record, Record]:
     """The model and the style that the config in a .pyth file states."""
     cfg = parse_yaml(text, source)
     if cfg.get("MODEL.TYPE") == "effnet":  # older files lack this key
         cfg.setdefault("MODEL.ACTIVATION_FUN", "silu")
-    return model_of_config(DEFAULTS | cfg, source), style_of_config(DEFAULTS | cfg)
+    return model_of_config(DEFAULTS | cfg, source, families), style_of_config(DEFAULTS | cfg)
 
 
-def spelt_out(network: Record, families: Record) -> Record:
-    """AnyNet's arguments. `network` may give its stages as the name of one of `families`, with that one's numbers."""
-    rest = dict(network)
-    for name in families.keys() & rest.keys():
-        return families[name](*rest.pop(name)) | rest
-    return rest
-
-
-def translate_flags(typed: Record, families: Record) -> tuple[Record, Record]:
-    """What was typed, with the flags of ours that pycls's stand for; and the flag values of --cfg, if it is given."""
-    if typed.get("mode") not in (None, "train", "test"):
+def translate_flags(typed: Record, families: Record) -> Record:
+    """Add to `typed` the flags of ours that pycls's stand for. Returns the flag values of --cfg, if it is given."""
+    if typed.get("mode") == "test":
+        typed["test"] = True
+    elif typed.get("mode", "train") != "train":
         fix = "the log gives the model's size, --profile times a few steps, and --network sets another size"
         raise UserError(f"--mode {typed['mode']} is not supported, only train and test; {fix}")
-    if "overrides" in typed and "config" not in typed:
+    if typed.get("profperf"):
+        typed["profile"] = True
+
+    if "config" in typed:
+        return read_config(typed, families)
+    if "overrides" in typed:
         raise UserError(f"{typed['overrides'][0]}: KEY VALUE overrides need --cfg; flags start with --")
-
-    implied = {"test": typed.get("mode") == "test", "profile": typed.get("profperf")}
-    typed = {flag: True for flag, is_implied in implied.items() if is_implied} | typed
-    config = read_config(typed) if "config" in typed else {}
-    if "network" in config:
-        config["network"] = spelt_out(config["network"], families)
-    return typed, config
+    return {}
 
 
-def read_config(typed: Record) -> Record:
+def read_config(typed: Record, families: Record) -> Record:
     """The flag values that --cfg and its KEY VALUE overrides stand for."""
     path, overrides = typed["config"], typed.get("overrides", [])
     if len(overrides) % 2:
@@ -335,11 +287,16 @@ def read_config(typed: Record) -> Record:
     given = parse_yaml(common.read_text(path), path)
     for key, value in zip(overrides[::2], overrides[1::2], strict=True):
         given[key] = literal(key, value)
-    cfg = complete(given, path)
+    for key, value in given.items():
+        if key in DEFAULTS:
+            check_value(key, value, type(DEFAULTS[key]), path)
+        elif not re.fullmatch(INERT_KEYS, key):
+            raise UserError(f"{path}: {key} is not a key of pycls's; check the spelling")
 
-    flags = as_flags(cfg, training=not typed.keys() & {"test", "predict"}) | dict(sizes=style_of_config(cfg))
+    cfg = DEFAULTS | given
+    flags = as_flags(cfg, training=not typed.keys() & {"test", "predict"})
     if "model" not in typed:
-        flags["network"] = model_of_config(cfg, path)
+        flags["network"] = model_of_config(cfg, path, families)
     if "rank_id" in typed:  # one command a GPU, as in the Ascend port
         flags["world_size"] = cfg["NUM_GPUS"]
     return flags

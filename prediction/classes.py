@@ -7,6 +7,7 @@ from prediction.results import Predictions, batches
 
 
 def label_pictures(run: common.Run, predictor: Any) -> None:
+    predictor.autocast = run.autocast
     classes = run.args.classes if "classes" in run.args.typed else None
     with Predictions(run, side_files=[classes]) as out:
         # cropped as they come: a batch of whole photos would take gigabytes

@@ -5,6 +5,7 @@ import re
 import unicodedata
 import urllib.parse
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 import common
@@ -17,99 +18,93 @@ from readers.tables import TABLE_TYPES, Table
 LABEL = "label labels label_name class class_name class_id category target choice kind species breed diagnosis".split()
 SPLIT = "split set subset partition dataset phase".split()
 GROUP = "group group_id subject subject_id patient patient_id".split()
-TICKS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False, "": False}
+TICKED = {"1", "true", "yes", "x"}
+TICKS = TICKED | {"0", "false", "no", ""}
 NO_LABEL = r"|NA|nan|NaN|[Nn]/[Aa]|Unlabeled|#N/A|#[A-Z/0]+[!?]"  # the last are a spreadsheet's errors
-OTHER_TABLE = r"(?i)\.(xlsx?|ods|jsonl?|parquet)$|(label|annot|train|val|test|list).*\.(txt|mat)$"
+SUFFIXES = tuple(".csv .tsv .xlsx .xls .ods .json .jsonl .parquet .txt".split())  # of what may be a table
 BY_FOLDERS = "--no_find_table takes the folders for the classes"
 
 
 def read(args: Args, root: Path) -> tuple[list[str], list[Sample]] | None:
     """The class names, and the samples with such a name for a label. None where folders tell the classes."""
+    samples = []
     if root.is_file():
         samples = read_tables(args, [root], Pictures(args, root.parent))
         if not samples:
-            raise UserError(
-                f"{root} gives a class for no picture in {root.parent}; give --data a folder that holds both"
-            )
-    else:
-        samples = read_folder(args, root) if args.find_table else []
+            raise UserError(f"{root} gives a class for no picture beside it; give --data a folder that holds both")
+    elif args.find_table:
+        samples = read_folder(args, root)
 
-    idle = args.typed & ({"train_folder", "val_folders"} if samples else {"file_column", "label_column"})
-    if idle:
+    if idle := args.typed & ({"train_folder", "val_folders"} if samples else {"file_column", "label_column"}):
         raise UserError(f"--{min(idle)} has no effect, as {'a' if samples else 'no'} table gives the classes of {root}")
-    if not samples:
-        return None
 
+    names = sorted({sample.label for sample in samples}, key=lambda name: name.zfill(20) if name.isdigit() else name)
     spellings: dict[str, str] = {}
-    for name in sorted({sample.label for sample in samples}):
-        if (
-            first := spellings.setdefault(" ".join(unicodedata.normalize("NFKC", name).casefold().split()), name)
-        ) != name:
+    for name in names:
+        first = spellings.setdefault(" ".join(plain(name).split()), name)
+        if first != name:
             raise UserError(f"{root}: the table has the classes {first!r} and {name!r}; spell them in one way")
-    return sorted(spellings.values(), key=lambda name: name.zfill(20) if name.isdigit() else name), samples
+    return (names, samples) if samples else None
+
+
+def plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()  # macOS spells accents apart
 
 
 # ---- which tables
 
 
 def near_the_top(root: Path) -> list[Path]:
-    """The files that may be tables, those for training first. A run's own results and Kaggle's form are none."""
+    """The files that may be tables, those for training first. A run's own results and Kaggle's form are left out."""
     found = []
-    for path in map(
-        Path, files.list_files(root, (*TABLE_TYPES, "xlsx", "xls", "ods", "json", "jsonl", "parquet", "txt"))
-    ):
+    for path in map(Path, files.list_files(root, SUFFIXES)):
         is_result = "submission" in path.name.lower() or (path.parent / "metrics.jsonl").exists()
-        if len(path.relative_to(root).parts) <= 3 and not is_result:
+        is_note = re.fullmatch(r"(?i)(?!.*(label|annot|train|val|test|list)).*\.txt", path.name)
+        if len(path.relative_to(root).parts) <= 3 and not (is_result or is_note):
             found.append(path)
-    return sorted(found, key=lambda path: split_in(path, root) not in (None, "train"))
+    return sorted(found, key=lambda path: table_split(path, root) not in (None, "train"))
 
 
 def why_unread(root: Path) -> str:
     """The end of a message about folders that give no classes."""
-    for path in near_the_top(root):
-        if path.suffix.lower() in TABLE_TYPES:
-            return f" ({path} is not used: it needs a column of these pictures' names, and one of classes)"
-        if re.search(OTHER_TABLE, path.name):
-            return f" ({path} is not read; save it as csv)"
-    return ""
+    paths = near_the_top(root)
+    return f" ({paths[0]} is not used: a table is a csv with these pictures' names and their classes)" if paths else ""
 
 
 def read_folder(args: Args, root: Path) -> list[Sample]:
     """The samples of the tables that lie in `root`, unless those only repeat what its class folders say."""
     found = near_the_top(root)
-    paths = [path for path in found if path.suffix.lower() in TABLE_TYPES]
     samples = []
-    if paths:
+    if paths := [path for path in found if path.suffix.lower() in TABLE_TYPES]:
         pictures = Pictures(args, root)
+        has_classes = len(pictures.classes) > 1
         try:
             samples = read_tables(args, paths, pictures)
         except UserError as error:
-            raise UserError(f"{error}{f' ({BY_FOLDERS})' if len(pictures.classes) > 1 else ''}") from None
+            raise UserError(f"{error} ({BY_FOLDERS})" if has_classes else error) from None
 
     if not samples:
-        are_batches = any(
-            re.search(r"(?i)images|imgs|(batch|part)\W?_?\d", name) for name in common.list_subfolders(root)
-        )
-        for path in found:
-            is_workbook = path.suffix.lower() in (".xlsx", ".xls", ".ods")
-            if is_workbook or (are_batches and path.parent == root and re.search(OTHER_TABLE, path.name)):
+        are_batches = re.search(r"(?i)images|imgs|(batch|part)\W?_?\d", "/".join(common.list_subfolders(root)))
+        for path in sorted(set(found) - set(paths)):
+            if re.match(r"(?i)\.(xls|ods)", path.suffix) or (are_batches and path.parent == root):
                 raise UserError(f"{path} may hold the classes, and is not read; save it as csv, or {BY_FOLDERS}")
-        return []
-
-    says_more = any(s.group or s.split != (split_in(s.name, root) or "train") for s in samples)
-    if not (says_more or args.label_column) and all(s.label in Path(s.name).parent.parts for s in samples):
-        return []
-    if len(pictures.classes) > 1 and 2 * len(samples) < pictures.count and not args.label_column:
-        found_text = f"{paths[0]} gives classes for only {len(samples)} of {pictures.count} pictures"
-        raise UserError(f"{found_text}; give it as --data to train on those, or {BY_FOLDERS}")
+    elif not args.label_column:
+        says_more = any(s.group or s.split != (pictures.split(s.name) or "train") for s in samples)
+        if not says_more and all(s.label in Path(s.name).parts for s in samples):
+            return []
+        if has_classes and 2 * len(samples) < pictures.count:
+            cause = f"{paths[0]} gives classes for only {len(samples)} of {pictures.count} pictures"
+            raise UserError(f"{cause}; give it as --data to train on those, or {BY_FOLDERS}")
     return samples
 
 
-def split_in(path: str | Path, root: Path) -> str | None:
-    """The split that a folder on the way to a file stands for, or else a table's name."""
-    parts = Path(os.path.relpath(path, root)).parts
-    named = parts[:-1] if str(path).lower().endswith(common.IMAGE_TYPES) else parts[::-1]
-    return next(filter(None, map(split_of, named)), None)
+def first_split(names: Iterable[str]) -> str | None:
+    return next(filter(None, map(split_of, names)), None)
+
+
+def table_split(path: Path, root: Path) -> str | None:
+    """By the table's name, or else by a folder that it lies in."""
+    return first_split(reversed(path.relative_to(root).parts))
 
 
 # ---- which pictures
@@ -120,52 +115,62 @@ class Pictures:
 
     def __init__(self, args: Args, root: Path) -> None:
         self.root = root
-        paths = list(files.list_files(root, common.IMAGE_TYPES))
+        paths = list(map(os.path.normpath, files.list_files(root, common.IMAGE_TYPES)))
+        folders = set(map(os.path.dirname, paths))
+        self.splits = {folder: first_split(os.path.relpath(Path(folder), root).split(os.sep)) for folder in folders}
+        self.folders = set(map(os.path.basename, folders))
+        self.classes = {name for name in self.folders if not split_of(name)}
+
         self.by_name = defaultdict(list)
+        self.count = 0  # of those that should have a class
         for path in sorted(set(paths) - masks.find(args, paths)):
             self.by_name[plain_name(path)].append(path)
-
-        self.splits = {folder: split_in(f"{folder}/0.png", root) for folder in set(map(os.path.dirname, paths))}
-        self.folders = set(map(os.path.basename, self.splits))
-        self.classes = {name for name in self.folders if not split_of(name)}
-        self.count = sum(self.split(path) != "test" for group in self.by_name.values() for path in group)
+            self.count += self.split(path) != "test"
 
     def split(self, path: str) -> str | None:
         return self.splits.get(os.path.dirname(path))
 
-    def find(self, cell: str, row: list[str], table: Path, split: str | None) -> list[str]:
-        """The pictures that fit `cell` best."""
-        text = cell.replace("\\", "/")
-        if text.lower().endswith(common.IMAGE_TYPES) and os.path.isfile(table.parent / text):
-            return [os.path.normpath(table.parent / text)]
-
-        found = self.by_name.get(plain_name(text))
-        if not found:  # Label Studio quotes a name, and puts a hash before it
+    def find(self, row: list[str], column: int, folder: Path, split: str | None = None) -> list[str]:
+        """The pictures that fit this cell best, of a table in `folder`."""
+        text = row[column].replace("\\", "/")
+        if is_picture(text) and os.path.isfile(folder / text):
+            return [os.path.normpath(folder / text)]
+        if plain_name(text) not in self.by_name:  # Label Studio quotes a name, and puts a hash before it
             text = re.sub(r"(?<=/)[0-9a-f]{8}-", "", urllib.parse.unquote(text))
-            found = self.by_name.get(plain_name(text), [])
-        *folders, name = text.split("/")
-        if folders and folders[-1] in self.folders:
-            found = [path for path in found if Path(path).parent.name == folders[-1]]
+
+        *parents, name = text.split("/")
+        found = self.by_name.get(plain_name(name), [])
+        if parents and parents[-1] in self.folders:
+            found = [path for path in found if Path(path).parent.name == parents[-1]]
         if split == "train":  # competitions number their unlabelled pictures as they do the others
             found = [path for path in found if self.split(path) != "test"]
 
         def fit(file: str) -> tuple[int, ...]:
             path = Path(file)
-            shared = len(os.path.commonprefix([path.parent.parts[::-1], tuple(folders[::-1])]))
+            shared = len(os.path.commonprefix([path.parent.parts[::-1], tuple(parents[::-1])]))
             in_split = (self.split(file) or "train") == (split or "train")
-            is_near = path.is_relative_to(table.parent)
-            return shared, is_near, in_split, path.parent.name in row, name in (path.name, path.stem)
+            return (
+                shared,
+                path.is_relative_to(folder),
+                in_split,
+                path.parent.name in row,
+                name in (path.name, path.stem),
+            )
 
-        if len(found) > 1:
-            best = max(map(fit, found))
-            found = [path for path in found if fit(path) == best]
-        return list(map(os.path.normpath, found))
+        if len(found) < 2:
+            return found
+        best = max(map(fit, found))
+        return [path for path in found if fit(path) == best]
+
+
+def is_picture(name: str) -> bool:
+    return name.lower().endswith(common.IMAGE_TYPES)
 
 
 def plain_name(path: str) -> str:
     """Without the folder and the suffix, and without the leading zeros that a spreadsheet drops."""
-    name = unicodedata.normalize("NFC", os.path.basename(path)).casefold()  # macOS spells accents apart
-    name = os.path.splitext(name)[0] if name.endswith(common.IMAGE_TYPES) else name
+    name = plain(os.path.basename(path))
+    name = os.path.splitext(name)[0] if is_picture(name) else name
     return name.lstrip("0").zfill(1) if name.isdigit() else name
 
 
@@ -179,101 +184,79 @@ def named(table: Table, flag: str, name: str) -> int:
 
 
 def file_column(args: Args, table: Table, pictures: Pictures) -> int | None:
-    """The column that names the most pictures. In a table without a header, the columns are named 1, 2 and so on."""
-    path = Path(table.path)
-    rows = [table.header, *table.rows[:: 1 + len(table.rows) // 200]]
-    found = [[pictures.find(row[i], row, path, None) for row in rows] for i in range(len(table.header))]
+    """The column that names the most pictures. A table without a header gets one: 1, 2 and so on."""
+    folder = Path(table.path).parent
+    rows = table.rows[:: 1 + len(table.rows) // 200]
+    found = {}  # for each column that may be the one, each row's pictures
+    merits = {}
+    for column, header in enumerate(table.header):
+        found[column] = [pictures.find(row, column, folder)[:1] for row in rows]
+        count = len(set().union(*found[column]))
+        are_numbers = all(row[column].isdigit() for row in rows)  # which may be of rows or classes
+        is_chance = are_numbers and (2 * count < len(rows) or len(table.rows) <= len(pictures.classes))
+        if count and header and not is_chance:
+            merits[column] = any(is_picture(row[column]) for row in rows), count
 
-    def merit(column: int) -> tuple[bool, int]:
-        has_suffixes = any(row[column].lower().endswith(common.IMAGE_TYPES) for row in rows)
-        count = len({paths[0] for paths in found[column] if paths})
-        are_numbers = all(row[column].isdigit() for row in rows[1:])  # which may be of rows or classes
-        is_chance = are_numbers and (2 * count < len(rows) - 1 or len(table.rows) <= len(pictures.classes))
-        return (has_suffixes, count) if count and table.header[column] and not is_chance else (False, 0)
-
-    best = max(range(len(found)), key=merit)
-    if merit(best)[1] and found[best][0]:
+    best = [column for column in merits if merits[column] == max(merits.values())]
+    if best and pictures.find(table.header, best[0], folder):
         table.rows.insert(0, table.header)
         table.lines.insert(0, 1)
-        table.header = [str(number + 1) for number in range(len(found))]
-    if args.file_column and (merit(best)[1] or table.find(args.file_column)):
+        table.header = [str(column + 1) for column in found]
+
+    if args.file_column and (best or table.find(args.file_column)):
         return named(table, "file_column", args.file_column)
-    if not merit(best)[1]:
-        return None
-
-    rivals = [i for i in range(len(found)) if merit(i) == merit(best) and found[i][1:] != found[best][1:]]
-    if rivals:
-        names = [table.header[i] for i in (best, *rivals)]
-        raise UserError(f"{path}: any of the columns {names} may name the pictures; choose one with --file_column")
-    return best
-
-
-def cells(table: Table, column: int) -> list[str]:
-    """pandas writes 1.0 for 1 where a column has a gap."""
-    return [re.sub(r"^(\d+)[.,]0+$", r"\1", text) for text in table.texts(column)]
-
-
-def is_ticks(table: Table, column: int) -> bool:
-    return {text.lower() for text in cells(table, column)} <= TICKS.keys()
+    if any(found[column] != found[best[0]] for column in best):
+        names = [table.header[column] for column in best]
+        raise UserError(f"{table.path}: any of the columns {names} may name the pictures; choose with --file_column")
+    return best[0] if best else None
 
 
 def label_columns(table: Table, free: list[int], folders: list[str]) -> list[int]:
     """The class column, or one column a class; none if only the pictures' `folders` can tell the class."""
-    for column in free:
-        if len(set(folders)) > 1 and cells(table, column) == folders:
-            return [column]
+    cells = {i: table.texts(i) for i in free}
+    if len(set(folders)) > 1 and (same := [i for i in free if cells[i] == folders]):
+        return same[:1]
 
-    ticks = [i for i in free if is_ticks(table, i)]
-    varied = [i for i in free if 1 < len(set(table.texts(i))) < max(3, len(table.rows))]
     known = [i for i in table.find(*LABEL) if i in free]
-    counts = {sum(TICKS[text.lower()] for text in row) for row in zip(*(cells(table, i) for i in ticks), strict=True)}
-    if len(ticks) > 1 and not set(known) - set(ticks) and (counts == {1} or not known and set(varied) <= set(ticks)):
-        return ticks
+    candidates = known or [i for i in free if 1 < len(set(cells[i])) < max(3, len(table.rows))]
+    ticks = [i for i in free if set(map(str.lower, cells[i])) <= TICKS]
+    if len(ticks) > 1 and set(known) <= set(ticks):
+        one_each = all(sum(row[i].lower() in TICKED for i in ticks) == 1 for row in table.rows)
+        if one_each or (not known and set(candidates) <= set(ticks)):
+            return ticks
 
     # A class's number and its name are one choice, and the name is the better.
-    candidates = sorted(known or varied, key=lambda i: cells(table, i)[0].isdigit())
-    choices = [table.texts(i) for i in candidates]
-    are_one = len(set(zip(*choices, strict=True))) == min((len(set(choice)) for choice in choices), default=0)
-    folders_compete = not known and len({folder for folder in folders if not split_of(folder)}) > 1
-    if candidates and (folders_compete or not are_one):
+    choices = {tuple(row[i] for i in candidates) for row in table.rows}
+    folders_compete = not known and len({folder for folder in set(folders) if not split_of(folder)}) > 1
+    if any(folders_compete or len(set(cells[i])) < len(choices) for i in candidates):
         names = [table.header[i] for i in candidates]
         raise UserError(f"{table.path}: the class may be in any of the columns {names}; choose with --label_column")
-    return candidates[:1]
+    return sorted(candidates, key=lambda i: cells[i][0].isdigit())[:1]
 
 
 def labels_of(table: Table, columns: list[int]) -> list[str]:
     """Each row's class, or nothing."""
     if len(columns) == 1:
-        labels = cells(table, columns[0])
+        labels = table.texts(columns[0])
         known = set(labels)
-        for row, label in enumerate(labels):
+        for line, label in enumerate(labels):
             parts = re.split(r"[\s,/+&]+", label)
             if re.search(r"[|;\n]|[\[(].*['\"],|^\[.*,", label) or (len(parts) > 1 and set(parts) <= known):
-                raise UserError(f"{table.where(row)}: {label!r} is several labels; give each picture one class")
+                raise UserError(f"{table.where(line)}: {label!r} is several labels; give each picture one class")
         return labels
 
-    for column in columns:
-        for row, text in enumerate(cells(table, column)):
-            if text.lower() not in TICKS:
-                raise UserError(f"{table.where(row)}: {table.header[column]} is {text!r}; write 0 or 1")
     labels = []
-    for row, texts in enumerate(zip(*(cells(table, i) for i in columns), strict=True)):
-        names = [table.header[i] for i, text in zip(columns, texts, strict=True) if TICKS[text.lower()]]
+    for line, row in enumerate(table.rows):
+        if odd := {row[i].lower() for i in columns} - TICKS:
+            raise UserError(f"{table.where(line)}: a class's column has {min(odd)!r}; write 0 or 1")
+        names = [table.header[i] for i in columns if row[i].lower() in TICKED]
         if len(names) > 1:
             fix = "give each picture one class, or choose a column with --label_column"
-            raise UserError(f"{table.where(row)} has several labels, {names}; {fix}")
+            raise UserError(f"{table.where(line)} has several labels, {names}; {fix}")
         labels.append("".join(names))
     if labels.count("") > len(labels) / 10:
         raise UserError(f"{table.where(labels.index(''))} and many more tick no class; add a column for theirs")
     return labels
-
-
-def splits_of(table: Table, columns: list[int]) -> list[str | None]:
-    texts = table.texts(columns[0]) if columns else [""] * len(table.rows)
-    for row, text in enumerate(texts):
-        if text and not split_of(text):
-            raise UserError(f"{table.where(row)}: the split is {text!r}; write train, val or test")
-    return list(map(split_of, texts))
 
 
 # ---- the samples
@@ -282,60 +265,65 @@ def splits_of(table: Table, columns: list[int]) -> list[str | None]:
 def read_tables(args: Args, paths: list[Path], pictures: Pictures) -> list[Sample]:
     """The first table with classes tells their columns. Another that lacks those, as a test.csv may, is passed over."""
     samples: dict[str, Sample] = {}
-    headers = args.label_column
-    for table in map(Table, paths):
+    headers = args.label_column or []
+    for path in paths:
+        table = Table(path)
         names = file_column(args, table, pictures)
         if names is None:
             continue
+        table.rows = [[re.sub(r"^(\d+)[.,]0+$", r"\1", cell) for cell in row] for row in table.rows]  # pandas's 1.0
 
-        path = Path(table.path)
-        split = [i for i in table.find(*SPLIT) if i in table.find("split") or any(map(split_of, set(table.texts(i))))]
-        kinds = [kind or (None if split else split_in(path, pictures.root)) for kind in splits_of(table, split)]
-        found = [pictures.find(row[names], row, path, kind) for row, kind in zip(table.rows, kinds, strict=True)]
-        folders = [Path(paths[0]).parent.name if paths else "" for paths in found]
+        split = table.find("split") or [i for i in table.find(*SPLIT) if first_split(set(table.texts(i)))]
+        kinds = splits_of(table, split[0]) if split else [table_split(path, pictures.root)] * len(table.rows)
+        found = [pictures.find(row, names, path.parent, kind) for row, kind in zip(table.rows, kinds, strict=True)]
+        folders = [Path(its[0]).parent.name if its else "" for its in found]
 
-        group = [i for i in table.find(*GROUP) if not (headers and i in table.find(*headers))]
+        columns = table.find(*headers)
+        group = [i for i in table.find(*GROUP) if i not in columns]
         free = [i for i, name in enumerate(table.header) if name and i not in (names, *split, *group)]
-        if not headers or (samples and len(headers) > 1 and table.find(*headers) and not args.label_column):
+        if not headers or (len(headers) > 1 and columns and not args.label_column):  # each split may tick other classes
             columns = label_columns(table, free, folders)
-        elif samples:
-            columns = table.find(*headers)
-        else:
+        elif not samples:
             columns = [named(table, "label_column", name) for name in headers]
         if not columns and (headers or len(set(folders) & pictures.classes) < 2):
             continue
 
         headers = headers or [table.header[i] for i in columns]
-        told = [f"{what} {[table.header[i] for i in its]}" for what, its in (("split", split), ("group", group)) if its]
-        about = ", ".join([f"picture {table.header[names]!r}", f"class {headers or 'by folder'}", *told])
-        log(f"{path}: {about}; --file_column and --label_column choose other columns")
+        roles = {"picture": [names], "class": columns, "split": split, "group": group}
+        taken = ", ".join(f"{role} {[table.header[i] for i in its]}" for role, its in roles.items() if its)
+        log(f"{path}: {taken}; --file_column and --label_column choose other columns")
 
-        for row, label in enumerate(labels_of(table, columns) if columns else folders):
-            if not re.fullmatch(NO_LABEL, label):
-                file = the_picture(table, row, names, found[row])
-                kind = kinds[row] or (None if split else pictures.split(found[row][0])) or "train"
-                sample = Sample(file, [file], label, kind, table.rows[row][group[0]] if group else None)
-                add(samples, sample, table.where(row))
+        for line, label in enumerate(labels_of(table, columns) if columns else folders):
+            if re.fullmatch(NO_LABEL, label):
+                continue
+            row, where = table.rows[line], table.where(line)
+            if not found[line]:
+                raise UserError(f"{where}: {row[names]!r} names no picture; add the picture, or remove the row")
+            file, *others = found[line]
+            if others:
+                raise UserError(f"{where}: {row[names]!r} may be {file} or {others[0]}; write its folder and suffix")
 
-    if samples and len(samples) < pictures.count:
-        log(f"data: {pictures.count - len(samples)} pictures in {pictures.root} have no class in a table")
-    return sorted(samples.values(), key=lambda sample: sample.name)
+            kind = kinds[line] or (not split and pictures.split(file)) or "train"
+            sample = Sample(file, [file], label, kind, row[group[0]] if group else None)
+            samples[file] = joined(samples.get(file, sample), sample, where)
 
-
-def the_picture(table: Table, row: int, column: int, found: list[str]) -> str:
-    cell = f"{table.where(row)}: {table.rows[row][column]!r}"
-    if not found:
-        raise UserError(f"{cell} names no picture; add the picture, or remove the row")
-    if len(found) > 1:
-        raise UserError(f"{cell} may be {found[0]} or {found[1]}; write its folder and its suffix")
-    return found[0]
+    if samples and (missing := pictures.count - len(samples)) > 0:
+        log(f"data: no table gives a class for {common.plural(missing, 'picture')} in {pictures.root}")
+    return [samples[file] for file in sorted(samples)]
 
 
-def add(samples: dict[str, Sample], sample: Sample, where: str) -> None:
+def splits_of(table: Table, column: int) -> list[str | None]:
+    texts = table.texts(column)
+    for line, text in enumerate(texts):
+        if text and not split_of(text):
+            raise UserError(f"{table.where(line)}: the split is {text!r}; write train, val or test")
+    return list(map(split_of, texts))
+
+
+def joined(earlier: Sample, sample: Sample, where: str) -> Sample:
     """A picture may be listed again with the same class. If it is in two splits, it is not trained on."""
-    earlier = samples.setdefault(sample.name, sample)
     if earlier.label != sample.label:
         found = f"{where}: {sample.name} has several labels, {earlier.label!r} and {sample.label!r}"
         raise UserError(f"{found}; give each picture one class, or give one table as --data")
-    split = sample.split if earlier.split == "train" else earlier.split
-    samples[sample.name] = earlier._replace(split=split, group=earlier.group or sample.group)
+    scored = sample if earlier.split == "train" else earlier
+    return scored._replace(group=earlier.group or sample.group)

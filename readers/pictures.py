@@ -2,7 +2,6 @@
 
 import re
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,75 +10,62 @@ from common import Args, Record, UserError, log
 from readers import cifar, holdout, label_tables, masks, splits
 from readers.holdout import Sample
 
-Items = list[tuple[Any, int]]  # (file or BGR array, label)
+SYNSET = re.compile(r"n\d{8}")  # the name of a class folder of ImageNet
 
 
-def read_once(run: common.Run | None, *arguments: Any) -> tuple[list[str], dict[str, Items], Record | None]:
-    """`read_items` on the first of a run's processes only, since the hold-out reads every file."""
-    return run.from_rank_0(lambda: read_items(*arguments)) if run else read_items(*arguments)
+def add_flags(add: Any) -> None:
+    add("--find_splits", "recognise split folders, however they are spelt or nested", True, older=False)
+    add("--group_by", "a regular expression: pictures whose path gives the same match stay on one side of the hold-out")
+    add("--find_table", "take the classes from a csv or tsv that lies in --data", True, older=False)
+    add("--file_column", "a label table's column of pictures; otherwise found by its cells")
+    add("--label_column", "its column of classes, or one column a class; otherwise found", nargs="+")
+    add("--skip_masks", "leave out the masks that lie beside photos", True, older=False)
+    add("--dataset", "without --data, the folder to read in pycls/datasets/data")
 
 
-def read_items(
-    args: Args,
-    root: Path,
-    names: list[str] | None,
-    checkpoint: Record | None,
-    continues: bool,
-    checksum: Callable[[common.Packed], str],
-) -> tuple[list[str], dict[str, Items], Record | None]:
-    """The class names; the items of "train", "val" and "test"; and the hold-out's record of what is learnt.
+def read(args: Args, names: Any, checkpoint: Any, checksum_of: Any) -> tuple[list[str], Record, Record | None]:
+    """The class names; the (file or BGR array, label) items of "train", "val" and "test"; and the hold-out's record.
 
-    `names` are the classes, if they are known. `checksum` recognises the data of a checkpoint that has no record.
+    `names` are the classes, if they are known. `checksum_of` recognises the data of a checkpoint that has no record.
     """
+    usual = args.dataset or ("cifar10" if args.style == "cifar" else "imagenet")
+    root = Path(args.data or f"pycls/datasets/data/{usual}")
     if not root.exists():
         raise UserError(f"{root}: no such folder; give --data class folders, a label table or CIFAR's batches")
 
+    # A paper's benchmark keeps its published split under its recipe, or under a config, which has none.
     if folder := cifar.find(root):
         if args.classes:
             raise UserError(f"--classes {args.classes}: this data set names its own classes; leave the flag out")
-        names, given = cifar.read(folder, args.test and is_papers_run(args, "cifar10"))
-        if is_papers_run(args, "cifar10"):
+        is_papers = args.recipe in ("cifar10", None)
+        names, given = cifar.read(folder, args.test and is_papers)
+        if is_papers:
             return names, given, None
         samples = [
-            Sample(f"{kind} picture {number}", [image], label, kind)
+            Sample(f"{kind} picture {number}", [item[0]], item[1], kind, item=item)
             for kind, items in {"train": given["train"], "test": given["val"]}.items()  # it must not choose best.pth
-            for number, (image, label) in enumerate(items)
+            for number, item in enumerate(items)
         ]
     else:
         found, samples = label_tables.read(args, root) or read_folders(args, root, names or [])
         names = names or found
         samples = with_labels(samples, names, root)
-        if is_papers_run(args, "imagenet") and is_imagenet(names, samples):
-            return names, {kind: as_items(s for s in samples if s.split == kind) for kind in ("train", "val")}, None
+        if args.recipe in ("imagenet", None) and len(names) == 1000 and all(map(SYNSET.fullmatch, names)):
+            given = {kind: [sample.item for sample in samples if sample.split == kind] for kind in ("train", "val")}
+            if given["val"]:
+                return names, given, None
 
     if not args.test:
-        check_training_split(root, samples, names)
+        present = {sample.label for sample in samples if sample.split == "train"}
+        if not present:
+            raise UserError(f"{root} has no training split; add one, name it with --train_folder, or add --test")
+        if absent := [name for label, name in enumerate(names) if label not in present]:
+            log(f"warning: no pictures to train on in {common.plural(len(absent), 'class')}, such as {absent[:3]}")
 
-    def chosen(indices: list[int]) -> Items:
-        return as_items(samples[index] for index in indices)
+    def checksum(items: list[Any]) -> tuple[int, str]:
+        return len(items), checksum_of(common.Packed(items))
 
-    def checksum_of(indices: list[int]) -> str:
-        return checksum(common.Packed(chosen(indices)))
-
-    parts = holdout.divide(args, samples, checkpoint, continues, root, "cls", checksum_of, "--val_folders")
-    return (
-        names,
-        {kind: chosen(indices) for kind, indices in ({"train": parts.train} | parts.scored).items()},
-        parts.split,
-    )
-
-
-def as_items(samples: Any) -> Items:
-    return [(sample.content[0], sample.label) for sample in samples]
-
-
-def is_papers_run(args: Args, recipe: str) -> bool:
-    return args.recipe in (recipe, None)  # None: a config
-
-
-def is_imagenet(names: list[str], samples: list[Sample]) -> bool:
-    are_synsets = len(names) == 1000 and all(re.fullmatch(r"n\d{8}", name) for name in names)
-    return are_synsets and any(sample.split == "val" for sample in samples)
+    return names, *holdout.make_sets(args, samples, checkpoint, checksum, root)
 
 
 def read_folders(args: Args, root: Path, known: list[str]) -> tuple[list[str], list[Sample]]:
@@ -106,12 +92,4 @@ def with_labels(samples: list[Sample], names: list[str], root: Path) -> list[Sam
         if sample.label not in labels:
             found = f"{root}: {sample.label}, the class of {sample.name}, is none of the {len(names)} classes"
             raise UserError(f"{found}; rename it, or give --classes FILE")
-    return [sample._replace(label=labels[sample.label]) for sample in samples]
-
-
-def check_training_split(root: Path, samples: list[Sample], names: list[str]) -> None:
-    present = {sample.label for sample in samples if sample.split == "train"}
-    if not present:
-        raise UserError(f"{root} has no training split; add one, name it with --train_folder, or add --test")
-    if absent := [name for label, name in enumerate(names) if label not in present]:
-        log(f"warning: {len(absent)} classes have no pictures to train on, such as {absent[:3]}")
+    return [sample._replace(label=labels[sample.label], item=(sample.name, labels[sample.label])) for sample in samples]

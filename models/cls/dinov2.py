@@ -4,8 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import UserError
-
 PATCH = 14
 GRID = 37  # the position table is for 518 px
 HEAD_WIDTH = 64
@@ -46,7 +44,7 @@ class Block(nn.Module):
 
 
 class DINOv2(nn.Module):
-    """(N, 3, H, W), normalised RGB with sides that are multiples of 14 -> (N, classes) logits."""
+    """(N, 3, H, W), normalised RGB -> (N, classes) logits."""
 
     head_name = "head"
     style = dict(crop=224, resize=224, filter="bicubic", bgr=False, shift=False)
@@ -70,13 +68,13 @@ class DINOv2(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         height, width = map(int, images.shape[2:])
-        if height % PATCH or width % PATCH:
-            raise UserError(f"DINOv2 takes multiples of {PATCH} px, not {width}x{height}; give such an --im_size")
+        if height % PATCH or width % PATCH:  # the last patches are filled with the mean colour, as timm can do
+            images = F.pad(images, (0, -width % PATCH, 0, -height % PATCH))
 
-        x = self.patches(images).flatten(2).transpose(1, 2).float()  # the sum over the blocks stays in float32
+        patches = self.patches(images).float()  # the sum over the blocks stays in float32
+        x = patches.flatten(2).transpose(1, 2) + self.positions(*map(int, patches.shape[2:]))
         first = torch.zeros_like(x[:, :1]) + (self.cls_token + self.pos_embed[:, :1])
-        x = torch.cat([first, x + self.positions(height // PATCH, width // PATCH)], 1)
-        return self.head(self.norm(self.blocks(x)[:, 0]))
+        return self.head(self.norm(self.blocks(torch.cat([first, x], 1))[:, 0]))
 
 
 build = DINOv2

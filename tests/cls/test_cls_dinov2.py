@@ -46,7 +46,6 @@ def test_the_weights_tell_the_size_and_are_tuned_gently_and_predict_at_another_s
 
 def test_what_it_cannot_do_is_refused(capsys):
     flags = write_weights()
-    assert "--im_size" in refused(capsys, "cls", *flags, "--im_size", 32)
     assert "-n probe" in refused(capsys, "cls", *flags, "--test")
     torch.save(load("dinov2.pth") | {"register_tokens": torch.zeros(1, 4, 64)}, "dinov2.pth")
     assert "register_tokens" in refused(capsys, "cls", *flags)

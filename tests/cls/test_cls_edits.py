@@ -10,7 +10,7 @@ from support import ROOT, assert_same_run, load
 
 import train_cls
 
-BEFORE_THE_LOOP = "        start_pycls_ema(run)\n"
+BEFORE_THE_LOOP = "        optimizer = build_optimizer(run, model)\n"
 TEACHER = """\
         teacher = load_model("teacher.pth").to(run.device).requires_grad_(False)
         train_set.style = at_size(spec["style"], max(spec["style"]["crop"], teacher.style["crop"]))

@@ -192,7 +192,7 @@ def test_what_is_dropped_is_counted(capsys):
     assert len(loaded()[0]) == 15
     warnings = "\n".join(line for line in capsys.readouterr().out.splitlines() if line.startswith("warning"))
     assert "2 images in set/train lie in no class folder" in warnings and "heic" in warnings
-    assert "1 classes have no pictures to train on, such as ['fox']" in warnings
+    assert "in 1 class, such as ['fox']" in warnings
 
     for number in range(20):
         Path(f"set/train/cat/{number}.gif").write_bytes(b"picture")

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from support import GOLDEN, call, load, read_json, real_data, with_golden_weights
 
 import train_cls as tc
-from compat import pycls, pycls_zoo
+from compat import pycls
 from readers import cifar
 
 ZOO = json.loads((GOLDEN / "cls/zoo.json").read_text())
@@ -47,14 +47,14 @@ def test_zoo_sizes_by_name_and_by_config(entry):
 
 
 @pytest.mark.parametrize("entry", ZOO["models"], ids=lambda entry: entry["name"])
-def test_a_zoo_name_stands_for_the_layers_and_the_input_of_its_published_config(entry):
-    model, style = pycls_zoo.describe(entry["name"])
+def test_a_zoo_name_stands_for_the_layers_and_the_input_of_its_published_config(entry, monkeypatch):
+    monkeypatch.setattr(tc.common, "download", lambda address: "zoo.pyth")
+    torch.save({"stem.conv.weight": torch.zeros(1)}, "zoo.pyth")
     args = configured(entry["cfg"])
+    spec = tc.read_checkpoint(entry["name"], args)["spec"]
     with torch.device("meta"):
-        assert repr(tc.AnyNet(**pycls.spelt_out(model, tc.FAMILIES), dropout_ratio=0.0)) == repr(
-            tc.AnyNet(**args.network | {"dropout_ratio": 0.0})
-        )
-    assert style == args.sizes
+        ours, theirs = (tc.AnyNet(**options | {"dropout_ratio": 0.0}) for options in (spec["model"], args.network))
+    assert repr(ours) == repr(theirs) and spec["style"] == args.sizes
 
 
 def test_defaults_are_those_of_pycls_and_its_dumped_config_is_accepted():
@@ -66,9 +66,8 @@ def test_defaults_are_those_of_pycls_and_its_dumped_config_is_accepted():
 @pytest.mark.parametrize("case", ZOO["lr"], ids=lambda case: case["OPTIM"]["LR_POLICY"])
 def test_learning_rate_policies(case):
     args = configured({"MODEL": {"TYPE": "regnet"}, "OPTIM": case["OPTIM"]})
-    assert [args.lr * tc.policy_factor(args, epoch, args.epochs) for epoch in case["epochs"]] == pytest.approx(
-        case["lr"]
-    )
+    run = SimpleNamespace(args=args, epoch_steps=3, total_steps=3 * args.epochs)
+    assert [args.lr * tc.schedule(run, 3 * epoch + 2)[0] for epoch in case["epochs"]] == pytest.approx(case["lr"])
 
 
 @pytest.mark.parametrize(("mixup", "cutmix"), [(1, 0), (0, 1)])

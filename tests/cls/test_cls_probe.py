@@ -11,7 +11,7 @@ from support import assert_same_run, call, load, metrics, python, read_json, ref
 
 import common
 import train_cls as tc
-from models.cls import finetuning
+from compat import linear_probe
 
 NET = """
 from torch import nn
@@ -59,11 +59,11 @@ def validations(folder):
 def test_the_head_is_a_ridge_regression_in_which_every_class_weighs_the_same():
     labels = np.repeat([0, 1, 2], [12, 4, 2])
     x = np.random.default_rng(0).normal(3 + labels[:, None], 1, (18, 30))
-    weight, bias = finetuning.ridge(torch.tensor(x).float(), torch.tensor(labels), 3, True)
+    weight, bias = linear_probe.ridge(torch.tensor(x).float(), torch.tensor(labels), 3, True)
 
     # Least squares, with each sample repeated until its class has 12, and with rows for the penalty.
     repeated = np.repeat(np.arange(18), 12 // np.bincount(labels)[labels])
-    penalty = finetuning.PENALTY * 36 / 18 * np.square(x - x[repeated].mean(0)).sum(1).mean()
+    penalty = linear_probe.PENALTY * 36 / 18 * np.square(x - x[repeated].mean(0)).sum(1).mean()
     rows = np.block([[x[repeated], np.ones((36, 1))], [np.sqrt(penalty) * np.eye(30), np.zeros((30, 1))]])
     expected = np.linalg.lstsq(rows, np.vstack([np.eye(3)[labels[repeated]], np.zeros((30, 3))]), rcond=None)[0]
     found = np.vstack([weight.T, bias])
@@ -73,7 +73,7 @@ def test_the_head_is_a_ridge_regression_in_which_every_class_weighs_the_same():
 def test_a_probes_confidence_is_about_its_accuracy():
     labels = torch.arange(2060) % 5
     x = torch.randn(2060, 200) + 0.2 * torch.randn(5, 200)[labels]
-    head = finetuning.ridge(x[:60], labels[:60], 5, True)
+    head = linear_probe.ridge(x[:60], labels[:60], 5, True)
     confidence, guesses = torch.nn.functional.linear(x[60:], *head).softmax(1).max(1)
     accuracy = (guesses == labels[60:]).float().mean()
     assert 0.5 < accuracy < 0.9 and abs(confidence.mean() - accuracy) < 0.12
@@ -108,7 +108,7 @@ def test_a_probe_needs_weights_and_a_linear_head_but_fine_tuning_does_not(capsys
 def test_a_large_set_is_fitted_on_a_part_that_has_all_of_the_rare_classes(monkeypatch, capsys):
     write_net()
     write_set(train=(30, 2, 1))
-    monkeypatch.setattr(finetuning, "MAX_PICTURES", 6)
+    monkeypatch.setattr(linear_probe, "MAX_PICTURES", 6)
     call("cls", "-n", "probe", *FLAGS, "--work_dir", "run")
     assert "6 pictures" in capsys.readouterr().out and validations("run")[0]["mean_class"] == 100
 
@@ -170,7 +170,7 @@ def test_two_processes_fit_the_same_head_and_only_one_reads_for_the_hold_out():
     flags = ["-n", "probe", *FLAGS, "--test_batch_size", 4, "--device", "cpu"]
     call("cls", *flags, "--work_dir", "one")
 
-    spy = "from readers import holdout; import os\nif os.environ.get('RANK') == '1': del holdout.divide\n"
+    spy = "from readers import holdout; import os\nif os.environ.get('RANK') == '1': del holdout.make_sets\n"
     Path("mine.py").write_text(spy + Path("mine.py").read_text())
     python(*script("cls"), *flags, "--nprocs", 2, "--work_dir", "two")
     assert_same_run(Path("one"), Path("two"))

@@ -103,7 +103,7 @@ def test_numbers_keep_their_order_and_a_row_without_a_class_is_counted(capsys):
     write("p{n}.jpg", {}, range(37))
     Path("set/a.csv").write_text("\n".join(["id,target", *(f"p{n},{n % 12}.0" for n in range(36)), "p36,"]))
     assert tc.load_data(tc.parse_args(["-n", "demo", "--data", "set"]), None)[2]["names"] == list(map(str, range(12)))
-    assert "1 pictures" in capsys.readouterr().out
+    assert "1 picture in" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

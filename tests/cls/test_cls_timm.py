@@ -226,9 +226,9 @@ def test_dinov2_from_metas_weights_gives_timms_output(timm):
     ours = tc.load_model("run/best.pth")
     ours.head = torch.nn.Identity()
 
-    theirs = timm.create_model("vit_small_patch14_dinov2", dynamic_img_size=True).eval()
+    theirs = timm.create_model("vit_small_patch14_dinov2", dynamic_img_size=True, dynamic_img_pad=True).eval()
     theirs.load_state_dict(common.read_checkpoint("hf:timm/vit_small_patch14_dinov2.lvd142m")["state_dict"])
-    for size in ((224, 224), (28, 560)):
+    for size in ((224, 224), (28, 560), (32, 45)):
         image = torch.nn.functional.interpolate(timms_input(timm, theirs), size)
         torch.testing.assert_close(ours(image), theirs(image), rtol=0, atol=1e-3)
     assert all(list(theirs.pretrained_cfg[key]) == ours.style[key] for key in ("mean", "std"))

@@ -66,6 +66,7 @@ def test_a_model_file_gets_the_input_that_it_states(photos):
 def test_the_documented_model_file_trains_and_loads_from_models_cls(photos, monkeypatch):
     text = (ROOT / "docs/cls.md").read_text().split("# mine.py\n")[1].split("```")[0]
     common.write_file(Path("models/cls/documented.py"), text.encode())
+    common.write_file(Path("readers/__init__.py"), b"")
     monkeypatch.setattr(common, "HERE", Path.cwd())
     call("cls", "-n", "demo", "--model", "documented", *STEPS[2:], "--data", photos, "--work_dir", "run")
     model = tc.load_model("run/best.pth")
@@ -140,6 +141,8 @@ def test_optimiser_flags_reach_the_optimiser(flags, expected, tiny):
         ("OPTIM.BASE_LR 1", "--cfg"),
         ("--im_size 100000", "8192"),
         ("--network [1]", "--network"),
+        ('--network {"depths":[1],"widths":[8],"strides":[1],"block_type":"basic"}', "res_basic_block"),
+        ('--sizes {"resize":8}', "--sizes"),
         ('--network {"depths":[1],"widths":[8]}', "strides"),
         ('--network {"depths":[1000000000],"widths":[8],"strides":[1]}', "2,000 blocks"),
     ],
@@ -251,8 +254,6 @@ def test_imagenet_names_come_from_an_installed_timm(monkeypatch):
 def test_a_resnet_with_the_same_tensors_but_other_layers_needs_timm(architecture, monkeypatch, capsys):
     source = write_timm_resnet("hub", architecture=architecture)
     monkeypatch.setitem(sys.modules, "timm", None)
-    monkeypatch.delitem(sys.modules, "models.cls.timm_model", raising=False)
-    monkeypatch.delattr("models.cls.timm_model", raising=False)
     assert "pip install timm" in refused(capsys, "cls", "--checkpoint", source, "--predict", "a.png")
     with pytest.raises(common.UserError, match=f"not a plain ResNet; add --model timm:{architecture}"):
         tc.load_model(shutil.copy(source, f"{architecture}.a1h_in1k.safetensors"))

@@ -1,7 +1,7 @@
 """--fit_head of train_cls.py: a class-balanced linear probe, which is all of -n probe and the start of -n finetune."""
 
 import copy
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,23 +12,23 @@ from torch import Tensor, nn
 import common
 from common import UserError, log
 
-NAMES = ()  # no model of its own
-
 PENALTY = 2.0  # of the ridge regression on features of length 1; near the best from 1 to 300 pictures a class
 MAX_PICTURES = 50_000  # their features are held in memory
 CALIBRATED_ON = 2000
 
-Head = tuple[Tensor, Tensor]  # weight (classes, features) and bias
 
+def start(run: common.Run, heads: list[str], train_set: Any, to_input: Any, score: Any) -> Tensor:
+    """Fit the head of a new run. Returns the classes' log shares: added to the logits, they balance the loss.
 
-def start(run: common.Run, heads: list[str], train_set: Any, val_set: Any, to_input: Any) -> Tensor:
-    """Fit the head of a new run. Returns the classes' log shares: added to the logits, they balance the loss."""
+    `score()` gives the model's figures on the validation set.
+    """
     args = run.args
+    model = run.models[""]
     labels = np.array([label for _, label in train_set.items])
     counts = np.bincount(labels, minlength=len(run.spec["names"]))
     prior = torch.tensor(counts.clip(1) / counts.max(), dtype=torch.float32).log().to(run.device)
 
-    layers = last_layers(run.models[""], heads)
+    layers = last_layers(model, heads)
     is_probe = not (args.epochs or args.total_iter)
     if is_probe and not (run.checkpoint and layers):
         raise UserError("-n probe needs pretrained weights in --checkpoint, and a linear last layer in head_name")
@@ -41,27 +41,16 @@ def start(run: common.Run, heads: list[str], train_set: Any, val_set: Any, to_in
         log("the model names no linear last layer in head_name, so none is fitted")
         return prior
 
-    plain = copy.copy(train_set)
-    plain.args = None  # not augmented
-    inputs, targets = features(run, layers, plain, in_turns(labels)[: max(MAX_PICTURES, len(counts))], to_input)
-    fitted = run.from_rank_0(
-        lambda: [
-            ridge(x, targets, len(counts), layer.bias is not None) for x, layer in zip(inputs, layers, strict=True)
-        ]
-    )
-    log(f"fitted a class-balanced last layer to the features of {common.plural(len(targets), 'picture')}")
-
     # Weights that may know these classes already keep their own head, unless the new one beats it.
-    if run.has_all_weights and not is_probe and run.checkpoint["spec"]["names"] in (None, run.spec["names"]):
-        inputs, targets = features(run, layers, val_set, range(len(val_set)), to_input)
-        if mean_recall(list(map(head_of, layers)), inputs, targets) >= mean_recall(fitted, inputs, targets):
-            log("the checkpoint's own last layer is as good on val, so it stays")
-            return prior
+    competes = run.has_all_weights and not is_probe and run.checkpoint["spec"]["names"] in (None, run.spec["names"])
+    to_beat = score()["mean_class"] if competes else None
+    fit(run, layers, train_set, in_turns(labels)[: max(MAX_PICTURES, len(counts))], to_input)
+    if competes and score()["mean_class"] <= to_beat:
+        log("the checkpoint's own last layer is as good on val, so it stays")
+        model.load_state_dict(run.checkpoint["state_dict"], strict=False)  # it may lack batch norm's counters
 
-    for model in run.models.values():
-        for layer, (weight, bias) in zip(last_layers(model, heads), fitted, strict=True):
-            state = {"weight": weight.reshape(layer.weight.shape), "bias": bias}
-            layer.load_state_dict(state, strict=False)  # it may have no bias
+    for average in run.models.values():
+        average.load_state_dict(model.state_dict())
     run.has_all_weights = True  # so step 0 is scored, and is best.pth until it is beaten
     return prior
 
@@ -102,10 +91,10 @@ def in_turns(labels: np.ndarray) -> list[int]:
     return order[np.argsort(turns, kind="stable")].tolist()
 
 
-def features(
-    run: common.Run, layers: list[Any], dataset: Any, indices: Sequence[int], to_input: Any
-) -> tuple[list[Tensor], Tensor]:
-    """For the readable pictures: what each of `layers` is given, (N, features), and the labels."""
+def fit(run: common.Run, layers: list[Any], train_set: Any, indices: list[int], to_input: Any) -> None:
+    """Set each of `layers` from what it is given for these pictures, not augmented."""
+    plain = copy.copy(train_set)
+    plain.args = None
     given = {}
 
     def keep(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -114,23 +103,26 @@ def features(
 
     hooks = [layer.register_forward_pre_hook(keep) for layer in layers]
     found = {}
-    for batch in run.eval_batches(torch.utils.data.Subset(dataset, indices)):
-        dataset.count_skipped(batch)
+    for batch in run.eval_batches(torch.utils.data.Subset(plain, indices)):
+        plain.count_skipped(batch)
         with run.autocast(), torch.no_grad():  # in this order, it is training's precision
-            run.models[""](to_input(run, batch["image"], dataset.style))
-        for row, (index, label) in enumerate(zip(batch["index"], batch["label"].tolist(), strict=True)):
+            run.models[""](to_input(run, batch["image"], plain.style))
+        for row, index in enumerate(batch["index"]):
             if not batch["skipped"][row]:
-                found[index] = (label, *(given[layer][row].numpy() for layer in layers))
+                found[index] = [int(batch["label"][row]), *(given[layer][row].numpy() for layer in layers)]
     for hook in hooks:
         hook.remove()
 
-    labels, *inputs = (torch.from_numpy(np.stack(column)) for column in zip(*run.gather(found), strict=True))
-    if not all(x.isfinite().all() for x in inputs):
-        raise UserError("the model's features are not finite; check --checkpoint, or add --amp off")
-    return inputs, labels
+    labels, *features = (torch.from_numpy(np.stack(column)) for column in zip(*run.gather(found), strict=True))
+    for layer, x in zip(layers, features, strict=True):  # x: (N, features)
+        if not x.isfinite().all():
+            raise UserError("the model's features are not finite; check --checkpoint, or add --amp off")
+        weight, bias = run.from_rank_0(partial(ridge, x, labels, len(layer.weight), layer.bias is not None))
+        layer.load_state_dict({"weight": weight.reshape(layer.weight.shape), "bias": bias}, strict=False)
+    log(f"fitted a class-balanced last layer to the features of {common.plural(len(labels), 'picture')}")
 
 
-def ridge(x: Tensor, labels: Tensor, classes: int, has_bias: bool) -> Head:
+def ridge(x: Tensor, labels: Tensor, classes: int, has_bias: bool) -> tuple[Tensor, Tensor]:
     """Ridge regression on one-hot labels, in which every class weighs the same, scaled to give logits."""
     shares = 1 / torch.bincount(labels)[labels]
     shares = (shares / shares.sum())[:, None]  # (N, 1)
@@ -150,14 +142,3 @@ def ridge(x: Tensor, labels: Tensor, classes: int, has_bias: bool) -> Head:
     scales = np.geomspace(2, 128, 25).tolist()
     scale = min(scales, key=lambda s: float(F.cross_entropy(s * left_out, labels, label_smoothing=1 / (len(x) + 1))))
     return scale * weight, scale * (base - weight @ centre)
-
-
-def head_of(layer: Any) -> Head:
-    weight = layer.weight.detach().flatten(1).cpu()
-    return weight, torch.zeros(len(weight)) if layer.bias is None else layer.bias.detach().cpu()
-
-
-def mean_recall(heads: list[Head], inputs: list[Tensor], labels: Tensor) -> float:
-    logits = torch.stack([F.linear(x, *head) for x, head in zip(inputs, heads, strict=True)]).sum(0)
-    right = labels[logits.argmax(1) == labels]
-    return float((1 / torch.bincount(labels)[right].double()).sum() / len(labels.unique()))
