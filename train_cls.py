@@ -313,8 +313,6 @@ def load_data(args: Args, checkpoint: Any, run: Any = None) -> tuple[Images, Rec
         spec = describe(args, checkpoint, names, scored.get("val"))
     if spec["names"] != names:
         raise common.DataChanged(f"{args.classes or args.data} has other classes than this run began with; add --fresh")
-    if "min_area" in args.typed and spec["style"]["shift"]:
-        raise UserError("--min_area needs random crops, and this model's pictures are shifted; leave it out")
 
     train_set = Images(train, spec["style"], args)
     train_set.checksum = checksum_of(train)
@@ -368,15 +366,16 @@ def resnet(depth: int, groups: int = 1, group_w: int = 64) -> Record:
 MODELS: dict[str, Record] = {  # AnyNet's arguments
     "resnet8": resnet(8) | dict(stem_type="pool", stem_w=64, widths=[64, 128, 256]),
     **{f"resnet{depth}": resnet(depth) for depth in (*RESNETS, 20, 32, 44, 56, 110)},
-    **{f"resnext{depth}": resnet(depth, 32, 4) for depth in (50, 101, 152)},
     "regnety_400mf": regnet(16, 48, 27.89, 2.09, 8) | dict(se_r=0.25),
 }
+SIZES: Record = {}  # the crop and resize of a model that is not made for 224 px
+FAMILIES: Record = {"regnet": regnet, "resnet": resnet}  # with which compat/ describes other projects' models
+
 if common.has_folder("compat"):
-    from compat import pycls_zoo
+    from compat import pycls_zoo  # RegNetX and RegNetY in twelve sizes each, ResNeXt and EfficientNet
 
-    MODELS |= pycls_zoo.list_models(regnet)  # RegNetX and RegNetY in twelve sizes each, and EfficientNet B0 to B5
-
-FAMILIES: Record = {"regnet": regnet, "resnet": resnet, "row": MODELS.get}  # by which compat/ describes the stages
+    MODELS |= pycls_zoo.list_models(**FAMILIES)
+    SIZES |= pycls_zoo.SIZES
 
 
 def conv_bn(
@@ -580,9 +579,9 @@ def compute_loss(logits: Tensor, targets: list[Any], args: Args, prior: Any = 0)
     return torch.stack(losses).sum(), {}
 
 
-def best_labels(scores: np.ndarray, count: int = 5) -> np.ndarray:
-    """Best first, and the lower label among equals. Sorting all of 21,841 classes would take longer than the model."""
-    count = min(count, len(scores))
+def best_labels(scores: np.ndarray) -> np.ndarray:
+    """The best five in order, the lower label among equals. Sorting all of 21,841 would take longer than the model."""
+    count = min(5, len(scores))
     least = np.partition(scores, -count)[-count]
     candidates = np.flatnonzero(~(scores < least))
     return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
@@ -685,9 +684,7 @@ def default_style(args: Args, options: Record, side: int) -> Record:
     if "name" in options:  # BGR is pycls's habit, and nobody else's
         sample = build_sample(options, args.model_file)
         return overlay(style | dict(bgr=False), getattr(sample, "style", {}), f"{type(sample).__name__}.style")
-    if "efficientnet" in str(args.model) and not style["shift"]:
-        return style | pycls_zoo.sizes_of(args.model)
-    return style
+    return style if style["shift"] else style | SIZES.get(args.model, {})
 
 
 def describe(args: Args, checkpoint: Any, names: list[str], val_items: Any = None) -> Record:
@@ -713,10 +710,10 @@ def describe(args: Args, checkpoint: Any, names: list[str], val_items: Any = Non
     if options.get("name", "").startswith("timm:"):  # a transformer is built for one size
         options = options | dict(size=style["crop"])
 
-    outputs = (stated["model"] if args.test or args.predict else args.network or {}).get("num_classes", len(names))
-    if outputs != len(names):
-        fix = "list all of them in order in --classes FILE, or set a config's MODEL.NUM_CLASSES"
-        raise UserError(f"the model has {outputs} classes, but {args.classes or args.data} has {len(names)}; {fix}")
+    if common.has_folder("compat"):
+        from compat import cls_checks
+
+        cls_checks.check_spec(args, stated["model"], style, names)
 
     order = "BGR" if style["bgr"] else "RGB"
     log(f"input: {order}, short side {style['resize']} ({style['filter']}), crop {style['crop']}")
@@ -727,7 +724,7 @@ def probe(model: nn.Module, spec: Record) -> Tensor:
     """The logits for a fixed picture. A checkpoint stores them, and so tells its own network from an edited one."""
     picture = cv2.resize((255 * common.pattern(6, 8, 3)).astype(np.uint8), (64, 48), interpolation=cv2.INTER_NEAREST)
     pixels = torch.from_numpy(centre_crop(picture, spec["style"]).copy())[None]
-    return model(normalise(common.to_images(pixels, next(model.parameters()).device), spec["style"]))[:, :32]
+    return model(normalise(common.to_images(pixels, next(model.parameters()).device), spec["style"]))
 
 
 def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
@@ -809,6 +806,7 @@ def predict(run: common.Run) -> None:
 
 # ---------------------------------------------------------------- flags
 
+
 CIFAR_FILES = ("batches.meta", "cifar-10-batches-py/batches.meta", "meta", "cifar-100-python/meta")
 
 
@@ -819,6 +817,7 @@ def make_parser() -> common.Parser:
     add("--classes", "a file of class names in label order, one a line")
     add("--train_folder", "the split to train on; otherwise found by its name")
     add("--val_folders", "the split to score: the first of these that exists; otherwise found by its name", nargs="+")
+    parser.settings("data", find_splits=True)  # so that readers/ finds the splits of a run that began without it
     if common.has_folder("readers"):
         from readers import pictures
 
@@ -917,8 +916,9 @@ def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
     args = run.args
     groups = parameter_groups(args, model)
     if args.optimizer == "sgd":
-        options = dict(momentum=args.momentum, dampening=args.dampening, nesterov=args.nesterov)
-        return run.optimizer(torch.optim.SGD, groups, **options)
+        return run.optimizer(
+            torch.optim.SGD, groups, momentum=args.momentum, dampening=args.dampening, nesterov=args.nesterov
+        )
     if args.optimizer == "muon":
         return run.optimizer(common.Muon, groups, momentum=args.momentum)
 

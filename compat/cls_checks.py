@@ -52,6 +52,17 @@ def check_network(network: Record, build_sample: Any) -> None:
         raise UserError(f"--network or --cfg describes no AnyNet ({error!r}); {fix}") from None
 
 
+def check_spec(args: Args, stated: Record, style: Record, names: list[str]) -> None:
+    """`stated` are the options of the checkpoint's model."""
+    only_runs = args.test or args.predict
+    outputs = (stated if only_runs else args.network or {}).get("num_classes", len(names))
+    if outputs != len(names):
+        fix = "list all of them in order in --classes FILE" if only_runs else f"set MODEL.NUM_CLASSES {len(names)}"
+        raise UserError(f"the model has {outputs} classes, but {args.classes or args.data} has {len(names)}; {fix}")
+    if "min_area" in args.typed and style["shift"]:
+        raise UserError("--min_area needs random crops, and this model's pictures are shifted; leave it out")
+
+
 def check_style(style: Record, changes: Any, source: str) -> None:
     with contextlib.suppress(TypeError, ValueError):
         new = style | changes

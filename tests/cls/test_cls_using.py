@@ -306,6 +306,9 @@ def test_two_files_alone_train_resume_test_and_predict_on_the_standard_layout():
     call("cls", *flags.split(), "--work_dir", "clone")
     assert json.loads(answer) == tc.Predictor("clone/latest.pth", "cpu")("photos/val/cat/21.png")
 
+    call("cls", *flags.split(), "--total_iter", 3, "--work_dir", "alone")  # the copy's run goes on in a clone
+    assert load("alone/latest.pth")["spec"]["names"] == ["cat", "dog", "eel"] and not Path("alone.old1").exists()
+
 
 def test_a_checkpoints_settings_cannot_name_code_to_run(finished, photos, capsys):
     Path("theirs.py").write_text("open('ran', 'w').close()")
