@@ -573,10 +573,10 @@ def mix(images: Tensor, labels: Tensor, mixup: float, cutmix: float) -> tuple[Te
 def compute_loss(logits: Tensor, targets: list[Any], args: Args, prior: Any = 0) -> tuple[Tensor, Record]:
     """The loss, and further terms to log. With the classes' log shares as `prior`, the model learns them as equals."""
     logits = logits.float() + prior
-    losses = [
-        share * F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing) for share, labels in targets
-    ]
-    return torch.stack(losses).sum(), {}
+    loss: Any = 0
+    for share, labels in targets:
+        loss += share * F.cross_entropy(logits, labels, label_smoothing=args.label_smoothing)
+    return loss, {}
 
 
 def best_labels(scores: np.ndarray) -> np.ndarray:
@@ -630,18 +630,16 @@ def evaluate(run: common.Run, model: nn.Module, dataset: Images, spec: Record) -
 # ---------------------------------------------------------------- the spec: what rebuilds a model and its input
 
 
-def read_checkpoint(source: str | Path, args: Args | None = None) -> Record:
-    """Ours, as it is. Any other weights get our names and a spec."""
-    checkpoint = None
-    if os.path.exists(source) or re.search(r"[/\\:]|\.[a-z]+$", str(source)):  # otherwise a name in pycls's zoo
-        checkpoint = common.read_checkpoint(source)
-        if checkpoint["ours"]:
-            common.check_task(checkpoint, "cls")
-            return checkpoint
+def read_checkpoint(source: Any, args: Args | None = None) -> Record:
+    """Ours, as it is. Any other weights, or their name in pycls's zoo, get our tensors' names and a spec."""
+    is_name = isinstance(source, str) and not (os.path.exists(source) or re.search(r"[/\\:]|\.[a-z]+$", source))
+    checkpoint = None if is_name else common.read_checkpoint(source, "cls")
+    if checkpoint and checkpoint["ours"]:
+        return checkpoint
 
     from compat import cls_weights  # pycls's, torchvision's, timm's and Meta's
 
-    return cls_weights.translate(checkpoint or cls_weights.fetch(str(source)), args, build_sample, FAMILIES)
+    return cls_weights.translate(checkpoint or cls_weights.fetch(source), args, build_sample, FAMILIES)
 
 
 def build_sample(options: Record, model_file: str | None) -> nn.Module:
@@ -668,7 +666,7 @@ def at_size(style: Record, crop: int) -> Record:
     return style | dict(crop=crop, resize=round(crop * style["resize"] / style["crop"]))
 
 
-def overlay(style: Record, changes: Record, source: str) -> Record:
+def overlay(style: Record, changes: Any, source: str) -> Record:
     """`style` with a user's changes. `source` is for messages."""
     if common.has_folder("compat"):
         from compat import cls_checks
@@ -680,7 +678,8 @@ def overlay(style: Record, changes: Record, source: str) -> Record:
 def default_style(args: Args, options: Record, side: int) -> Record:
     """The preprocessing of a model whose weights do not state one."""
     style = overlay(STYLES[args.style], args.sizes or {}, "--sizes")
-    style = at_size(style, side or style["crop"])
+    if side:
+        style = at_size(style, side)
     if "name" in options:  # BGR is pycls's habit, and nobody else's
         sample = build_sample(options, args.model_file)
         return overlay(style | dict(bgr=False), getattr(sample, "style", {}), f"{type(sample).__name__}.style")
@@ -729,14 +728,13 @@ def probe(model: nn.Module, spec: Record) -> Tensor:
 
 def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
     """The model with its weights on the device, and the same wrapped for training."""
-    args = run.args
-    model: Any = build_model(spec["model"], args.model_file)
+    model: Any = build_model(spec["model"], run.args.model_file)
     if run.spec and run.spec["model"] != spec["model"]:  # a flag has changed the network
         run.checkpoint.pop("answer", None)
     if run.checkpoint and hasattr(model, "resized"):  # a transformer of timm's, whose weights are for one size
         run.checkpoint = model.resized(run.checkpoint)
 
-    if args.freeze and run.training:
+    if run.args.freeze and run.training:
         model.requires_grad_(False)
         for parameter in head_parameters(model):
             parameter.requires_grad = True
@@ -745,9 +743,9 @@ def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
     return model, run.prepare(model, spec, rf"({heads})\.", probe)
 
 
-def load_model(source: str | Path | Record, model_file: str | None = None, spec: Record | None = None) -> nn.Module:
+def load_model(source: Any, model_file: str | None = None, spec: Any = None) -> nn.Module:
     """A checkpoint of ours, pycls's, torchvision's or timm's, in eval mode, with its `style` and its class `names`."""
-    checkpoint = source if isinstance(source, dict) else read_checkpoint(source)
+    checkpoint = read_checkpoint(source)
     spec = spec or checkpoint["spec"]
     model: Any = build_model(spec["model"], model_file).eval()
     common.load_weights(model, getattr(model, "resized", dict)(checkpoint))
@@ -805,7 +803,6 @@ def predict(run: common.Run) -> None:
 
 
 # ---------------------------------------------------------------- flags
-
 
 CIFAR_FILES = ("batches.meta", "cifar-10-batches-py/batches.meta", "meta", "cifar-100-python/meta")
 
@@ -872,7 +869,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if "schedule" in typed:
         typed.setdefault("lr_policy", None)  # a recipe's would overrule it
 
-    config: Record = {}
+    config = None
     if typed.keys() & {"config", "overrides", "mode", "profperf"}:
         from compat import pycls
 
@@ -1012,8 +1009,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.fit_head:
             from compat import linear_probe
 
-            score = partial(evaluate, run, model, sets["val"], spec)
-            prior = linear_probe.start(run, head_names(model), train_set, to_input, score)
+            prior = linear_probe.start(run, head_names(model), train_set, sets["val"], to_input)
         if args.ema_alpha:
             from compat import pycls_training
 

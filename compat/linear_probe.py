@@ -17,11 +17,8 @@ MAX_PICTURES = 50_000  # their features are held in memory
 CALIBRATED_ON = 2000
 
 
-def start(run: common.Run, heads: list[str], train_set: Any, to_input: Any, score: Any) -> Tensor:
-    """Fit the head of a new run. Returns the classes' log shares: added to the logits, they balance the loss.
-
-    `score()` gives the model's figures on the validation set.
-    """
+def start(run: common.Run, heads: list[str], train_set: Any, val_set: Any, to_input: Any) -> Tensor:
+    """Fit the head of a new run. Returns the classes' log shares: added to the logits, they balance the loss."""
     args = run.args
     model = run.models[""]
     labels = np.array([label for _, label in train_set.items])
@@ -43,9 +40,9 @@ def start(run: common.Run, heads: list[str], train_set: Any, to_input: Any, scor
 
     # Weights that may know these classes already keep their own head, unless the new one beats it.
     competes = run.has_all_weights and not is_probe and run.checkpoint["spec"]["names"] in (None, run.spec["names"])
-    to_beat = score()["mean_class"] if competes else None
+    to_beat = mean_recall(run, val_set, to_input) if competes else 0
     fit(run, layers, train_set, in_turns(labels)[: max(MAX_PICTURES, len(counts))], to_input)
-    if competes and score()["mean_class"] <= to_beat:
+    if competes and mean_recall(run, val_set, to_input) <= to_beat:
         log("the checkpoint's own last layer is as good on val, so it stays")
         model.load_state_dict(run.checkpoint["state_dict"], strict=False)  # it may lack batch norm's counters
 
@@ -91,30 +88,40 @@ def in_turns(labels: np.ndarray) -> list[int]:
     return order[np.argsort(turns, kind="stable")].tolist()
 
 
-def fit(run: common.Run, layers: list[Any], train_set: Any, indices: list[int], to_input: Any) -> None:
-    """Set each of `layers` from what it is given for these pictures, not augmented."""
-    plain = copy.copy(train_set)
-    plain.args = None
+def collect(run: common.Run, dataset: Any, indices: Any, to_input: Any, layers: list[Any]) -> list[Tensor]:
+    """For the readable pictures: the labels, the model's guesses, and what each of `layers` is given, (N, features)."""
     given = {}
 
     def keep(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         x = inputs[0].movedim(1, -1) if isinstance(layer, nn.Conv2d) else inputs[0]
-        given[layer] = x.float().reshape(len(x), -1, x.shape[-1]).mean(1).cpu()  # a model may pool after its head
+        given[layer] = x.float().reshape(len(x), -1, x.shape[-1]).mean(1)  # a model may pool after its head
 
     hooks = [layer.register_forward_pre_hook(keep) for layer in layers]
     found = {}
-    for batch in run.eval_batches(torch.utils.data.Subset(plain, indices)):
-        plain.count_skipped(batch)
+    for batch in run.eval_batches(torch.utils.data.Subset(dataset, indices)):
+        dataset.count_skipped(batch)
         with run.autocast(), torch.no_grad():  # in this order, it is training's precision
-            run.models[""](to_input(run, batch["image"], plain.style))
-        for row, index in enumerate(batch["index"]):
-            if not batch["skipped"][row]:
-                found[index] = [int(batch["label"][row]), *(given[layer][row].numpy() for layer in layers)]
+            guesses = run.models[""](to_input(run, batch["image"], dataset.style)).argmax(1)
+        columns = [column.cpu().numpy() for column in (batch["label"], guesses, *map(given.__getitem__, layers))]
+        for index, skipped, *row in zip(batch["index"], batch["skipped"], *columns, strict=True):
+            if not skipped:
+                found[index] = row
     for hook in hooks:
         hook.remove()
+    return [torch.from_numpy(np.stack(column)) for column in zip(*run.gather(found), strict=True)]
 
-    labels, *features = (torch.from_numpy(np.stack(column)) for column in zip(*run.gather(found), strict=True))
-    for layer, x in zip(layers, features, strict=True):  # x: (N, features)
+
+def mean_recall(run: common.Run, dataset: Any, to_input: Any) -> float:
+    labels, guesses = collect(run, dataset, range(len(dataset)), to_input, [])
+    return float((torch.bincount(labels, (labels == guesses).double()) / torch.bincount(labels)).nanmean())
+
+
+def fit(run: common.Run, layers: list[Any], train_set: Any, indices: list[int], to_input: Any) -> None:
+    plain = copy.copy(train_set)
+    plain.args = None  # not augmented
+    labels, _, *features = collect(run, plain, indices, to_input, layers)
+
+    for layer, x in zip(layers, features, strict=True):
         if not x.isfinite().all():
             raise UserError("the model's features are not finite; check --checkpoint, or add --amp off")
         weight, bias = run.from_rank_0(partial(ridge, x, labels, len(layer.weight), layer.bias is not None))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import common
 from common import Args, UserError, log
-from readers import files, masks
+from readers import masks
 from readers.holdout import Sample
 from readers.splits import split_of
 from readers.tables import TABLE_TYPES, Table
@@ -57,7 +57,7 @@ def plain(text: str) -> str:
 def near_the_top(root: Path) -> list[Path]:
     """The files that may be tables, those for training first. A run's own results and Kaggle's form are left out."""
     found = []
-    for path in map(Path, files.list_files(root, SUFFIXES)):
+    for path in map(Path, common.list_files(root, SUFFIXES)):
         is_result = "submission" in path.name.lower() or (path.parent / "metrics.jsonl").exists()
         is_note = re.fullmatch(r"(?i)(?!.*(label|annot|train|val|test|list)).*\.txt", path.name)
         if len(path.relative_to(root).parts) <= 3 and not (is_result or is_note):
@@ -115,7 +115,7 @@ class Pictures:
 
     def __init__(self, args: Args, root: Path) -> None:
         self.root = root
-        paths = list(map(os.path.normpath, files.list_files(root, common.IMAGE_TYPES)))
+        paths = list(map(os.path.normpath, common.list_files(root, common.IMAGE_TYPES)))
         folders = set(map(os.path.dirname, paths))
         self.splits = {folder: first_split(os.path.relpath(Path(folder), root).split(os.sep)) for folder in folders}
         self.folders = set(map(os.path.basename, folders))
