@@ -16,6 +16,7 @@ import itertools
 import math
 import os
 import re
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -72,18 +73,18 @@ def edges_of(layout: str) -> list[tuple[int, int]]:
     """(child, parent) pairs. A user's own edges, as in 0-1,1-2, are turned towards the first joint named."""
     text = LAYOUTS.get(layout, layout)
     if not re.fullmatch(r"\s*\d{1,3}-\d{1,3}([\s,]+\d{1,3}-\d{1,3})*[\s,]*", text):
-        fix = "--edges as in 0-1,1-2,1-3; the limit is 1000 joints"
-        raise UserError(f"layout {layout:.60}: give --layout {', '.join(LAYOUTS)}, or {fix}")
+        raise UserError(f"layout {layout:.60}: give --layout, or --edges as in 0-1,1-2,1-3; the limit is 1000 joints")
 
     edges = [(int(a), int(b)) for a, b in re.findall(r"(\d+)-(\d+)", text)]
     if layout in LAYOUTS:
         return edges
 
-    to_centre = hop_counts(edges)[edges[0][0]]
+    to_centre = hop_counts(*edges)[edges[0][0]]
     return [(a, b) if to_centre[a] > to_centre[b] else (b, a) for a, b in edges]
 
 
-def hop_counts(edges: Sequence[tuple[int, int]]) -> np.ndarray:
+@functools.cache
+def hop_counts(*edges: tuple[int, int]) -> np.ndarray:
     """(V, V) lengths of the shortest paths; inf between parts that no edge joins."""
     joints = np.max(edges) + 1
     hops = np.full((joints, joints), np.inf, np.float32)
@@ -96,14 +97,12 @@ def hop_counts(edges: Sequence[tuple[int, int]]) -> np.ndarray:
     return hops
 
 
-@functools.cache
 def hops_of(layout: str) -> np.ndarray:
-    return hop_counts(edges_of(layout))
+    return hop_counts(*edges_of(layout))
 
 
-@functools.cache
 def joint_count(layout: str) -> int:
-    return int(np.max(edges_of(layout))) + 1
+    return len(hops_of(layout))
 
 
 def layout_for(joints: int) -> str:
@@ -122,14 +121,12 @@ def layout_for(joints: int) -> str:
 
 def shortest_arc(vector: np.ndarray, target: Sequence[int]) -> np.ndarray:
     """The rotation that turns `vector` onto the unit vector `target`."""
-    x, y, z = vector.tolist()  # numpy's cross product takes longer than all the rest
-    u, v, w = target
-    axis = [y * w - z * v, z * u - x * w, x * v - y * u]
-    if sum(map(abs, axis)) < 1e-6:
+    axis = np.cross(vector, target)
+    if np.abs(axis).sum() < 1e-6:
         return np.eye(3)
     length = math.hypot(*axis)
-    angle = math.atan2(length, x * u + y * v + z * w)
-    return cv2.Rodrigues(np.multiply(axis, angle / length))[0]
+    angle = math.atan2(length, vector @ target)
+    return cv2.Rodrigues(axis * (angle / length))[0]
 
 
 def normalize_3d(
@@ -137,22 +134,20 @@ def normalize_3d(
 ) -> None:
     """Centre the main person's first pose, and stand it upright."""
     x = clip["x"]
-    nonzero = x != 0
-    seen = nonzero[..., 0] | nonzero[..., 1] | nonzero[..., 2]  # (M, T, V); faster than any() over so short an axis
+    seen = np.abs(x) @ np.ones(3, x.dtype) > 0  # (M, T, V); any() is five times slower over so short an axis
     present = seen.any(2)  # (M, T)
     if not present.any():
         return
 
     # The person who is there longest comes first, and frames without that person are dropped.
     lead = present.sum(1).argmax()
-    persons = [lead, *(person for person in range(len(x)) if person != lead)]
-    x = x.take(persons, 0).compress(present[lead], 1)
-    seen = seen.take(persons, 0).compress(present[lead], 1)
+    kept = np.ix_([lead, *np.delete(range(len(x)), lead)], present[lead])
+    x = x[kept]
 
     if align_center:
         middle = 1 if x.shape[2] == 25 else -1  # NTU's spine; otherwise PYSKL takes the last joint
-        x -= np.tile(x[0, 0, middle], (x.shape[2], 1))  # a whole pose, since numpy is slow along an axis of three
-        x[~seen] = 0
+        x = x - x[0, 0, middle]
+        x[~seen[kept]] = 0
     if clip["float16"]:  # PYSKL works in the type that was stored
         x = torch.from_numpy(x).half().float().numpy()
 
@@ -188,7 +183,7 @@ def normalize_2d(
         points = x[seen][:, :2]
         low, high = points.min(0), points.max(0)
         sides = (high - low).max() if square else high - low
-        if (sides > min_box).all():  # PYSKL leaves a box of under 10 pixels as it is
+        if (sides > min_box).all():  # PYSKL leaves a box of under 10 pixels as it is; 0 admits coordinates in 0..1
             x[..., :2] = (x[..., :2] - (low + high) / 2) / sides * 2
     x[~seen, :2] = 0
 
@@ -237,21 +232,20 @@ def random_occlusion(clip: Record, layout: str, share: float) -> None:
     most = 3 * joints // 10  # a skeleton of three joints has none to spare
     if not most or np.random.rand() >= share:
         return
+
     for x in clip["x"][..., : clip["dims"]]:
         order = np.random.permutation(joints)
         if np.random.rand() < 0.5:  # neighbours, as when a limb is covered
             order = order[np.argsort(hops_of(layout)[order[0], order], kind="stable")]
-        hidden = order[: np.random.randint(most) + 1]
         seen = np.ones((frames, joints), bool)
-        seen[:, hidden] = False
+        seen[:, order[: np.random.randint(most) + 1]] = False
         fill_joints(x, seen, layout)
 
 
 def random_rotation(clip: Record, theta: float = 0.3) -> None:
     dims = clip["dims"]
-    axes = np.eye(3) if dims == 3 else np.eye(3)[2:]  # a 2D pose turns about z alone
     matrix = np.eye(3)
-    for axis in axes:
+    for axis in np.eye(3)[0 if dims == 3 else 2 :]:  # a 2D pose turns about z alone
         angle = np.random.uniform(-theta, theta)
         matrix = matrix @ cv2.Rodrigues(axis * angle)[0]
     clip["x"][..., :dims] = clip["x"][..., :dims] @ matrix[:dims, :dims].astype(np.float32)
@@ -295,7 +289,7 @@ def features(
         if name.endswith("m"):
             stream = motion(stream, scored and dataset != "handmp")  # PYSKL subtracts a hand's scores
         streams.append(stream)
-    clip["x"] = streams[0] if len(streams) == 1 else np.concatenate(streams, axis)
+    clip["x"] = np.concatenate(streams, axis)
 
 
 def spread_frames(length: int, clip_len: int, rng: Any) -> np.ndarray:
@@ -398,17 +392,14 @@ def set_option(pipelines: dict[str, list[Record]], kind: str, name: str, value: 
 def default_pipelines(args: Args, model: Record, dims: int, feats: list[str], img_shape: Any) -> Record:
     """PYSKL's usual pipelines. `img_shape` is also the size for a later clip that comes without one."""
     layout = model["layout"]
-    streams = {"type": "GenSkeFeat", "dataset": layout, "feats": feats}
-    if dims == 3:
-        first = {"type": "PreNormalize3D", "align_spine": layout == "nturgb+d"}  # it knows only NTU's spine
-        streams["has_z"] = True
-    elif img_shape is not None:
-        first = {"type": "PreNormalize2D", "mode": args.normalize_2d, "img_shape": list(map(int, img_shape[:2]))}
-    else:
-        first = {"type": "PreNormalize2D", "mode": args.normalize_2d if "normalize_2d" in args.typed else "auto"}
+    signals = model.get("arch") == "signals"  # it measures distances, and tells a clip's start from its end
 
-    if args.fill_gaps and dims == 2:
-        first["min_box"] = 0  # so that coordinates may also be in 0..1
+    first = {"type": "PreNormalize3D", "align_spine": layout == "nturgb+d"}  # it knows only NTU's spine
+    if dims == 2:
+        mode = args.normalize_2d if img_shape or "normalize_2d" in args.typed else "auto"
+        first = {"type": "PreNormalize2D", "mode": mode, "square": signals, "min_box": 0 if args.fill_gaps else 10}
+        if img_shape or mode == "auto":
+            first["img_shape"] = img_shape or [1, 1]
 
     hide = [{"type": "RandomOcclusion", "layout": layout, "share": args.occlusion}] if args.occlusion else []
     augment = []
@@ -417,12 +408,8 @@ def default_pipelines(args: Args, model: Record, dims: int, feats: list[str], im
     if args.rotation:
         augment.append({"type": "RandomRot", "theta": args.rotation})
 
-    sample = {"type": "UniformSample", "clip_len": args.clip_len}
-    if model.get("arch") == "signals":  # it measures distances, and tells a clip's start from its end
-        sample["stretch"] = True
-        if dims == 2 and first["mode"] == "auto":
-            first = {"square": True, "img_shape": [1, 1]} | first
-
+    streams = {"type": "GenSkeFeat", "dataset": layout, "feats": feats, "has_z": dims == 3}
+    sample = {"type": "UniformSample", "clip_len": args.clip_len, "stretch": signals}
     last = {"type": "FormatGCNInput", "num_person": model["num_person"]}
     return {
         "train": [*hide, first, *augment, streams, sample | {"p_interval": [args.shortest, 1]}, last],
@@ -442,7 +429,7 @@ def make_sample(clip: Record, pipeline: list[Record], test: bool) -> Record:
     return {"clips": clip["x"]} | clip["targets"]
 
 
-# ---- clips and splits
+# ---- clips
 
 
 def prepare_clip(entry: Record, spec: Record, source: str) -> Record:
@@ -479,19 +466,11 @@ def prepare_clip(entry: Record, spec: Record, source: str) -> Record:
 def shows_somebody(clip: Record, pipeline: list[Record]) -> bool:
     """Whether any joint of a prepared clip reaches the model."""
     x = clip["x"]
-    if clip["dims"] == 2:  # in 3D, somebody is moved to the first slot
+    if clip["dims"] == 2:  # in 3D, somebody is moved to the first slot, and there are no scores
         x = x[: option(pipeline, "num_person", 2)]
-    if clip["dims"] == 2 and x.shape[3] == 3:
-        x = x[x[..., 2] > pipeline[0].get("threshold", 0.01)]
+        if x.shape[3] == 3:
+            x = x[x[..., 2] > pipeline[0].get("threshold", 0.01)]
     return any(x[..., : clip["dims"]].flat)  # this mostly ends at the first number
-
-
-def prepare_split(entries: list[Record], spec: Record, source: str, skip_empty: bool) -> Iterator[Record]:
-    for entry in entries:
-        clip = prepare_clip(entry, spec, source)
-        entry.clear()  # so the set is never in memory twice
-        if not skip_empty or shows_somebody(clip, spec["pipelines"]["test"]):
-            yield clip
 
 
 class Clips(torch.utils.data.Dataset):
@@ -546,62 +525,26 @@ def generate_annotations(count: int = 1800) -> Record:
     return {"annotations": entries, "names": names, "split": {"train": range(400, count), "val": range(400)}}
 
 
-def read_splits(args: Args, checkpoint: Record | None, continues: bool) -> Record:
-    """The name of the split for each of the "roles", the annotations of those "splits", and what else the file says."""
-    if not args.data and args.recipe != "demo":
-        raise UserError("--data is missing: name a PYSKL pickle")
-    if args.data and (args.group_by or common.has_folder("readers")):
-        from readers import clips  # checks the file, finds its splits and names, and holds clips out
-
-        return clips.read_splits(args, checkpoint, continues, prepare_clip)
-
+def read_splits(args: Args) -> Record:
+    """A pickle with its splits: the name of the split for each of the "roles", and the annotations of the "splits"."""
     data = common.read_pickle(args.data) if args.data else generate_annotations()
     listed = data["split"] if "split" in data else {}  # noqa: SIM401 (it may be a bare list)
+
     train = args.train_split or next((name for name in listed if "train" in name), "train")
     val = args.val_split or train.replace("train", "val")
     test = args.test_split or val
     roles = {"test": test} if args.test else {"train": train, "val": val, "test": test}
-    if missing := [name for name in roles.values() if name not in listed]:
-        fix = f"--train_split and --val_split take {list(listed)}; to hold clips out, copy plainvision's readers/"
-        raise UserError(f"{args.data} has no split {missing[0]}: {fix}")
+    if missing := {*roles.values()} - {*listed}:
+        raise UserError(f"{args.data} has no split {min(missing)}; give --val_split, or copy readers/ for a hold-out")
 
     ids = {name: set(map(str, listed[name])) for name in roles.values()}
     for name in ids.keys() - {train} if train in ids else ():
         ids[train] -= ids[name]  # what is scored is not trained on
     entries = [entry | {"id": str(entry.get("filename", entry.get("frame_dir")))} for entry in data.pop("annotations")]
     splits = {name: [dict(entry) for entry in entries if entry["id"] in ids[name]] for name in ids}
+
     layout = ",".join(f"{a}-{b}" for a, b in data.get("edges", [])) or data.get("layout")
     return data | {"roles": roles, "splits": splits, "layout": layout}
-
-
-def load_data(args: Args, checkpoint: Record | None, continued: Record | None = None) -> tuple[Any, Record, Record]:
-    """The training set, the sets "val" and "test", and the `spec` of a model: `continued`, if a saved run goes on."""
-    source = args.data or "generated figures"
-    data = read_splits(args, checkpoint, bool(continued))
-    roles = data["roles"]
-    entries = list(itertools.chain(*data["splits"].values()))
-
-    spec = continued or describe(args, checkpoint, data, entries)
-    if common.has_folder("readers") and not continued:
-        from readers import clip_checks
-
-        clip_checks.check_run(args, spec, entries, source)
-
-    packed = {}  # val and test are mostly one split, which is held once
-    for name, split in data["splits"].items():
-        skip_empty = name == roles.get("train") and spec.get("skip_empty", False)
-        packed[name] = common.Packed(prepare_split(split, spec, source, skip_empty))
-
-    sets = {}
-    for role, name in roles.items():
-        sets[role] = Clips(name, packed[name], spec["pipelines"][role], args if role == "train" else None)
-        sets[role].split = data.get("learnt")
-
-    counts = ", ".join(f"{len(clips)} clips in {name}" for name, clips in packed.items())
-    views, persons, frames, joints, channels = sets["test"][0]["clips"].shape
-    log(f"data: {source}, {counts}; {len(spec['names'])} classes, layout {spec['model']['layout']}")
-    log(f"input: {persons} persons, {frames} frames, {joints} joints, {channels} channels; {views} views in the test")
-    return sets.pop("train", None), sets, spec
 
 
 # ---------------------------------------------------------------- model
@@ -616,21 +559,17 @@ MODELS: dict[str, Record] = {  # Signals, and Recognizer's arguments; further mo
 
 def adjacency(layout: str, mode: str, max_hop: int = 1) -> np.ndarray:
     """(K, V, V): in subset k, joint w receives the sum over v of x[v] * A[k, v, w]."""
-    children, parents = zip(*edges_of(layout), strict=True)
-    joints = joint_count(layout)
-    inward = np.zeros((joints, joints))
-    inward[parents, children] = 1
+    itself = np.eye(joint_count(layout))
+    inward = np.zeros_like(itself)
+    for child, parent in edges_of(layout):
+        inward[parent, child] = 1
 
     if mode == "spatial":  # the joint itself, its parent, its children
-        return np.stack([A / np.maximum(A.sum(0), 1) for A in (np.eye(joints), inward, inward.T)])
-    if mode == "binary_adj":
-        return (inward + inward.T)[None]
-    if mode != "stgcn_spatial":
-        raise UserError(f"the graph {mode} is not supported; use spatial, stgcn_spatial or binary_adj")
+        return np.stack([A / np.maximum(A.sum(0), 1) for A in (itself, inward, inward.T)])
 
-    from models.skeleton import stgcn
+    from models.skeleton import stgcn  # PYSKL's other graphs
 
-    return stgcn.partition(hops_of(layout), min(set(parents) - set(children), default=parents[0]), max_hop)
+    return stgcn.graph(mode, inward, hops_of(layout), max_hop)
 
 
 # The units below take and give (N M, C, T, V). Their attribute names are PYSKL's, so its checkpoints load.
@@ -640,15 +579,9 @@ def pointwise(c_in: int, c_out: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(c_in, c_out, 1, (stride, 1)), nn.BatchNorm2d(c_out))
 
 
-class TemporalConv(nn.Module):
-    def __init__(self, c_in: int, c_out: int, kernel: int, stride: int, dilation: int = 1, bn: bool = True) -> None:
-        super().__init__()
-        padding = dilation * (kernel // 2)
-        self.conv = nn.Conv2d(c_in, c_out, (kernel, 1), (stride, 1), (padding, 0), (dilation, 1))
-        self.bn = nn.BatchNorm2d(c_out) if bn else nn.Identity()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.bn(self.conv(x))
+def temporal_conv(c_in: int, c_out: int, kernel: int, stride: int, dilation: int = 1, bn: bool = True) -> nn.Module:
+    conv = nn.Conv2d(c_in, c_out, (kernel, 1), (stride, 1), (dilation * (kernel // 2), 0), (dilation, 1))
+    return nn.Sequential(OrderedDict(conv=conv, bn=nn.BatchNorm2d(c_out) if bn else nn.Identity()))
 
 
 class GraphConv(nn.Module):
@@ -660,10 +593,7 @@ class GraphConv(nn.Module):
         self.with_res = with_res
 
         # ST-GCN++ learns the graph itself; ST-GCN keeps it, and learns a weight for each edge.
-        if adaptive == "init":
-            self.A = nn.Parameter(A.clone())
-        else:
-            self.register_buffer("A", A.clone())
+        self.A = nn.Parameter(A.clone()) if adaptive == "init" else nn.Buffer(A.clone())
         if adaptive == "importance":
             self.PA = nn.Parameter(torch.ones_like(A))
         elif adaptive == "offset":
@@ -702,7 +632,7 @@ class MultiScaleConv(nn.Module):
 
         tails: list[nn.Module] = []
         for dilation, own in enumerate(widths[:4], 1):
-            tails.append(TemporalConv(own, own, 3, stride, dilation, bn=False))
+            tails.append(temporal_conv(own, own, 3, stride, dilation, bn=False))
         tails.append(nn.MaxPool2d((3, 1), (stride, 1), (1, 0)))
 
         self.branches = nn.ModuleList()
@@ -718,38 +648,15 @@ class MultiScaleConv(nn.Module):
         return self.bn(self.transform(y))
 
 
-def stage_shapes(
-    c_in: int, base: int, ratio: float, count: int, inflate: Sequence[int], down: Sequence[int]
-) -> Iterator[tuple[int, int, int, int]]:
-    """(stage, c_in, c_out, stride) for each block. Stages count from 1, and the first only widens the input."""
-    yield 1, c_in, base, 1
-    c_in = base
-    inflations = 0
-    for stage in range(2, count + 1):
-        if stage in inflate:
-            inflations += 1
-        c_out = int(base * ratio**inflations + 1e-4)
-        yield stage, c_in, c_out, 2 if stage in down else 1
-        c_in = c_out
-
-
-class Block(nn.Module):
-    """A spatial unit, then a temporal one, with a residual around both."""
-
-    def __init__(self, units: dict[str, nn.Module], residual: nn.Module | None, dropout: float) -> None:
-        super().__init__()
-        self.names = list(units)
-        for name, unit in units.items():
-            self.add_module(name, unit)
-        self.residual = residual
-        self.dropout = dropout
+class Block(nn.ModuleDict):
+    """A spatial unit, then a temporal one. All blocks but the first have dropout, and a residual around both."""
 
     def forward(self, x: Tensor) -> Tensor:
-        spatial, temporal = (getattr(self, name) for name in self.names)
-        y = F.dropout(temporal(spatial(x)), self.dropout, self.training)
-        if self.residual is None:
+        spatial, temporal, *_ = self.values()
+        y = temporal(spatial(x))
+        if "residual" not in self:
             return y.relu()
-        return (y + self.residual(x)).relu_()
+        return (self["dropout"](y) + self["residual"](x)).relu_()
 
 
 class Recognizer(nn.Module):
@@ -778,11 +685,14 @@ class Recognizer(nn.Module):
     ) -> None:
         super().__init__()
         A = torch.tensor(adjacency(layout, graph, max_hop), dtype=torch.float32)
-        self.blocks_name = "net" if ctr else "gcn"
-        stages = stage_shapes(in_channels, base_channels, ch_ratio, num_stages, inflate_stages, down_stages)
 
         blocks = nn.Sequential()
-        for stage, c_in, c_out, stride in stages:
+        c_out = in_channels
+        for stage in range(1, num_stages + 1):  # the first only widens the input
+            inflations = sum(earlier in inflate_stages for earlier in range(2, stage + 1))
+            c_in, c_out = c_out, int(base_channels * ch_ratio**inflations + 1e-4)
+            stride = 2 if stage > 1 and stage in down_stages else 1
+
             if ctr:
                 from models.skeleton import ctrgcn
 
@@ -790,15 +700,18 @@ class Recognizer(nn.Module):
             elif stage == 1 and c_in == c_out:
                 continue  # as in PYSKL
             else:
-                tcn = MultiScaleConv(c_out, stride) if tcn_type == "mstcn" else TemporalConv(c_out, c_out, 9, stride)
+                tcn = MultiScaleConv(c_out, stride) if tcn_type == "mstcn" else temporal_conv(c_out, c_out, 9, stride)
                 units = {"gcn": GraphConv(c_in, c_out, A, gcn_adaptive, gcn_with_res), "tcn": tcn}
-            residual = nn.Identity() if (c_in, stride) == (c_out, 1) else TemporalConv(c_in, c_out, 1, stride)
-            blocks.append(Block(units, residual, tcn_dropout) if stage > 1 else Block(units, None, 0))
+
+            residual = nn.Identity() if (c_in, stride) == (c_out, 1) else temporal_conv(c_in, c_out, 1, stride)
+            if stage > 1:
+                units |= {"residual": residual, "dropout": nn.Dropout(tcn_dropout)}
+            blocks.append(Block(units))
 
         # The input is normalised for each joint and channel; with "MVC", for each person's slot too.
         slots = num_person if data_bn_type == "MVC" else 1
         data_bn = nn.BatchNorm1d(slots * A.shape[1] * in_channels)
-        self.backbone: Any = nn.ModuleDict({"data_bn": data_bn, self.blocks_name: blocks})
+        self.backbone: Any = nn.ModuleDict({"data_bn": data_bn, "net" if ctr else "gcn": blocks})
         if ctr:
             self.backbone.register_buffer("A", A)  # unused, but in PYSKL's checkpoints
 
@@ -814,19 +727,17 @@ class Recognizer(nn.Module):
     def forward(self, clips: Tensor, share_absent: bool = False) -> Any:
         """`share_absent` is for eval mode, where an all-zero person's features depend only on the slot."""
         n, m, t, v, c = clips.shape
-        data_bn = self.backbone.data_bn
+        data_bn, blocks = self.backbone.values()
         x = clips.permute(0, 1, 3, 4, 2).contiguous()  # a strided batch norm exports wrongly on torch 2.5
         x = data_bn(x.view(-1, data_bn.num_features, t))
         x = x.view(n * m, v, c, t).permute(0, 3, 1, 2).contiguous()  # (N M, T, V, C): persons join the batch
 
         if share_absent:
             present = clips.flatten(2).ne(0).any(2).cpu().numpy()  # (N, M)
-            places = np.arange(n * m).reshape(n, m)
-            twins = np.where(present, places, places[present.argmin(0), range(m)])  # a slot's first absent person
-            distinct, spread = np.unique(twins.ravel(), return_inverse=True)
+            keys = np.where(present, m + np.arange(n * m).reshape(n, m), range(m))  # a slot's absent persons have one
+            _, distinct, spread = np.unique(keys.ravel(), return_index=True, return_inverse=True)
             x = x[distinct.tolist()]
-        x = self.backbone[self.blocks_name](x.permute(0, 3, 1, 2))
-        x = x.mean((2, 3))  # over frames and joints
+        x = blocks(x.permute(0, 3, 1, 2)).mean((2, 3))  # over frames and joints
         if share_absent:
             x = x[spread.tolist()]
 
@@ -842,14 +753,13 @@ class Recognizer(nn.Module):
 
 def mirror_order(layout: str) -> list[int]:
     """Each joint's twin on the other side: the one that lies alike in the skeleton. Five fingers stay as they are."""
-    alike: dict[bytes, list[int]] = {}
-    for joint, hops in enumerate(np.sort(hops_of(layout))):
-        alike.setdefault(hops.tobytes(), []).append(joint)
-
-    twins: dict[int, int] = {}
-    for joints in alike.values():
-        twins |= dict(zip(joints, np.roll(joints, 0 if len(joints) % 2 else len(joints) // 2).tolist(), strict=True))
-    return [twins[joint] for joint in sorted(twins)]
+    distances = np.sort(hops_of(layout))
+    twins = []
+    for joint, own in enumerate(distances):
+        alike = np.flatnonzero((distances == own).all(1)).tolist()
+        shift = 0 if len(alike) % 2 else len(alike) // 2
+        twins.append(alike[alike.index(joint) - shift])
+    return twins
 
 
 def statistics(x: Tensor) -> Tensor:
@@ -906,9 +816,9 @@ class Signals(nn.Module):
 
         self.stem = nn.Sequential(nn.Dropout2d(0.1), pointwise(count, base_channels), nn.GELU())
         dilations = [2 ** (stage % 3) for stage in range(num_stages)]
-        self.blocks = nn.ModuleList(TemporalConv(base_channels, base_channels, 3, 1, d) for d in dilations)
+        self.blocks = nn.ModuleList(temporal_conv(base_channels, base_channels, 3, 1, d) for d in dilations)
 
-        layers = TemporalConv(in_channels, 16, 5, 2), nn.ReLU(), TemporalConv(16, 16, 3, 1), nn.ReLU()
+        layers = temporal_conv(in_channels, 16, 5, 2), nn.ReLU(), temporal_conv(16, 16, 3, 1), nn.ReLU()
         self.each_joint = nn.Sequential(nn.BatchNorm2d(in_channels, affine=False), *layers)
         self.joint_norm = nn.BatchNorm1d(16 * joints, affine=False)
 
@@ -972,12 +882,9 @@ class Signals(nn.Module):
 def build_model(options: Record, model_file: Any = None) -> nn.Module:
     """The model of spec["model"]. With "arch", that is the file of this name in models/skeleton/, or `model_file`."""
     options = dict(options)
-    build: Any = Recognizer
     name = options.pop("arch", None)
-    if name == "signals":
-        build = Signals
-    elif name:
-        file = common.import_model("skeleton", name, model_file)
+    build: Any = Signals if name else Recognizer
+    if file := file_of(name, model_file):
         build = getattr(file, name) if name in getattr(file, "NAMES", ()) else file.build
         A = adjacency(options.pop("layout"), options.pop("graph", "spatial"), options.pop("max_hop", 1))
         options["A"] = torch.tensor(A, dtype=torch.float32)
@@ -989,190 +896,9 @@ def build_model(options: Record, model_file: Any = None) -> nn.Module:
     return build(**options)
 
 
-# ---- the spec: what a checkpoint stores to rebuild the model and its input
-
-
-def upgraded(checkpoint: Record) -> Record:
-    """A spec of version 0.1.0 does not say whether its clips are 2D or 3D."""
-    spec = checkpoint["spec"]
-    kinds = {step["type"] for step in spec["pipelines"]["test"]}
-    is_flat = "PreNormalize2D" in kinds or spec["model"]["layout"] in FLAT_LAYOUTS
-    return checkpoint | {"spec": {"dims": 2 if is_flat and "PreNormalize3D" not in kinds else 3} | spec}
-
-
-def read_checkpoint(source: Any, args: Args | None = None) -> Record:
-    """Ours; or PYSKL's, also by its name. Its spec has the "model", as far as the weights show it, and no more."""
-    checkpoint = source
-    if not isinstance(source, dict) and (os.path.exists(source) or re.search(r"[./:]", str(source))):
-        checkpoint = common.read_checkpoint(source)
-    if isinstance(checkpoint, dict) and checkpoint.get("ours"):
-        common.check_task(checkpoint, "skeleton")
-        return upgraded(checkpoint)
-
-    from compat import skeleton_weights
-
-    return skeleton_weights.translate(checkpoint, MODELS, args)
-
-
-def choose_model(args: Args, checkpoint: Record | None) -> Record:
-    """The model's arguments that do not follow from the data: the weights' own, unless flags say otherwise."""
-    name = args.model or ("signals" if args.recipe == "small" else "stgcn++")
-    row = {"arch": name} if args.model_file or name not in MODELS else MODELS[name]
-    network = args.backbone if name != "signals" or "backbone" in args.typed else {}
-    flags = Args(network=network, typed={flag.replace("backbone", "network") for flag in args.typed})
-    return common.choose_model(flags, row, checkpoint["spec"].get("model") if checkpoint else None)
-
-
-def file_of(model: Record, args: Args) -> Any:
-    """The module of a model that is not in this script."""
-    name = model.get("arch", "signals")
-    return None if name == "signals" else common.import_model("skeleton", name, args.model_file)
-
-
-def model_recipe(args: Args, checkpoint: Record | None) -> Record:
-    """What the model's file changes in the recipe. Typed flags stay."""
-    recipes = getattr(file_of(choose_model(args, checkpoint), args), "RECIPES", {}) if args.recipe else {}
-    return {flag: value for flag, value in recipes.get(args.recipe, {}).items() if flag not in args.explicit}
-
-
-def choose_feats(args: Args, checkpoint: Record | None, model: Record) -> list[str]:
-    """The streams: as typed, or else those that the weights were trained on."""
-    if not checkpoint or "in_channels" not in model or "feats" in args.typed:
-        return args.feats
-    if "pipelines" in checkpoint["spec"]:
-        return option(checkpoint["spec"]["pipelines"]["test"], "feats", ["j"])
-
-    from compat import skeleton_weights
-
-    return skeleton_weights.guess_feats(args, checkpoint["source"], model["in_channels"])
-
-
-def describe_data(args: Args, checkpoint: Record | None, data: Record, entries: list[Record]) -> Record:
-    """A model and pipelines that fit the data, the flags, and the weights if there are any."""
-    args = Args(**vars(args) | model_recipe(args, checkpoint))
-    model = choose_model(args, checkpoint)
-    shapes = [entry["keypoint"].shape for entry in entries if entry["keypoint"].size]  # each (M, T, V, C)
-    *_, joints, channels = shapes[0]
-
-    stated = args.layout or args.edges or data.get("layout") or model.get("layout")
-    layout = model["layout"] = stated or layout_for(joints)
-
-    dims = args.dims or channels  # PYSKL keeps scores apart
-    if common.has_folder("readers"):
-        from readers import clip_checks
-
-        dims = clip_checks.choose_dims(args, entries)
-        if not stated:
-            clip_checks.check_layout(args, entries, dims, layout, edges_of(layout))
-
-    if args.fill_gaps:  # scores only mark the gaps: as input, they would tie the model to one pose estimator
-        channels = dims
-    elif any("keypoint_score" in entry for entry in entries):
-        channels = 3
-    feats = choose_feats(args, checkpoint, model)
-    model.setdefault("in_channels", channels * len(feats))
-    if model.get("arch") == "signals":
-        model |= {"dims": dims, "streams": len(feats)}
-    model["num_person"] = args.num_person or model.get("num_person", min(2, max(shape[0] for shape in shapes)))
-    if "num_classes" not in model or not (args.test or args.predict):  # training gets a head for its own data
-        model["num_classes"] = max(entry.get("label", 0) for entry in entries) + 1
-
-    # The image's size can serve to normalise only if every clip has one.
-    img_shape = entries[0]["img_shape"] if all("img_shape" in entry for entry in entries) else None
-    pipelines = default_pipelines(args, model, dims, feats, img_shape)
-    spec = {"model": model, "pipelines": pipelines, "dims": dims, "fill_gaps": args.fill_gaps}
-
-    # For tools/label_video.py: how long an action takes, and what tools/video_to_clips.py has measured.
-    spec["frames"] = float(np.median([shape[1] for shape in shapes]))
-    spec["from_videos"] = data.get("from_videos")
-
-    file = file_of(model, args)
-    try:
-        return file.adapt(spec, edges_of(layout)) if hasattr(file, "adapt") else spec
-    except ValueError as error:  # a model's file imports nothing of ours
-        raise UserError(str(error)) from None
-
-
-def with_typed_flags(args: Args, checkpoint: Any) -> Record:
-    """A stored spec, for a test or a prediction. A typed flag may change the sampling, but not what was learned."""
-    spec = copy.deepcopy(checkpoint["spec"])
-    model = spec["model"]
-    pipeline = spec["pipelines"]["test"]
-    if choose_model(args, checkpoint) != model:
-        raise UserError(f"--model or --backbone: these weights were trained with {model}; leave the flag out")
-
-    learned = {
-        "layout": model["layout"],
-        "edges": model["layout"],
-        "feats": list(option(pipeline, "feats", ["j"])),
-        "dims": spec["dims"],
-        "normalize_2d": pipeline[0].get("mode", "fix"),
-        "fill_gaps": spec.get("fill_gaps", False),
-    }
-    if model.get("data_bn_type") == "MVC":  # it has statistics for each slot
-        learned["num_person"] = model.get("num_person", 2)
-    for name in sorted(args.typed & learned.keys()):
-        if getattr(args, name) != learned[name]:
-            raise UserError(f"--{name}: these weights were trained with {learned[name]}; leave the flag out")
-
-    sampling = {"clip_len": "clip_len", "test_clips": "num_clips", "num_person": "num_person"}  # flag: option
-    for name in sorted(args.typed & sampling.keys()):
-        kind = "FormatGCNInput" if name == "num_person" else "UniformSample"
-        if not set_option({"test": pipeline}, kind, sampling[name], getattr(args, name)):
-            raise UserError(f"--{name}: these weights take whole clips and sample no frames; leave the flag out")
-    return spec
-
-
-def describe(args: Args, checkpoint: Record | None, data: Record, entries: list[Record]) -> Record:
-    """The spec: the model's arguments, the pipelines and the class names."""
-    stored = checkpoint["spec"] if checkpoint and (args.test or args.predict) else {}
-    if args.config:
-        from compat import pyskl
-
-        spec = pyskl.describe(args, data, entries, LAYOUTS)
-    elif "pipelines" in stored:
-        spec = with_typed_flags(args, checkpoint)
-    else:
-        spec = describe_data(args, checkpoint, data, entries)
-    if "pipelines" not in stored:
-        spec["skip_empty"] = not data.get("benchmark")  # PYSKL trains on clips that show nobody
-
-    count = spec["model"]["num_classes"]
-    names = stored.get("names") or data.get("names") or range(count)
-    if args.classes and ("classes" in args.typed or "names" not in stored):
-        names = common.read_lines(args.classes)
-    if len(names) != count:
-        raise UserError(f"{args.classes or args.data}: {len(names)} names for {count} classes; give one for each label")
-    return spec | {"names": list(map(str, names))}
-
-
-def probe(model: nn.Module, spec: Record) -> Tensor:
-    """The logits for a fixed clip. A checkpoint stores them, and so knows code that has been edited since."""
-    keypoint = common.pattern(2, 6, joint_count(spec["model"]["layout"]), spec["dims"])
-    clip = prepare_clip({"id": "probe", "keypoint": keypoint * (200 if spec["dims"] == 2 else 1)}, spec, "the probe")
-    steps = [step for step in spec["pipelines"]["val"] if not step["type"].startswith(("Random", "Flip"))]
-    view = make_sample(clip, steps, test=True)["clips"][:1]
-    return model(torch.from_numpy(view).to(next(model.parameters()).device))
-
-
-def load_model(source: Any, model_file: Any = None, options: Record | None = None) -> Any:
-    """A checkpoint of ours or of PYSKL's, in eval mode. `model_file` is for a model of your own."""
-    checkpoint = read_checkpoint(source)
-    options = options or checkpoint["spec"]["model"]
-    if "layout" not in options:  # the graph comes with PYSKL's weights, so any skeleton of their size will do
-        options = options | {"layout": f"0-{checkpoint['spec']['joints'] - 1}"}
-
-    model = build_model(options, model_file).eval()
-    common.load_weights(model, checkpoint)
-    common.check_answer(model, checkpoint, probe)
-    return model
-
-
-def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
-    """The model with its weights on the device, and the same wrapped for training."""
-    model = build_model(spec["model"], run.args.model_file)
-    head = re.escape(getattr(model, "head_name", "cls_head"))
-    return model, run.prepare(model, spec, fresh=rf"({head}|aux\w*)\.", probe=probe)  # heads may be reinitialised
+def file_of(arch: Any, model_file: Any) -> Any:
+    """The module of a model that is not in this script; else None."""
+    return None if arch in (None, "signals") else common.import_model("skeleton", arch, model_file)
 
 
 # ---------------------------------------------------------------- loss and metrics
@@ -1246,15 +972,14 @@ def draw(clip: Record, layout: str, right: bool, size: int = 256) -> np.ndarray:
     points = x[..., :2] * (1, -1 if clip["dims"] == 3 else 1)  # y is up in 3D
     low, high = points[seen].min(0), points[seen].max(0)
     scale = 0.9 * size / max((high - low).max(), 1e-6)
-    pixels = ((points - (low + high) / 2) * scale + size / 2).astype(int)
+    pixels = ((points - (low + high) / 2) * scale + size / 2).astype(np.int32)
 
-    lines = edges_of(layout) + [(joint, joint) for joint in range(x.shape[2])]  # a dot shows a joint without an edge
+    lines = np.array(edges_of(layout) + [(joint, joint) for joint in range(x.shape[2])])  # a lone joint is a dot
     ink = np.array((40, 130, 0) if right else (30, 30, 210))  # BGR
-    for moment, person, (a, b) in itertools.product(range(5), range(len(x)), lines):
-        if seen[person, moment, a] and seen[person, moment, b]:
-            colour = 245 + (ink - 245) * ((moment + 1) / 5) ** 2
-            start, end = pixels[person, moment, [a, b]].tolist()
-            cv2.line(image, start, end, colour.tolist(), 2, cv2.LINE_AA)
+    for moment in range(5):
+        colour = 245 + (ink - 245) * ((moment + 1) / 5) ** 2
+        ends = pixels[:, moment, lines][seen[:, moment, lines].all(2)]  # (lines, 2, 2)
+        cv2.polylines(image, list(ends), False, colour.tolist(), 2, cv2.LINE_AA)
     return image
 
 
@@ -1277,18 +1002,224 @@ def evaluate(run: common.Run, model: nn.Module, dataset: Clips, spec: Record, sa
     return class_metrics(scores, np.array(labels))
 
 
-def test(run: common.Run, model: nn.Module, dataset: Clips, spec: Record) -> Record:
+def test(run: common.Run, dataset: Clips, spec: Record) -> Record:
     """The test with all its views, of the weights at hand and, if asked after training, of the best ones."""
     results = {}
-    for ending, scored in (run.models | {"": model}).items():  # with --ema, the average too
-        results[dataset.name + ending] = evaluate(run, scored, dataset, spec, f"scores{ending}.npz")
+    for ending, model in run.models.items():  # with --ema, the average too
+        results[dataset.name + ending] = evaluate(run, model, dataset, spec, f"scores{ending}.npz")
 
     if run.args.test_best and run.training:
         checkpoint = run.from_rank_0(lambda: common.read_checkpoint(run.dir / "best.pth"))
         best = load_model(checkpoint, run.args.model_file).to(run.device)
         figures = evaluate(run, best, dataset, spec, "scores_best.npz")
-        results[f"{dataset.name}_best"] = figures | {"weights": "best.pth"}
+        results[dataset.name + "_best"] = figures | {"weights": "best.pth"}
     return results
+
+
+# ---------------------------------------------------------------- the spec: what rebuilds a model and its input
+
+
+def load_data(args: Args, checkpoint: Any) -> tuple[Any, Record, Record]:
+    """The training set, the sets "val" and "test", and the spec of a model for them."""
+    source = args.data or "generated figures"
+    if not args.data and args.recipe != "demo":
+        raise UserError("--data is missing: name a PYSKL pickle")
+    if args.data and (args.group_by or common.has_folder("readers")):
+        from readers import clips  # checks the file, finds its splits and names, and holds clips out
+
+        data = clips.read_sets(args, checkpoint, prepare_clip)
+    else:
+        data = read_splits(args)
+
+    if args.continues and checkpoint["ours"]:
+        spec = checkpoint["spec"]
+    else:
+        spec = describe(args, checkpoint, data, list(itertools.chain(*data["splits"].values())))
+
+    def prepared(name: str) -> Iterator[Record]:
+        skip_empty = name == data["roles"].get("train") and spec.get("skip_empty")
+        for entry in data["splits"][name]:
+            clip = prepare_clip(entry, spec, source)
+            entry.clear()  # so the set is never in memory twice
+            if not skip_empty or shows_somebody(clip, spec["pipelines"]["test"]):
+                yield clip
+
+    packed = {name: common.Packed(prepared(name)) for name in data["splits"]}  # val and test are mostly one split
+    sets = {}
+    for role, name in data["roles"].items():
+        sets[role] = Clips(name, packed[name], spec["pipelines"][role], args if role == "train" else None)
+        sets[role].split = data.get("learnt")
+
+    counts = ", ".join(f"{common.plural(len(clips), 'clip')} in {name}" for name, clips in packed.items())
+    log(f"data: {source}, {counts}; {len(spec['names'])} classes, layout {spec['model']['layout']}")
+    sizes = map(common.plural, sets["test"][0]["clips"].shape, ("view", "person", "frame", "joint", "channel"))
+    log(f"test input: {', '.join(sizes)}")
+    return sets.pop("train", None), sets, spec
+
+
+def read_checkpoint(source: Any, args: Args | None = None) -> Record:
+    """Ours; or PYSKL's, also by its name. Its spec has the "model", as far as the weights show it, and no more."""
+    if isinstance(source, dict) or os.path.exists(source) or re.search(r"[./:]", str(source)):
+        source = common.read_checkpoint(source, "skeleton")
+        if "dims" in source.get("spec", ()):  # ours, unless of version 0.1.0
+            return source
+
+    from compat import skeleton_weights
+
+    return skeleton_weights.translate(source, MODELS, args)
+
+
+def choose_model(args: Args, checkpoint: Any) -> Record:
+    """The model's arguments that do not follow from the data. Typed flags beat the weights, which beat the recipe."""
+    name = args.model or ("signals" if args.recipe == "small" else "stgcn++")
+    row = {"arch": name} if args.model_file or name not in MODELS else MODELS[name]
+    sizes = args.backbone if name != "signals" or "backbone" in args.typed else {}  # the recipes' are a graph network's
+    return common.choose_model(args, row, checkpoint and checkpoint["spec"].get("model"), sizes)
+
+
+def model_recipe(args: Args, checkpoint: Any) -> Record:
+    """What the model's file changes in the recipe. Typed flags stay."""
+    file = args.recipe and file_of(choose_model(args, checkpoint).get("arch"), args.model_file)
+    recipe = getattr(file, "RECIPES", {}).get(args.recipe, {})
+    return {flag: recipe[flag] for flag in recipe.keys() - args.explicit}
+
+
+def describe(args: Args, checkpoint: Any, data: Record, entries: list[Record]) -> Record:
+    """The spec: the model's arguments, the pipelines and the class names."""
+    stored = checkpoint["spec"] if checkpoint and (args.test or args.predict) else {}
+    if args.config:
+        from compat import pyskl
+
+        spec = pyskl.describe(args, data, entries, LAYOUTS)
+    elif "pipelines" in stored:
+        spec = stored_spec(args, checkpoint)
+    else:
+        spec = new_spec(args, checkpoint, data, entries)
+    if "pipelines" not in stored:
+        spec["skip_empty"] = not data.get("benchmark")  # PYSKL trains on clips that show nobody
+
+    count = spec["model"]["num_classes"]
+    names = stored.get("names") or data.get("names") or range(count)
+    if args.classes and ("classes" in args.typed or "names" not in stored):
+        names = common.read_lines(args.classes)
+    if len(names) != count:
+        raise UserError(f"{args.classes or args.data}: {len(names)} names for {count} classes; give one for each label")
+    spec["names"] = list(map(str, names))
+
+    if "splits" in data and common.has_folder("readers"):
+        from readers import clip_checks
+
+        clip_checks.check_run(args, spec, entries, args.data)
+    return spec
+
+
+def new_spec(args: Args, checkpoint: Any, data: Record, entries: list[Record]) -> Record:
+    """A model and pipelines that fit the data, the flags, and the weights if there are any."""
+    args = Args(**vars(args) | model_recipe(args, checkpoint))
+    model = choose_model(args, checkpoint)
+    arrays = [entry["keypoint"] for entry in entries if entry["keypoint"].size]  # each (M, T, V, C)
+    joints, channels = arrays[0].shape[-2:]
+
+    stated = args.layout or args.edges or data.get("layout") or model.get("layout")
+    layout = model["layout"] = stated or layout_for(joints)
+    dims = args.dims or channels  # PYSKL keeps scores apart
+    if common.has_folder("readers"):
+        from readers import clip_checks
+
+        dims = clip_checks.check_new_model(args, entries, None if stated else layout, edges_of(layout))
+
+    feats = args.feats
+    if checkpoint and "in_channels" in model and "feats" not in args.typed:  # as the weights were trained
+        if checkpoint["ours"]:
+            feats = option(checkpoint["spec"]["pipelines"]["test"], "feats", ["j"])
+        else:
+            from compat import skeleton_flags
+
+            feats = skeleton_flags.guess_feats(args, checkpoint["source"], model["in_channels"])
+
+    if args.fill_gaps:  # scores only mark the gaps: as input, they would tie the model to one pose estimator
+        channels = dims
+    elif any("keypoint_score" in entry for entry in entries):
+        channels = 3
+
+    model.setdefault("in_channels", channels * len(feats))
+    if model.get("arch") == "signals":
+        model |= {"dims": dims, "streams": len(feats)}
+    model["num_person"] = args.num_person or model.get("num_person", min(2, max(map(len, arrays))))
+    if "num_classes" not in model or not (args.test or args.predict):  # training gets a head for its own data
+        model["num_classes"] = max(entry.get("label", 0) for entry in entries) + 1
+
+    # The image's size can serve to normalise only if every clip has one.
+    img_shape = all("img_shape" in entry for entry in entries) and list(map(int, entries[0]["img_shape"][:2]))
+    pipelines = default_pipelines(args, model, dims, feats, img_shape)
+    spec = {"model": model, "pipelines": pipelines, "dims": dims, "fill_gaps": args.fill_gaps}
+
+    # For tools/label_video.py: how long an action takes, and what tools/video_to_clips.py has measured.
+    spec |= {"frames": float(np.median([x.shape[1] for x in arrays])), "from_videos": data.get("from_videos")}
+
+    file = file_of(model.get("arch"), args.model_file)
+    try:
+        return file.adapt(spec, edges_of(layout)) if hasattr(file, "adapt") else spec
+    except ValueError as error:  # a model's file imports nothing of ours
+        raise UserError(str(error)) from None
+
+
+def stored_spec(args: Args, checkpoint: Record) -> Record:
+    """For a test or a prediction. A typed flag may change the sampling, but not what was learned."""
+    spec = copy.deepcopy(checkpoint["spec"])
+    model = spec["model"]
+    if choose_model(args, checkpoint) != model:
+        raise UserError(f"--model or --backbone: these weights were trained with {model}; leave the flag out")
+
+    pipeline = spec["pipelines"]["test"]
+    learned = {
+        "layout": model["layout"],
+        "edges": model["layout"],
+        "dims": spec["dims"],
+        "fill_gaps": spec.get("fill_gaps", False),
+        "feats": list(option(pipeline, "feats", ["j"])),
+        "normalize_2d": pipeline[0].get("mode", "fix"),
+    }
+    if model.get("data_bn_type") == "MVC":  # it has statistics for each slot
+        learned["num_person"] = model.get("num_person", 2)
+    for flag in args.typed & learned.keys():
+        if getattr(args, flag) != learned[flag]:
+            raise UserError(f"--{flag}: these weights were trained with {learned[flag]}; leave the flag out")
+
+    for flag in args.typed & {"clip_len", "test_clips", "num_person"}:
+        kind = "FormatGCNInput" if flag == "num_person" else "UniformSample"
+        if not set_option(spec["pipelines"], kind, flag.replace("test_", "num_"), getattr(args, flag)):
+            raise UserError(f"--{flag}: these weights take whole clips and sample no frames; leave the flag out")
+    return spec
+
+
+def probe(model: nn.Module, spec: Record) -> Tensor:
+    """The logits for a fixed clip. A checkpoint stores them, and so knows code that has been edited since."""
+    keypoint = common.pattern(2, 6, joint_count(spec["model"]["layout"]), spec["dims"])
+    clip = prepare_clip({"id": "probe", "keypoint": keypoint * (200 if spec["dims"] == 2 else 1)}, spec, "the probe")
+    steps = [step for step in spec["pipelines"]["val"] if not step["type"].startswith(("Random", "Flip"))]
+    view = make_sample(clip, steps, test=True)["clips"][:1]
+    return model(torch.from_numpy(view).to(next(model.parameters()).device))
+
+
+def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
+    """The model with its weights on the device, and the same wrapped for training."""
+    model = build_model(spec["model"], run.args.model_file)
+    head = re.escape(getattr(model, "head_name", "cls_head"))
+    return model, run.prepare(model, spec, fresh=rf"({head}|aux\w*)\.", probe=probe)  # heads may be reinitialised
+
+
+def load_model(source: Any, model_file: Any = None, options: Record | None = None) -> Any:
+    """A checkpoint of ours or of PYSKL's, in eval mode. `model_file` is for a model of your own."""
+    checkpoint = read_checkpoint(source)
+    options = options or checkpoint["spec"]["model"]
+    if "layout" not in options:  # the graph comes with PYSKL's weights, so any skeleton of their size will do
+        options = options | {"layout": f"0-{checkpoint['spec']['joints'] - 1}"}
+
+    model = build_model(options, model_file).eval()
+    common.load_weights(model, checkpoint)
+    common.check_answer(model, checkpoint, probe)
+    return model
 
 
 # ---------------------------------------------------------------- prediction
@@ -1302,12 +1233,10 @@ class Predictor:
 
     def __init__(self, source: Any, device: Any = "auto", model_file: Any = None, spec: Record | None = None) -> None:
         self.checkpoint = read_checkpoint(source)
-        stored = self.checkpoint["spec"] if "pipelines" in self.checkpoint["spec"] else None
-        self.spec: Any = spec or stored  # for PYSKL's weights, it follows from the first clips
-        self.settings = self.checkpoint.get("settings", {})
-        self.average = self.settings.get("average_clips", "prob")
+        self.spec = spec or self.checkpoint["spec"]
+        self.average = self.checkpoint.get("settings", {}).get("average_clips", "prob")
         self.device = common.choose_device(device)
-        self.model = common.to_device(load_model(self.checkpoint, model_file, spec and spec["model"]), self.device)
+        self.model = common.to_device(load_model(self.checkpoint, model_file, self.spec["model"]), self.device)
         self.checked = False
 
     def __call__(self, clip: Any) -> list[Record]:
@@ -1317,16 +1246,12 @@ class Predictor:
         entries = [clip if isinstance(clip, dict) else {"keypoint": clip} for clip in clips]
         entries = [{"id": str(index)} | entry for index, entry in enumerate(entries)]
 
-        if common.has_folder("readers") or not self.spec:
+        if common.has_folder("readers") or "pipelines" not in self.spec:
             from readers import clip_checks
 
-            entries = [clip_checks.tidy(entry, "the input") for entry in entries]
-            if not self.checked:  # once: a live stream would repeat each warning for ever
-                if not len(clip_checks.sample_poses(entries)):
-                    return [[] for _ in entries]
-                self.spec = self.spec or describe(parse_args(["--test", "-n", "pyskl"]), self.checkpoint, {}, entries)
-                clip_checks.check_clips(entries, self.spec, "the input", self.settings.get("dims"))
-                self.checked = True
+            entries = clip_checks.check_input(self, entries, describe, parse_args)
+            if "pipelines" not in self.spec:  # PYSKL's weights get theirs from the first clips that show somebody
+                return [[] for _ in entries]
 
         with common.full_float32(self.device):
             return self.answer([self.sample(entry, "the input") for entry in entries])
@@ -1339,26 +1264,15 @@ class Predictor:
 
     @torch.no_grad()
     def answer(self, samples: Sequence[Any]) -> list[list[Record]]:
-        answers: list[list[Record]] = [[] for _ in samples]
-        seen = [index for index, sample in enumerate(samples) if sample is not None]
-        for _, group in itertools.groupby(seen, lambda index: samples[index].shape):  # whole clips differ in length
-            indices = list(group)
-            clips = torch.from_numpy(np.stack([samples[index] for index in indices]))
-            scores = probabilities(self.model, clips.to(self.device), self.average)
-            for index, row in zip(indices, scores, strict=True):
+        answers: list[list[Record]] = []
+        for shape, group in itertools.groupby(samples, np.shape):  # whole clips differ in length, and None has no shape
+            if not shape:
+                answers += [[] for _ in group]
+                continue
+            for row in probabilities(self.model, torch.as_tensor(np.stack([*group]), device=self.device), self.average):
                 best = np.argsort(-row, kind="stable")[:5].tolist()
-                answers[index] = [{"label": k, "name": self.spec["names"][k], "score": float(row[k])} for k in best]
+                answers.append([{"label": k, "name": self.spec["names"][k], "score": float(row[k])} for k in best])
         return answers
-
-
-def predict(run: common.Run) -> None:
-    from prediction import actions  # over files of clips, with the results stored as they come
-
-    def predictor_for(data: Record, entries: list[Record]) -> Predictor:
-        spec = describe(run.args, run.checkpoint, data, entries)
-        return Predictor(run.checkpoint, run.device, run.args.model_file, spec)
-
-    actions.label_clips(run, predictor_for)
 
 
 # ---------------------------------------------------------------- flags
@@ -1386,11 +1300,9 @@ def make_parser() -> common.Parser:
     add("--fill_gaps", "interpolate unseen joints and empty frames, and keep scores from the model", False)
     add("--test_clips", "views of each clip in a test or a prediction", 10, common.COUNT)
     add("--average_clips", "average the views' probabilities, or their logits", "prob", ["prob", "score"])
-    parser.settings("model", pipelines=None)  # a config's
 
     add = parser.group("training")
     add("--repeat", "passes over the data in an epoch", 1, common.number(int, 1, 1000))
-    add("--batch_per_process", "in place of --batch_size: PYSKL's videos_per_gpu", None, common.COUNT)
     add("--optimizer", "the optimiser", "sgd", ["sgd", "muon"])
     add("--momentum", "of the optimiser", 0.9, common.SHARE)
     add("--nesterov", "Nesterov momentum", True)
@@ -1403,17 +1315,12 @@ def make_parser() -> common.Parser:
     add = parser.group("PYSKL")
     add("config", "a PYSKL config; it is executed", nargs="?")
     add("--test_best", "after training, also test best.pth", False)
-    add("--test_last", "always done", False)
-    add("--validate", "always done", False)
-    parser.settings("training", class_prob=None)
-    parser.settings("PYSKL", notes=[])
-    parser.alias(C="checkpoint")
-    parser.refuse(
-        out="the scores go to scores.npz in --work_dir",
-        eval="leave it out: top1, top5 and mean_class are always reported",
-        tmpdir="leave it out: the processes exchange their results in memory",
-        fuse_conv_bn="leave it out: it changes no result",
-    )
+    parser.settings("model", pipelines=None)  # what a config's run has stored
+    parser.settings("training", class_prob=None, batch_per_process=None)
+    if common.has_folder("compat"):
+        from compat import skeleton_flags
+
+        skeleton_flags.add_flags(parser)
 
     parser.show("layout", "edges", "dims", "feats", "clip_len", "train_split")
     return parser
@@ -1422,10 +1329,11 @@ def make_parser() -> common.Parser:
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     parser = make_parser()
     typed = parser.typed(argv)
-    for one, other in (("layout", "edges"), ("batch_size", "batch_per_process")):
-        if {one, other} <= typed.keys():
-            raise UserError(f"give --{one} or --{other}, not both")
+    if "layout" in typed and "edges" in typed:
+        raise UserError("give --layout or --edges, not both")
     if "batch_per_process" in typed:
+        if "batch_size" in typed:
+            raise UserError("give --batch_size or --batch_per_process, not both")
         typed["batch_size"] = None  # main works it out, once the processes are known
     if "config" not in typed:
         return parser.resolve(typed, "pyskl")
@@ -1442,18 +1350,16 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     with common.Run(args, lambda source: read_checkpoint(source, args)) as run:
-        if args.config:
-            from compat import pyskl
-
-            pyskl.advise(run)
         if args.predict:
-            return predict(run)
+            from prediction import actions  # over files of clips, with the results stored as they come
+
+            return actions.label_clips(run, describe, Predictor)
 
         run.adopt(model_recipe(args, run.checkpoint))
-        train_set, sets, spec = load_data(args, run.checkpoint, run.spec if run.continues else None)
+        train_set, sets, spec = load_data(args, run.checkpoint)
         model, net = prepare_model(run, spec)
         if args.test:
-            return run.write_test(test(run, model, sets["test"], spec))
+            return run.write_test(test(run, sets["test"], spec))
 
         args.batch_size = args.batch_size or args.batch_per_process * run.world
         optimizer = build_optimizer(run, model)
@@ -1469,7 +1375,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             results = {val_set.name + end: evaluate(run, scored, val_set, spec) for end, scored in run.models.items()}
             run.report(results, "top1")
             if run.step == run.total_steps:
-                tested = test(run, model, sets["test"], spec)
+                tested = test(run, sets["test"], spec)
                 run.write_test(results | tested)
                 for name, figures in tested.items():
                     log(f"{name} with all views: {common.as_text(figures)}")

@@ -3,10 +3,11 @@
 import difflib
 import itertools
 import re
+from collections import Counter
 from typing import Any
 
 import common
-from common import Args, Record, UserError, log
+from common import Args, Record, UserError
 
 ZOO = "https://download.openmmlab.com/mmaction/pyskl/ckpt"
 BENCHMARKS = ("ntu60_xsub", "ntu60_xview", "ntu120_xsub", "ntu120_xset")
@@ -64,6 +65,8 @@ def translate(source: Any, models: Record, args: Args | None) -> Record:
     `models` are the script's. A bare backbone needs --model or a config, and its spec is empty.
     """
     checkpoint = source if isinstance(source, dict) else fetch(str(source))
+    if checkpoint.get("ours"):
+        return checkpoint | {"spec": with_dims(checkpoint["spec"])}
     if "spec" in checkpoint:
         return checkpoint
 
@@ -71,7 +74,7 @@ def translate(source: Any, models: Record, args: Args | None) -> Record:
     if isinstance(meta := checkpoint.get("meta"), dict) and "epoch" in meta:
         checkpoint = checkpoint | {"epoch": meta["epoch"]}
 
-    if "cls_head.fc_cls.weight" in state and (found := read_recognizer(state, models) or read_other(state)):
+    if "cls_head.fc_cls.weight" in state and (found := read_model(state, models)):
         model = {"num_classes": len(state["cls_head.fc_cls.weight"]), "num_person": 2} | found
         graphs = [value for name, value in state.items() if name.endswith(".A")]  # PoseC3D has none, but a layout
         return checkpoint | {"spec": {"model": model, "joints": graphs[0].shape[-1] if graphs else None}}
@@ -83,35 +86,67 @@ def translate(source: Any, models: Record, args: Args | None) -> Record:
     raise UserError(f"{checkpoint['source']} is no whole model of {known}; {fix}")
 
 
-def read_recognizer(state: Record, models: Record) -> Record | None:
-    """Recognizer's arguments, as far as the shapes tell. Strides are taken to be the usual."""
-    if (first := state.get("backbone.net.0.gcn1.convs.0.conv3.weight")) is not None:
-        name = "ctrgcn"
-    elif (first := state.get("backbone.gcn.0.gcn.conv.weight")) is not None:
-        name = "stgcn++" if "backbone.gcn.0.tcn.transform.0.weight" in state else "stgcn"
-    else:
-        return None
+def with_dims(spec: Record) -> Record:
+    """Our own spec of version 0.1.0, which does not say whether its clips are 2D or 3D."""
+    kinds = {step["type"] for step in spec["pipelines"]["test"]}
+    is_flat = "PreNormalize2D" in kinds or spec["model"]["layout"] in ("coco", "openpose", "handmp")
+    return {"dims": 2 if is_flat and "PreNormalize3D" not in kinds else 3} | spec
 
-    widths = [len(value) for key, value in state.items() if re.fullmatch(r"backbone\.\w+\.\d+\.gcn1?\.bn\.bias", key)]
-    wider = [stage for stage, (before, after) in enumerate(itertools.pairwise(widths), 2) if before != after]
-    plain = dict(ctr=False, data_bn_type="VC", gcn_adaptive="importance", gcn_with_res=False, tcn_type="unit_tcn")
-    sizes = dict(base_channels=widths[0], num_stages=len(widths), inflate_stages=wider, down_stages=wider)
-    return plain | models[name] | sizes | {"in_channels": first.shape[1]}
+
+# ---------------------------------------------------------------- a model's arguments, as far as the shapes tell
+
+FIRST_LAYERS = {
+    "ctrgcn": "net.0.gcn1.convs.0.conv3",
+    "aagcn": "gcn.0.gcn.conv_d.0",
+    "dgstgcn": "gcn.0.gcn.conv1",
+    "stgcn": "gcn.0.gcn.conv",
+    "msg3d": "sgcn1.0.mlp.layers.0",
+    "slowonly": "conv1.conv",
+    "c3d": "conv1a.conv",
+    "x3d": "conv1_s.conv",
+}
+
+
+def read_model(state: Record, models: Record) -> Record | None:
+    backbone = {key.removeprefix("backbone."): value for key, value in state.items()}
+    name = next((name for name, layer in FIRST_LAYERS.items() if f"{layer}.weight" in backbone), None)
+    if not name:
+        return read_other(state)
+
+    width, channels = backbone[f"{FIRST_LAYERS[name]}.weight"].shape[:2]
+    if name in CNNS:  # they show neither strides nor limbs
+        block = r"(?:layer(\d)\.\d+\.conv1|conv([2-9])[a-z])\.conv\.weight"
+        stages = Counter(match[1] or match[2] for key in backbone if (match := re.fullmatch(block, key)))
+        layout = "coco" if channels == 17 else f"0-{channels - 1}"
+        return dict(arch=name, layout=layout, in_channels=3, base_channels=width, stage_blocks=list(stages.values()))
+
+    if name == "msg3d":
+        scales, windows = len(backbone["sgcn1.0.PA"]), len(backbone["gcn3d1.gcn3d.0.gcn3d.1.PA"])
+        channels //= scales
+        model = dict(base_channels=width, num_gcn_scales=scales, num_g3d_scales=windows)
+    else:  # strides do not show; PYSKL halves the frames where it widens
+        widths = [len(value) for key, value in backbone.items() if re.fullmatch(r"\w+\.\d+\.gcn1?\.bn\.bias", key)]
+        wider = [stage for stage, (before, after) in enumerate(itertools.pairwise(widths), 2) if before != after]
+        model = dict(base_channels=widths[0], num_stages=len(widths), inflate_stages=wider, down_stages=wider)
+    model["in_channels"] = channels
+
+    if name in models:
+        row = models["stgcn++" if "gcn.0.tcn.transform.0.weight" in backbone else name]
+        return model | row
+    if name == "dgstgcn":
+        groups = len(backbone["gcn.0.gcn.A"])
+        last_inner = len(backbone[f"gcn.{len(widths) - 1}.gcn.conv1.bias"])
+        ratio = (last_inner // groups + 1e-6) / widths[-1]  # the margin survives rounding down
+        joints = len(backbone["gcn.0.tcn.add_coeff"])
+        return model | dict(arch=name, num_filter=groups, gcn_ratio=ratio, tcn_num_joints=joints)
+    persons = len(backbone["data_bn.bias"]) // (len(backbone["A"][0]) * channels)
+    return model | dict(arch=name, data_bn_type="MVC", num_person=persons)
 
 
 def read_other(state: Record) -> Record | None:
+    """A model of the user's own, if its file in models/skeleton/ can tell."""
     for name in common.model_files("skeleton"):
         recognise = getattr(common.import_model("skeleton", name), "read_architecture", None)
         if recognise and (found := recognise(state)):
             return {"arch": name} | found
     return None
-
-
-def guess_feats(args: Args, source: str, channels: int) -> list[str]:
-    """The streams that weights with this many input channels were trained on."""
-    feats = args.feats if channels / len(args.feats) in (2, 3) else ["j"]
-    if named := re.search(r"(?:^|/|_3dkp_|_hrnet_)([jb]m?|limb)(\.pth)?$", source):  # as in the zoo
-        feats = [named[1].replace("limb", "b")]
-    assumed = f"--feats {' '.join(feats)} and --clip_len {args.clip_len} are assumed"
-    log(f"warning: {source} does not record its input, so {assumed}; give its config, or those flags")
-    return feats

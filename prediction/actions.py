@@ -1,7 +1,7 @@
 """--predict of train_skeleton.py."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import common
@@ -13,8 +13,8 @@ from readers import clip_checks, clips
 import torch
 
 
-def label_clips(run: common.Run, make_predictor: Callable[[Record, list[Record]], Any]) -> None:
-    """make_predictor(a file's contents, its clips): PYSKL's weights learn from those what their input is."""
+def label_clips(run: common.Run, describe: Any, make_predictor: Any) -> None:
+    """With the script's describe and Predictor. PYSKL's weights learn from the first clips what their input is."""
     args = run.args
     with Predictions(run, args.predict, [args.classes, args.config]) as out:
         files: dict[str, Record] = {}  # the first that shows somebody; it is not read twice
@@ -27,7 +27,8 @@ def label_clips(run: common.Run, make_predictor: Callable[[Record, list[Record]]
         predictor: Any = None
         if files or (run.checkpoint["ours"] and not args.config):
             data: Record = next(iter(files.values()), {"clips": []})
-            predictor = make_predictor(data, data["clips"])
+            spec = describe(args, run.checkpoint, data, data["clips"])
+            predictor = make_predictor(run.checkpoint, run.device, args.model_file, spec)
             predictor.average = args.average_clips
 
         def read(path: str) -> Iterator[tuple[str, Record]]:
@@ -35,7 +36,7 @@ def label_clips(run: common.Run, make_predictor: Callable[[Record, list[Record]]
             for error in data["errors"]:
                 out.skip(error)
             if predictor:
-                clip_checks.check_run(args, predictor.spec, data["clips"], path)
+                clip_checks.check_run(args, spec, data["clips"], path)
             return ((entry["id"], entry) for entry in data["clips"])
 
         def samples() -> Iterator[tuple[Any, Any]]:
@@ -43,10 +44,10 @@ def label_clips(run: common.Run, make_predictor: Callable[[Record, list[Record]]
                 with out.skipping():
                     yield item, predictor.sample(entry, item.path) if predictor else None
 
-        views = clip_checks.options_of(predictor.spec["pipelines"]["test"]).get("num_clips", 1) if predictor else 1
+        views = clip_checks.options_of(spec["pipelines"]["test"]).get("num_clips", 1) if predictor else 1
         for batch in batches(samples(), max(1, args.test_batch_size // views)):
             items, inputs = zip(*batch, strict=True)
-            with torch.no_grad(), run.autocast():
+            with torch.no_grad(), run.autocast():  # in this order, or it is training's precision
                 answers = predictor.answer(inputs) if predictor else [[]] * len(items)
 
             for item, top in zip(items, answers, strict=True):
@@ -61,7 +62,7 @@ def read_file(path: str) -> Record:
     clips.unpack_rows(data["annotations"])
     for entry in data["annotations"]:
         try:
-            data["clips"].append(clip_checks.tidy(entry, path) | {"label": 0})
+            data["clips"].append(clip_checks.tidy(entry, path))
         except UserError as error:
             data["errors"].append(error)
     return data

@@ -5,21 +5,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from common import Args, Record, UserError, log
+from common import Args, Record, UserError, log, plural
+from readers import clip_options
 
 # isort: split
 import numpy as np
 
 MAX_SAMPLE = 2**24  # views x persons x frames x joints; PYSKL's largest has 50,000
 NOBODY = "show nobody: every joint is zero or NaN, or has a score of about 0"
-BACKBONE: Record = {  # what --backbone may hold
-    "num_stages": range(1, 101),
-    "base_channels": range(6, 1025),
-    "max_hop": range(1, 17),
-    "tcn_type": ["unit_tcn", "mstcn"],
-    "gcn_adaptive": ["importance", "init", "offset", None],
-    "data_bn_type": ["VC", "MVC"],
-}
+NO_SCORES = "if the detector gives no scores, leave them out"
 
 # ---------------------------------------------------------------- one clip
 
@@ -95,11 +89,8 @@ def guess_dims(entries: list[Record]) -> tuple[int, str, bool]:
     if third.max() > 2 or third[third != -1].min(initial=0) < -0.1:
         return 3, f"the third channel runs from {third.min():.3g} to {third.max():.3g}, unlike a score", True
     if np.abs(xy).max() > 20:  # values near 0 could still be a hand's depth
-        return (
-            2,
-            "x and y are pixels, and the third channel has the range of a score",
-            bool(np.median(np.abs(third)) > 0.2),
-        )
+        sure = bool(np.median(np.abs(third)) > 0.2)
+        return 2, "x and y are pixels, and the third channel has the range of a score", sure
     if "img_shape" in entries[0] and xy.min() > -0.1:
         return 2, "img_shape is given, and the third channel could be a score", False
     return 3, "x and y are not pixels, though the third channel could be a score", False
@@ -114,6 +105,16 @@ def choose_dims(args: Args, entries: list[Record]) -> int:
         reason += ", so img_shape is ignored"
         sure = False
     log(f"{'' if sure else 'warning: '}the clips are read as {dims}D: {reason}; --dims overrides that")
+    return dims
+
+
+def check_new_model(args: Args, entries: list[Record], guessed: str | None, edges: Sequence[Any]) -> int:
+    """Check --backbone, and the layout if it is `guessed`. Returns whether the clips are 2D or 3D."""
+    if "backbone" in args.typed and not args.model_file:  # a name may mean something else to the user's own model
+        clip_options.take(args.backbone, "--backbone", args.backbone)
+    dims = choose_dims(args, entries)
+    if guessed:
+        check_layout(args, entries, dims, guessed, edges)
     return dims
 
 
@@ -174,20 +175,28 @@ def check_run(args: Args, spec: Record, entries: list[Record], source: str) -> N
     if empty := [entry["id"] for entry in entries if is_empty(entry, spec["dims"])]:
         found = f"{source}: {len(empty)} of {len(entries)} clips, such as {empty[0]}, {NOBODY}"
         if len(empty) == len(entries):
-            raise UserError(f"{found}; if the detector gives no scores, leave them out")
+            raise UserError(f"{found}; {NO_SCORES}")
         log(f"warning: {found}; they count as misses{', and are not trained on' if spec.get('skip_empty') else ''}")
+
+
+def check_input(predictor: Any, entries: list[Record], describe: Any, parse_args: Any) -> list[Record]:
+    """A Predictor's clips, tidy. Only the first that show somebody are checked: a stream would warn for ever.
+
+    PYSKL's weights get their spec from those, by the script's `describe` and `parse_args`.
+    """
+    entries = [tidy(entry, "the input") for entry in entries]
+    if not predictor.checked and len(sample_poses(entries)):
+        if "pipelines" not in predictor.spec:
+            predictor.spec = describe(parse_args(["--test", "-n", "pyskl"]), predictor.checkpoint, {}, entries)
+        check_clips(entries, predictor.spec, "the input", predictor.checkpoint.get("settings", {}).get("dims"))
+        predictor.checked = True
+    return entries
 
 
 def check_flags(args: Args, spec: Record, joints: int) -> None:
     channels = spec["model"]["in_channels"]
     if "feats" in args.typed and channels / len(args.feats) not in (2, 3):
         raise UserError(f"--feats: {args.checkpoint} takes {channels} channels, 2 or 3 a stream")
-
-    for name, value in args.backbone.items() if "backbone" in args.typed else ():
-        if name in ("inflate_stages", "down_stages") and not isinstance(value, list):
-            raise UserError(f"--backbone: {name} must be a list, as in [5, 8]")
-        if name in BACKBONE and value not in BACKBONE[name]:
-            raise UserError(f"--backbone: {name} must be in {BACKBONE[name]}")
 
     for options in map(options_of, spec["pipelines"].values()):
         frames = options.get("clip_len") or options.get("length", 1)
@@ -218,13 +227,13 @@ def check_clips(entries: list[Record], spec: Record, source: str, insisted: Any)
 
     slots = options_of(pipeline).get("num_person", 2)
     if crowded := sum(len(entry["keypoint"]) > slots for entry in entries):
-        log(f"warning: {crowded} clips hold more than {slots} people; the first {slots} are used (see --num_person)")
+        log(f"warning: more people than --num_person {slots} in {plural(crowded, 'clip')}; the first are used")
 
 
 def misfit_to_image(entries: list[Record], usual: tuple) -> str | None:
     """For a pipeline that scales the joints by the image's size, which is the `usual` one if a clip has none."""
     if unsized := sum("img_shape" not in entry for entry in entries):
-        log(f"warning: {unsized} clips have no img_shape; their (height, width) is taken to be {usual}")
+        log(f"warning: no img_shape in {plural(unsized, 'clip')}; (height, width) is taken to be {usual}")
 
     shares = []  # of each clip's joints: those outside the image, outside it if turned, and in its first pixels
     for entry in entries[:500]:

@@ -1,6 +1,5 @@
 """Skeleton clips as people keep them: a PYSKL pickle with any splits or none, a .npy file, and Kinetics' rows."""
 
-import io
 import re
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -53,7 +52,7 @@ def read_annotations(path: str) -> Record:
 
 def read_array(path: str) -> np.ndarray:
     try:
-        return np.load(io.BytesIO(common.read_bytes(path)))
+        return np.load(path)
     except (ValueError, EOFError, MemoryError):
         raise UserError(f"{path}: not a plain numpy array; save (M, T, V, C) numbers with np.save") from None
 
@@ -137,25 +136,27 @@ def choose_splits(args: Args, names: list[str], is_benchmark: bool) -> Record:
 
 
 def select(data: Record, name: str, source: str) -> list[Record]:
-    """Copies of the annotations of a split. "all" has every clip, and so has "train" in a file without splits."""
+    """Tidy copies of the annotations of a split. "all" has every clip, and so has "train" in a file without splits."""
     listed = data["split"]
-    if name not in listed and name in ("all", None if listed else "train"):
-        return [dict(entry) for entry in data["annotations"]]
-
     ids = set(map(str, listed.get(name, [])))
-    chosen = [dict(entry) for entry in data["annotations"] if entry["id"] in ids]
+    has_all = name not in listed and name in ("all", None if listed else "train")
+    chosen = [entry | {"split": name} for entry in data["annotations"] if has_all or entry["id"] in ids]
     if not chosen:
         flags = "--train_split, --val_split and --test_split"
         raise UserError(f"{source}: no clip in split {name}; {flags} take {[*listed, 'all']}")
     if lost := ids - {entry["id"] for entry in chosen}:
-        log(f"warning: {len(lost)} ids of split {name} have no annotation, such as {min(lost)}")
+        log(f"warning: split {name} lists {common.plural(len(lost), 'id')} without an annotation, such as {min(lost)}")
+
+    unpack_rows(chosen)
+    chosen = [clip_checks.tidy(entry, source) | {"label": read_label(entry, source)} for entry in chosen]
+    if all(map(clip_checks.is_empty, chosen)):
+        raise UserError(f"{source}: the clips of {name} {clip_checks.NOBODY}; {clip_checks.NO_SCORES}")
     return chosen
 
 
-def read_splits(args: Args, checkpoint: Record | None, continues: bool, prepare: Callable[..., Record]) -> Record:
-    """What train_skeleton.py's function of this name gives. `prepare` is its prepare_clip."""
+def read_sets(args: Args, checkpoint: Any, prepare: Callable[..., Record]) -> Record:
+    """A pickle's "roles", "splits" and "names", for train_skeleton.py's load_data. `prepare` is its prepare_clip."""
     source = args.data
-    continued = checkpoint["spec"] if checkpoint and checkpoint["ours"] and continues else None
     data = read_annotations(source)
     listed = list(data["split"])
     is_published = bool(listed and re.fullmatch(BENCHMARKS, Path(source).stem))
@@ -168,66 +169,59 @@ def read_splits(args: Args, checkpoint: Record | None, continues: bool, prepare:
     if args.test and roles["test"] in names:  # the others only tell what the weights have learnt
         others = [] if is_benchmark else listed or ["train"]
         names = dict.fromkeys(name for name in names if name == roles["test"] or name in others)
+    if not args.test and (unused := [name for name in listed if name not in names]):
+        chosen = ", ".join(f"--{role}_split {name}" for role, name in roles.items())
+        log(f"splits: {chosen}; not used: {', '.join(unused)}")
 
     splits = {name: select(data, name, source) for name in names}
     del data["annotations"]
-    unpack_rows([entry for split in splits.values() for entry in split])
-    for name, split in splits.items():
-        splits[name] = [clip_checks.tidy(entry, source) | {"label": read_label(entry, source)} for entry in split]
-        if all(map(clip_checks.is_empty, splits[name])):
-            fix = "if the detector gives no scores, leave them out"
-            raise UserError(f"{source}: the clips of {name} {clip_checks.NOBODY}; {fix}")
-
-    if unused := [name for name in listed if name not in splits and not args.test]:
-        chosen = ", ".join(f"--{role}_split {name}" for role, name in roles.items())
-        log(f"splits: {chosen}; not used: {', '.join(unused)}")
 
     # A split that is scored under the name of the training set, or as "all", claims nothing.
     claims_nothing = roles["test" if args.test else "val"] in (roles["train"], "all")
     if not (is_benchmark or claims_nothing):
-        data["learnt"] = hold_out(args, roles, splits, checkpoint, continues, prepare)
+        data["learnt"] = hold_out(args, roles, splits, checkpoint, prepare)
 
     roles = {"test": roles["test"]} if args.test else roles
     splits = {name: splits[name] for name in roles.values()}
+    labels = {entry["label"] for split in splits.values() for entry in split}
     if not args.test:
-        check_labels(splits, roles["train"], source, continued)
-    if not continued:
-        data["names"] = class_names(args, checkpoint, data["names"], splits)
+        check_labels(labels, splits[roles["train"]], roles["train"], source)
+    if not (args.continues and checkpoint["ours"]):
+        data["names"] = class_names(args, checkpoint, data["names"], max(labels) + 1)
+    elif max(labels) >= len(checkpoint["spec"]["names"]):
+        raise common.DataChanged(f"{source} has a class that this run lacks, {max(labels)}; add --fresh to start over")
     return data | {"roles": roles, "splits": splits, "benchmark": is_benchmark}
 
 
-def hold_out(args: Args, roles: Record, splits: Record, checkpoint: Any, continues: bool, prepare: Any) -> Record:
+def hold_out(args: Args, roles: Record, splits: Record, checkpoint: Any, prepare: Any) -> Record:
     """Change `splits` and `roles`, so that no clip is both learnt and scored. Returns the record of what is learnt."""
     sides = {name: role for role, name in reversed(roles.items()) if name in splits}
     if roles["test"] == "all":
         del sides["all"]
-    named = [(name, entry) for name in splits if name in sides for entry in splits[name]]
-    check_ids(named, roles["train"], args.data)
+    samples = [as_sample(entry, sides[name]) for name in splits if name in sides for entry in splits[name]]
+    check_ids(samples, args.data)
 
-    samples = [as_sample(entry, sides[name]) for name, entry in named]
+    def checksum(entries: list[Record]) -> tuple[int, str]:
+        clips = common.Packed(prepare(entry, checkpoint["spec"], args.data) for entry in entries)
+        return len(clips), common.data_checksum(clips)
 
-    def train_checksum(indices: list[int]) -> str:
-        clips = (prepare(named[index][1], checkpoint["spec"], args.data) for index in indices)
-        return common.data_checksum(common.Packed(clips), [])
+    sets, record = holdout.make_sets(args, samples, checkpoint, checksum)
 
-    source = args.data
-    parts = holdout.divide(args, samples, checkpoint, continues, source, "skeleton", train_checksum, "--val_split")
-
-    found = {"train": roles["train"]}
-    splits[roles["train"]] = [named[index][1] for index in parts.train]
-    for role, indices in parts.scored.items():
-        name = named[indices[0]][0]
-        if name == roles["train"]:
+    # A set has the name of the split that it comes from, unless it is held out of the training split.
+    found = {}
+    for role, entries in sets.items():
+        name = roles["train"] if role == "train" else entries[0]["split"]
+        if role != "train" and name == roles["train"]:
             name = "held_out" if name == "val" else "val"
-        splits[name] = [named[index][1] for index in indices]
+        splits[name] = entries
         found[role] = name
 
     if roles["test"] not in (roles["train"], "all"):
         if args.test and roles["test"] in sides and roles["test"] not in found.values():
-            raise UserError(f"{source}: the weights have learnt every clip of {roles['test']}; give other clips")
+            raise UserError(f"{args.data}: the weights have learnt every clip of {roles['test']}; give other clips")
         roles["test"] = found.get("test") or found["val"]
     roles |= found
-    return parts.split
+    return record
 
 
 def as_sample(entry: Record, side: str) -> holdout.Sample:
@@ -236,18 +230,16 @@ def as_sample(entry: Record, side: str) -> holdout.Sample:
         content = np.array(list(map(ord, str(entry.get("digest", entry["id"])))))
 
     group, video = str(entry.get("group", "")), str(entry.get("video", entry["id"]))
-    return holdout.Sample(entry["id"], [content], entry["label"], side, group, video)
+    return holdout.Sample(entry["id"], [content], entry["label"], side, group, video, entry)
 
 
-def check_ids(named: list[tuple[str, Record]], train: str, source: str) -> None:
+def check_ids(samples: list[holdout.Sample], source: str) -> None:
     """Splits list ids, so they cannot part clips that share one."""
-    scored = {entry["id"] for name, entry in named if name != train}
-    shared = Counter(entry["id"] for name, entry in named if name == train and entry["id"] in scored)
-    for example, count in shared.most_common(1):
-        if count > 1:
-            raise UserError(
-                f"{source}: two splits list {example}, which {count} clips have; give each its own frame_dir"
-            )
+    learnt = Counter(sample.name for sample in samples if sample.split == "train")
+    for sample in samples:
+        if sample.split != "train" and learnt[sample.name] > 1:
+            found = f"two splits list {sample.name}, which {learnt[sample.name]} clips have"
+            raise UserError(f"{source}: {found}; give each its own frame_dir")
 
 
 # ---------------------------------------------------------------- classes
@@ -261,15 +253,10 @@ def read_label(entry: Record, source: str) -> int:
     raise UserError(f"{source}: clip {entry['id']} has the label {label!r:.40}; {fix}")
 
 
-def check_labels(splits: dict[str, list[Record]], train: str, source: str, continued: Record | None) -> None:
-    labels = {entry["label"] for split in splits.values() for entry in split}
-    if continued and max(labels) >= len(continued["names"]):
-        raise common.DataChanged(
-            f"{source} has the class {max(labels)}, which this run lacks; add --fresh to start over"
-        )
-
-    taught = {entry["label"] for entry in splits[train] if not clip_checks.is_empty(entry)}
-    if lost := {entry["label"] for entry in splits[train]} - taught:
+def check_labels(labels: set[int], entries: list[Record], train: str, source: str) -> None:
+    """`labels` are those of all splits, and `entries` the clips of the split `train`."""
+    taught = {entry["label"] for entry in entries if not clip_checks.is_empty(entry)}
+    if lost := {entry["label"] for entry in entries} - taught:
         raise UserError(f"{source}: every clip of class {min(lost)} in {train} shows nobody; add one that does")
     if len(taught) < 2:
         raise UserError(f"{source}: a single class in {train} leaves nothing to learn; add another's clips")
@@ -277,20 +264,23 @@ def check_labels(splits: dict[str, list[Record]], train: str, source: str, conti
     if min(labels) > 0:
         log(f"warning: labels start at {min(labels)}, so class 0 has no clip; the numbers are kept as they are")
     if untaught := set(range(min(labels), max(labels) + 1)) - taught:
-        log(f"warning: {len(untaught)} classes, such as {min(untaught)}, have no clip in {train}")
+        log(f"warning: {train} has no clip of {common.plural(len(untaught), 'class')}, such as {min(untaught)}")
 
 
-def class_names(args: Args, checkpoint: Record | None, own: list[str], splits: dict[str, list[Record]]) -> list[str]:
+def class_names(args: Args, checkpoint: Record | None, own: list[str], count: int) -> list[str]:
     """The pickle's `own` names, or else those of a labels.txt beside it. Weights under test must agree."""
     tested = checkpoint["spec"] if checkpoint and args.test else {}
     if "names" in tested and "classes" not in args.typed:
-        check_numbering(own, tested["names"], args.data)
+        known = tested["names"]
+        for label, name in enumerate(own):
+            if known[label : label + 1] != [name] and name in known:
+                found = f"{name} is class {label} in {args.data} and class {known.index(name)} in the weights"
+                raise UserError(f"{found}; number the labels as in training")
 
     path = Path(args.data).with_name("labels.txt")
     if own or args.classes or "names" in tested or not path.exists():
         return own
 
-    count = max(entry["label"] for split in splits.values() for entry in split) + 1
     count = (args.backbone if args.config else tested.get("model", {})).get("num_classes", count)
     names = common.read_lines(path)
     if len(names) != count:
@@ -298,11 +288,3 @@ def class_names(args: Args, checkpoint: Record | None, own: list[str], splits: d
         return []
     log(f"the class names are read from {path}; --classes overrides that")
     return names
-
-
-def check_numbering(names: list[str], known: list[str], source: str) -> None:
-    labels = {name: label for label, name in enumerate(known)}
-    for label, name in enumerate(names):
-        if name in labels and known[label : label + 1] != [name]:
-            found = f"{name} is class {label} in {source} and class {labels[name]} in the weights"
-            raise UserError(f"{found}; number the labels as in training")

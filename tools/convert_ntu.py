@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
+from readers import files
 
 NAME = r"S(\d{3})C(\d{3})P(\d{3})R\d{3}A(\d{3})"  # setup, camera, subject, repeat, action
 # fmt: off
@@ -127,10 +128,7 @@ def main(argv: list[str] | None = None) -> None:
 
     if not annotations:
         raise common.UserError(f"{args.folder}: no .skeleton file with a person; name the folder that holds them")
-    content = pickle.dumps({"split": splits, "annotations": annotations})
-    if args.out.is_file() and common.read_bytes(args.out) != content:
-        print(f"the earlier {args.out} is now {common.move_aside(args.out)}")
-    common.write_file(args.out, content)
+    files.write_keeping(args.out, pickle.dumps({"split": splits, "annotations": annotations}))
     print(f"wrote {len(annotations)} clips to {args.out}")
 
 

@@ -4,9 +4,6 @@ The state-dict names and the initialisation are PYSKL's. Each unit takes and giv
 with the channels last in memory, so that a sum over joints is one matmul and needs no copy.
 """
 
-import itertools
-import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,22 +19,6 @@ def side_by_side(convs: Sequence[Any], x: Tensor) -> Tensor:
     return F.conv2d(x, weight, bias).permute(0, 2, 3, 1)
 
 
-def fourier_conv(x: Tensor, conv: Any) -> Tensor:
-    """A convolution over time as a product for each frequency: a quarter of the multiplications for 9 frames."""
-    n, _, v, t = x.shape
-    c_out, c_in, taps, _ = conv.weight.shape
-    reach = taps // 2
-    period = 4 * math.ceil(max(t + reach, taps) / 4)  # what wraps round then falls on frames that are cut off
-
-    signal = torch.fft.rfft(x.permute(0, 2, 3, 1).flatten(0, 1), period, 1)  # (N M V, frequencies, C)
-    waves = torch.fft.rfft(torch.eye(taps).flip(0), period, 0)  # (frequencies, taps)
-    kernel = waves @ conv.weight.permute(2, 1, 0, 3).flatten(1).to(waves.dtype)
-
-    product = signal.transpose(0, 1).contiguous() @ kernel.view(-1, c_in, c_out)
-    y = torch.fft.irfft(product.transpose(0, 1), period, 1)[:, reach : reach + t : conv.stride[0]]
-    return (y.contiguous() + conv.bias).view(n, v, -1, c_out).permute(0, 3, 1, 2)
-
-
 class TemporalConv(nn.Module):
     def __init__(self, c_in: int, c_out: int, kernel: int, stride: int) -> None:
         super().__init__()
@@ -45,15 +26,7 @@ class TemporalConv(nn.Module):
         self.bn = nn.BatchNorm2d(c_out)
 
     def forward(self, x: Tensor) -> Tensor:
-        conv: Any = self.conv
-
-        # The transforms pay where multiplications are the cost, and need float32's digits.
-        float32_on_cpu = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        large = conv.kernel_size[0] > 1 and conv.in_channels >= 64
-        if self.training and float32_on_cpu and large and not torch.compiler.is_compiling():
-            return self.bn(fourier_conv(x, conv))
-
-        # The weight has PYSKL's axes, with time first.
+        conv: Any = self.conv  # its weight has PYSKL's axes, with time first
         return self.bn(F.conv2d(x, conv.weight.transpose(2, 3), conv.bias, conv.stride[::-1], conv.padding[::-1]))
 
 
@@ -205,22 +178,3 @@ build = AAGCN
 def adapt(spec: dict[str, Any], edges: Any) -> dict[str, Any]:
     """Record that the model has statistics for each person's slot, so that a test keeps their number."""
     return spec | {"model": {"data_bn_type": "MVC"} | spec["model"]}
-
-
-def read_architecture(state: dict[str, Tensor]) -> dict[str, Any] | None:
-    """The arguments of `build` for PYSKL's weights of this model, or None for another's."""
-    if "backbone.gcn.0.gcn.conv_d.0.weight" not in state:
-        return None
-
-    channels = state["backbone.gcn.0.gcn.conv_d.0.weight"].shape[1]
-    widths = [len(value) for key, value in state.items() if re.fullmatch(r"backbone\.gcn\.\d+\.gcn\.bn\.bias", key)]
-    wider = [stage for stage, (before, after) in enumerate(itertools.pairwise(widths), 2) if before != after]
-    return {
-        "in_channels": channels,
-        "data_bn_type": "MVC",
-        "num_person": len(state["backbone.data_bn.bias"]) // (state["backbone.A"].shape[1] * channels),
-        "base_channels": widths[0],
-        "num_stages": len(widths),
-        "inflate_stages": wider,
-        "down_stages": wider,  # the weights do not show a stride; PYSKL halves the frames where it widens
-    }

@@ -4,8 +4,7 @@ The state-dict names and the initialisation are PYSKL's. Each unit takes and giv
 with the channels last in memory.
 """
 
-import itertools
-import re
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,15 +30,9 @@ def transposed(x: Tensor) -> Tensor:
     return x.transpose(1, 2).contiguous()
 
 
-class TemporalConv(nn.Module):
-    def __init__(self, c_in: int, c_out: int, kernel: int, stride: int, dilation: int = 1, bn: bool = True) -> None:
-        super().__init__()
-        padding = dilation * (kernel // 2)
-        self.conv = nn.Conv2d(c_in, c_out, (kernel, 1), (stride, 1), (padding, 0), (dilation, 1))
-        self.bn = nn.BatchNorm2d(c_out) if bn else nn.Identity()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.bn(self.conv(x))
+def temporal_conv(c_in: int, c_out: int, kernel: int, stride: int, dilation: int = 1, bn: bool = True) -> nn.Module:
+    conv = nn.Conv2d(c_in, c_out, (kernel, 1), (stride, 1), (dilation * (kernel // 2), 0), (dilation, 1))
+    return nn.Sequential(OrderedDict(conv=conv, bn=nn.BatchNorm2d(c_out) if bn else nn.Identity()))
 
 
 class DynamicGraphConv(nn.Module):
@@ -90,7 +83,7 @@ class DynamicTemporalConv(nn.Module):
         widths = [channels - 5 * width] + [width] * 3  # the first branch takes the remainder
         self.branches = nn.ModuleList()
         for dilation, own in enumerate(widths, 1):
-            conv = TemporalConv(own, own, 3, stride, dilation, bn=False)
+            conv = temporal_conv(own, own, 3, stride, dilation, bn=False)
             self.branches.append(nn.Sequential(*pointwise(channels, own), nn.ReLU(inplace=True), conv))
         pool = nn.MaxPool2d((3, 1), (stride, 1), (1, 0))
         self.branches.append(nn.Sequential(*pointwise(channels, width), nn.ReLU(inplace=True), pool))
@@ -117,25 +110,19 @@ class DynamicTemporalConv(nn.Module):
         return self.bn(self.transform(y.permute(0, 3, 1, 2)))
 
 
-class Block(nn.Module):
-    def __init__(self, gcn: nn.Module, tcn: nn.Module, residual: nn.Module | None, dropout: float) -> None:
-        super().__init__()
-        self.gcn = gcn
-        self.tcn = tcn
-        self.residual = residual
-        self.dropout = dropout
+class Block(nn.ModuleDict):
+    """All blocks but the first have dropout, and a residual."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        y = F.dropout(self.tcn(self.gcn(x)), self.dropout, self.training)
-        if self.residual is not None:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        y = self.tcn(self.gcn(x))
+        if "residual" in self:
+            y = self.dropout(y)
             y += self.residual(x)
         return y.relu_()
 
 
 class DGSTGCN(nn.Module):
     """(N, M, T, V, C) -> (N, classes) logits. Of the skeleton's graph `A` it uses only the number of joints."""
-
-    head_name = "cls_head"
 
     def __init__(
         self,
@@ -161,31 +148,28 @@ class DGSTGCN(nn.Module):
         joints = A.shape[-1]
         graphs = torch.randn(num_filter, joints, joints) * init_std + init_off  # every block starts from this one draw
 
-        def block(c_in: int, c_out: int, stride: int, residual: nn.Module | None, dropout: float) -> Block:
+        def block(c_in: int, c_out: int, stride: int, **others: nn.Module) -> Block:
             gcn = DynamicGraphConv(c_in, c_out, graphs, gcn_ratio)
             tcn = DynamicTemporalConv(c_out, stride, max(joints, tcn_num_joints))  # PYSKL keeps 25 for fewer joints
-            return Block(gcn, tcn, residual, dropout)
+            return Block(dict(gcn=gcn, tcn=tcn, **others))
 
         blocks = nn.Sequential()
         if in_channels != base_channels:
-            blocks.append(block(in_channels, base_channels, 1, None, 0))
+            blocks.append(block(in_channels, base_channels, 1))
 
-        c_in = base_channels
-        inflations = 0
+        c_out = base_channels
         for stage in range(2, num_stages + 1):
-            if stage in inflate_stages:
-                inflations += 1
-            c_out = int(base_channels * ch_ratio**inflations + 1e-4)
+            inflations = sum(earlier in inflate_stages for earlier in range(2, stage + 1))
+            c_in, c_out = c_out, int(base_channels * ch_ratio**inflations + 1e-4)
             stride = 2 if stage in down_stages else 1
-            residual = nn.Identity() if (c_in, stride) == (c_out, 1) else TemporalConv(c_in, c_out, 1, stride)
-            blocks.append(block(c_in, c_out, stride, residual, tcn_dropout))
-            c_in = c_out
+            residual = nn.Identity() if (c_in, stride) == (c_out, 1) else temporal_conv(c_in, c_out, 1, stride)
+            blocks.append(block(c_in, c_out, stride, residual=residual, dropout=nn.Dropout(tcn_dropout)))
 
         slots = num_person if data_bn_type == "MVC" else 1
         self.backbone: Any = nn.ModuleDict({"data_bn": nn.BatchNorm1d(slots * joints * in_channels), "gcn": blocks})
 
         self.dropout = dropout
-        linear = nn.Linear(c_in, num_classes)
+        linear = nn.Linear(c_out, num_classes)
         nn.init.normal_(linear.weight, std=0.01)
         nn.init.zeros_(linear.bias)
         self.cls_head: Any = nn.ModuleDict({"fc_cls": linear})
@@ -203,24 +187,3 @@ class DGSTGCN(nn.Module):
 
 
 build = DGSTGCN
-
-
-def read_architecture(state: dict[str, Tensor]) -> dict[str, Any] | None:
-    """The arguments of `build` for PYSKL's weights of this model, or None for another's."""
-    if "backbone.gcn.0.tcn.add_coeff" not in state:
-        return None
-
-    widths = [len(value) for key, value in state.items() if re.fullmatch(r"backbone\.gcn\.\d+\.gcn\.bn\.bias", key)]
-    wider = [stage for stage, (before, after) in enumerate(itertools.pairwise(widths), 2) if before != after]
-    groups = len(state["backbone.gcn.0.gcn.A"])
-    last_inner = len(state[f"backbone.gcn.{len(widths) - 1}.gcn.conv1.bias"])
-    return {
-        "in_channels": state["backbone.gcn.0.gcn.conv1.weight"].shape[1],
-        "base_channels": widths[0],
-        "num_stages": len(widths),
-        "inflate_stages": wider,
-        "down_stages": wider,  # the weights do not show a stride; PYSKL halves the frames where it widens
-        "num_filter": groups,
-        "gcn_ratio": (last_inner // groups + 1e-6) / widths[-1],  # the margin survives rounding down
-        "tcn_num_joints": len(state["backbone.gcn.0.tcn.add_coeff"]),
-    }

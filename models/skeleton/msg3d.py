@@ -4,6 +4,7 @@ The state-dict names and the initialisation are PYSKL's. Each unit takes and giv
 with the channels last in memory.
 """
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,14 +86,9 @@ class WindowConv(nn.Module):
         return self.out_bn(y.permute(0, 3, 1, 2))
 
 
-class TemporalConv(nn.Module):
-    def __init__(self, c_in: int, c_out: int, kernel: int, stride: int, dilation: int = 1) -> None:
-        super().__init__()
-        self.conv = nn.Conv2d(c_in, c_out, (kernel, 1), (stride, 1), (dilation * (kernel // 2), 0), (dilation, 1))
-        self.bn = nn.BatchNorm2d(c_out)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.bn(self.conv(x))
+def temporal_conv(c_in: int, c_out: int, kernel: int, stride: int, dilation: int = 1) -> nn.Module:
+    conv = nn.Conv2d(c_in, c_out, (kernel, 1), (stride, 1), (dilation * (kernel // 2), 0), (dilation, 1))
+    return nn.Sequential(OrderedDict(conv=conv, bn=nn.BatchNorm2d(c_out)))
 
 
 class MultiScaleConv(nn.Module):
@@ -101,12 +97,12 @@ class MultiScaleConv(nn.Module):
     def __init__(self, c_in: int, c_out: int, stride: int = 1, relu: bool = True) -> None:
         super().__init__()
         width = c_out // 6
-        tails: list[list[nn.Module]] = [[TemporalConv(width, width, 3, stride, dilation)] for dilation in (1, 2, 3, 4)]
+        tails: list[list[nn.Module]] = [[temporal_conv(width, width, 3, stride, dilation)] for dilation in (1, 2, 3, 4)]
         tails.append([nn.MaxPool2d((3, 1), (stride, 1), (1, 0)), nn.BatchNorm2d(width)])
 
         self.branches = nn.ModuleList(nn.Sequential(*pointwise(c_in, width), nn.ReLU(True), *tail) for tail in tails)
         self.branches.append(pointwise(c_in, c_out - 5 * width, stride))
-        self.residual = nn.Identity() if (c_in, stride) == (c_out, 1) else TemporalConv(c_in, c_out, 1, stride)
+        self.residual = nn.Identity() if (c_in, stride) == (c_out, 1) else temporal_conv(c_in, c_out, 1, stride)
         self.relu = relu
 
     def forward(self, x: Tensor) -> Tensor:
@@ -197,21 +193,3 @@ build = MSG3D
 def adapt(spec: dict[str, Any], edges: Any) -> dict[str, Any]:
     """Record that the model has statistics for each person's slot, so that a test keeps their number."""
     return spec | {"model": {"data_bn_type": "MVC"} | spec["model"]}
-
-
-def read_architecture(state: dict[str, Tensor]) -> dict[str, Any] | None:
-    """The arguments of `build` for PYSKL's weights of this model, or None for another's."""
-    if "backbone.sgcn1.0.PA" not in state:
-        return None
-
-    scales, joints, _ = state["backbone.sgcn1.0.PA"].shape
-    width, stacked = state["backbone.sgcn1.0.mlp.layers.0.weight"].shape[:2]
-    channels = stacked // scales
-    return {
-        "in_channels": channels,
-        "data_bn_type": "MVC",
-        "num_person": len(state["backbone.data_bn.bias"]) // (joints * channels),
-        "base_channels": width,
-        "num_gcn_scales": scales,
-        "num_g3d_scales": len(state["backbone.gcn3d1.gcn3d.0.gcn3d.1.PA"]),
-    }

@@ -7,8 +7,8 @@ initialisation, and the options and random draws of the pipeline's steps are PYS
 import functools
 import math
 import random
-import re
 import string
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -183,15 +183,6 @@ STEPS = {
 }
 
 
-def check_lists(model: Record) -> None:
-    lists = {"sizes": (2, 8, 512), "stage_blocks": (3, 1, 26), "temporal_strides": (3, 1, 4)}
-    for name, (count, low, high) in lists.items():
-        values = model.get(name, [low] * count)
-        fits = isinstance(values, list) and all(type(value) is int and low <= value <= high for value in values)
-        if not fits or len(values) != count:
-            raise ValueError(f"--backbone: {name} must be a list of {count} whole numbers from {low} to {high}")
-
-
 def adapt(spec: Record, edges: Pairs) -> Record:
     """The script's usual pipelines, with crops and strokes in place of normalisation and streams. None flips."""
     first, streams = spec["pipelines"]["test"][:2]
@@ -203,7 +194,6 @@ def adapt(spec: Record, edges: Pairs) -> Record:
         raise ValueError("--feats: PoseC3D draws either joints (j) or limbs (b); give one of them")
 
     model = {"sizes": [56, 64]} | spec["model"] | {"in_channels": 3}  # a joint without a score gets 1
-    check_lists(model)
     train_side, test_side = model["sizes"]
 
     drawing = {"type": "GeneratePoseTarget", "feats": streams["feats"]}
@@ -344,18 +334,16 @@ class Unit(nn.Module):
         return conv(x)
 
 
-class Residual(nn.Module):
+class Residual(nn.ModuleDict):
     """conv1, conv2 and conv3, added to the input or to its `downsample`. The block starts as that shortcut."""
 
-    def __init__(self, **units: Unit) -> None:
-        super().__init__()
-        for name, unit in units.items():
-            self.add_module(name, unit)
+    def __init__(self, units: dict[str, Unit]) -> None:
+        super().__init__(units)
         nn.init.zeros_(self.get_parameter("conv3.bn.weight"))
 
     def forward(self: Any, x: Tensor) -> Tensor:
         y = self.conv3(self.conv2(self.conv1(x)))
-        y += self.downsample(x) if hasattr(self, "downsample") else x
+        y += self.downsample(x) if "downsample" in self else x
         return y.relu_()
 
 
@@ -385,7 +373,7 @@ def slowonly_layers(c_in: int, base: int, blocks: Sequence[int], strides: Sequen
             )
             if block == 0:
                 units["downsample"] = Unit(c_in, 4 * inner, stride=stride, relu=False)
-            layer.append(Residual(**units))
+            layer.append(Residual(units))
             c_in = 4 * inner
     return layers, c_in
 
@@ -420,7 +408,7 @@ def x3d_layers(c_in: int, base: int, blocks: Sequence[int], strides: Sequence[in
             units["conv1"] = Unit(c_in, inner)
             units["conv2"] = Unit(inner, inner, (3, 3), stride, groups=inner, relu=False)
             units["conv3"] = Unit(inner, width, relu=False)
-            layer.append(Residual(**units))
+            layer.append(Residual(units))
             c_in = width
     return layers | {"conv5": Unit(c_in, inner)}, inner
 
@@ -452,9 +440,7 @@ class PoseC3D(nn.Module):
         self.dropout = dropout
 
         named, width = layers(len(limbs) or A.shape[-1], base_channels, stage_blocks, temporal_strides)
-        self.backbone = nn.Sequential()
-        for name, layer in named.items():
-            self.backbone.add_module(name, layer)
+        self.backbone = nn.Sequential(OrderedDict(named))
 
         linear = nn.Linear(width, num_classes)
         nn.init.normal_(linear.weight, std=0.01)
@@ -477,22 +463,3 @@ slowonly = functools.partial(
 c3d = functools.partial(PoseC3D, c3d_layers, base_channels=32, stage_blocks=(1, 2, 2))
 x3d = functools.partial(PoseC3D, x3d_layers, base_channels=24, stage_blocks=(2, 5, 3))
 build = slowonly  # for a copy of this file under another name
-
-
-def read_architecture(state: dict[str, Tensor]) -> Record | None:
-    """The model and its arguments for PYSKL's weights, or None for another's. They show neither strides nor limbs."""
-    stems = {"slowonly": "conv1", "c3d": "conv1a", "x3d": "conv1_s"}
-    name = next((name for name, stem in stems.items() if f"backbone.{stem}.conv.weight" in state), None)
-    if not name:
-        return None
-
-    block = r"backbone\.(?:layer(\d)\.\d+\.conv1|conv([2-9])[a-z])\.conv\.weight"
-    stages = [match[1] or match[2] for key in state if (match := re.fullmatch(block, key))]
-    base, heatmaps = state[f"backbone.{stems[name]}.conv.weight"].shape[:2]
-    return {
-        "arch": name,
-        "layout": "coco" if heatmaps == 17 else f"0-{heatmaps - 1}",
-        "in_channels": 3,
-        "base_channels": base,
-        "stage_blocks": [stages.count(stage) for stage in sorted(set(stages))],
-    }

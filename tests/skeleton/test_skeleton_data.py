@@ -140,7 +140,7 @@ def test_awkward_clips_train_and_score_in_2d_and_3d(capsys):
 
         call("skeleton", *QUICK, "--data", changed(awkward), "--fresh")
         output = capsys.readouterr().out
-        assert "more than 2 people" in output and "7 of 27 clips, such as 2, show nobody" in output
+        assert "--num_person 2 in 3 clips" in output and "7 of 27 clips, such as 2, show nobody" in output
         assert np.isfinite(np.load("run/scores.npz")["scores"]).all()
 
 

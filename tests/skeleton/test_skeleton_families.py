@@ -1,16 +1,17 @@
 """The models in models/skeleton/ against PYSKL's outputs, and in the script."""
 
 import ast
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import GOLDEN, ROOT, assert_same_gradients, call, load, python, with_golden_weights
+from support import GOLDEN, ROOT, call, load, python, with_golden_weights
 
 import common
 import train_skeleton as ts
 from compat import pyskl
-from models.skeleton import aagcn, posec3d
+from models.skeleton import posec3d
 
 FILES = common.model_files("skeleton")
 PARAMETERS = dict(aagcn=3_781_668, msg3d=3_194_595, slowonly=2_024_860, c3d=3_404_892, x3d=254_508)
@@ -50,15 +51,6 @@ def test_msg3d_builds_pyskls_graphs_from_any_mode(layout):
         for name, key in keys.items():
             np.testing.assert_allclose(state[f"backbone.{key}.A"], golden[f"{layout}/{name}"], atol=1e-7)
             assert 0 < state[f"backbone.{key}.PA"].abs().max() <= 1e-6
-
-
-@pytest.mark.parametrize(("frames", "stride"), [(1, 1), (7, 2), (12, 1), (13, 1)])
-def test_the_convolution_by_fourier_equals_the_plain_one(frames, stride):
-    layers = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 1), torch.nn.Conv2d(3, 4, (9, 1), (stride, 1), (4, 0)))
-    x = torch.randn(2, 2, frames, 5)
-    fast, plain = aagcn.fourier_conv(layers[0](x).transpose(2, 3), layers[1]).transpose(2, 3), layers(x)
-    torch.testing.assert_close(fast, plain)
-    assert_same_gradients(layers, fast.pow(3).mean(), plain.pow(3).mean())
 
 
 def test_aagcn_starts_as_in_pyskl():
@@ -104,6 +96,13 @@ def test_any_size_is_recognised_from_its_weights(name, options):
     found = ts.read_checkpoint("bare.pth")["spec"]["model"]
     assert found["arch"] == name and all(found[key] == value for key, value in options.items() if key != "layout")
     torch.testing.assert_close(ts.load_model("bare.pth").state_dict(), model.state_dict())
+
+
+def test_a_users_file_in_models_recognises_its_own_weights(monkeypatch):
+    Path("mine.py").write_text("def read_architecture(state):\n    return {'width': len(state['mix.bias'])}\n")
+    monkeypatch.setattr(common, "model_files", lambda task: {"mine": Path("mine.py")})
+    torch.save({"mix.bias": torch.ones(7), "cls_head.fc_cls.weight": torch.ones(3, 7)}, "bare.pth")
+    assert ts.read_checkpoint("bare.pth")["spec"]["model"] == dict(arch="mine", width=7, num_classes=3, num_person=2)
 
 
 @pytest.mark.slow

@@ -175,7 +175,7 @@ def test_a_clip_in_two_splits_and_a_class_without_training_clips_are_named(capsy
     train, sets, _ = loaded("--data", changed(lambda i, entry: {"label": 5} if i == 20 else {}, split=split))
     assert ids_of(train) == split["train"][:-1] and ids_of(sets["val"]) == split["val"]
     output = capsys.readouterr().out
-    assert "such as 19" in output and "3 classes, such as 3, have no clip in train" in output
+    assert "such as 19" in output and "train has no clip of 3 classes, such as 3" in output
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def kinetics(old="", new=""):
 
 def test_a_config_trains_on_side_files_and_its_weights_predict_and_fine_tune(capsys):
     call("skeleton", kinetics())
-    assert "input: 3 persons, 4 frames, 3 joints, 6 channels; 2 views" in capsys.readouterr().out
+    assert "input: 2 views, 3 persons, 4 frames, 3 joints, 6 channels" in capsys.readouterr().out
     assert load("run/latest.pth")["spec"]["model"]["sizes"] == [12, 16]
 
     call("skeleton", "--checkpoint", "run/latest.pth", "--predict", "clips.pkl", "--work_dir", "out")

@@ -60,7 +60,7 @@ def test_so_does_one_of_the_first_release():
 def test_typed_sampling_and_names_are_honoured_with_our_weights(best, tiny, capsys):
     flags = ["--checkpoint", best, "--data", tiny["skeleton"][-3], "--test", "--work_dir", "out"]
     call("skeleton", *flags, "--clip_len", 12, "--num_person", 3, "--test_clips", 2, "--layout", "coco")
-    assert "input: 3 persons, 12 frames, 17 joints, 6 channels; 2 views" in capsys.readouterr().out
+    assert "input: 2 views, 3 persons, 12 frames, 17 joints, 6 channels" in capsys.readouterr().out
 
     Path("names.txt").write_text("sit\nwave\nwalk\n")
     np.save("clip.npy", CLIPS[0])
@@ -122,6 +122,7 @@ def test_pyskls_flags_are_accepted_or_refused_with_advice(capsys):
     assert (args.checkpoint, args.average_clips, args.local_rank) == ("j.pth", "score", None)
     for flags, advice in {"--out a.pkl": "scores.npz", "--eval top_k": "top1", "--fuse-conv-bn": "no result"}.items():
         assert advice in refused(capsys, "skeleton", "b.py", *flags.split())
+    assert "--batch_per_process" in refused(capsys, "skeleton", "--batch_per_process", 2, "--batch_size", 4)
     assert "decides that" in refused(capsys, "skeleton", "b.py", "--rotation", 0.2)
 
 
