@@ -67,18 +67,18 @@ def make_labeller(args: Args, predictor: train_skeleton.Predictor) -> segments.L
     log(f"windows of {seconds:.3g} s: {reason}")
 
     chance = 1 / len(spec["names"])
+    threshold = chance + 0.4 * (1 - chance)
+    if known.get("background"):  # the model can say no, so a majority will do
+        threshold = min(threshold, 0.5)
     return segments.Labeller(
         predictor,
         rate,
         window=max(2, round(seconds * rate)),
-        threshold=args.threshold or chance + 0.4 * (1 - chance),
+        threshold=args.threshold or threshold,
         persons=train_skeleton.option(spec["pipelines"]["test"], "num_person", 2),
-        movement=known.get("movement", {}),
-        rest=known.get("rest"),
-        classes=known.get("classes", {}),
         are_hands=spec["model"]["layout"] == "handmp",
         tolerance=args.tolerance,
-        background=known.get("background", []),
+        **{name: known[name] for name in ("movement", "rest", "classes", "background") if name in known},
     )
 
 
@@ -100,7 +100,7 @@ def parse_args(argv: list[str] | None) -> Args:
     add("--out", required=True, type=Path, help="the folder to write; the video's poses are kept in its poses/")
     estimators.add_flags(parser)
     add("--truth", type=Path, metavar="TABLE", help="intervals to score the actions against, in scores.json")
-    add("--threshold", type=common.number(float, 0.01, 1), help="least score (default: 40%% from chance to 1)")
+    add("--threshold", type=common.number(float, 0.01, 1), help="least score (default: by the classes)")
     text = "how unlike its class's clips a movement may be, as a factor on the limit that they give (default: 1)"
     add("--tolerance", type=common.number(float, 0.1, 100), default=1.0, help=text)
     add("--window", type=common.number(float, 0.1, 600), help="in seconds (default: as long as a training clip)")
@@ -144,12 +144,12 @@ def main(argv: list[str] | None = None) -> None:
             for action in actions[:20]:
                 log(segments.LINE.format(**action))
             with contextlib.suppress(UserError) if scene.damage else contextlib.nullcontext():
-                for time, image in painter.video(poses.with_progress(args.video, "drawing"), scene.tracks, actions):
+                for time, image in painter.video(poses.with_progress(args.video, "drawing"), scene, actions):
                     write(time, image)
 
         common.write_json(draft / "actions.json", actions)
         intervals.write(draft / "actions.csv", source, actions)
-        common.write_image(draft / "timeline.png", painter.timeline(scene.tracks, actions, scene.seconds))
+        common.write_image(draft / "timeline.png", painter.timeline(scene, actions))
         if truth is not None:
             common.write_json(draft / "scores.json", figures := scores.score(actions, truth, scene.seconds))
             log(f"against {args.truth}: {common.as_text(figures)}")

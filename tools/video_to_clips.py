@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
 from common import Args, UserError, log, plural
 from prediction.videos import frame_rate
-from readers import files, holdout, tables
+from readers import files, kin, tables
 from video import clips, estimators, examples, hands, intervals, poses, windows
 from video.examples import Video
 from video.keypoint_tables import Tables, spanning_edges
@@ -112,7 +112,7 @@ def main(argv: list[str] | None = None) -> None:
     videos = examples.in_table(args.videos) if args.videos.is_file() else examples.in_folder(args.videos)
     taught = {label for video in videos if video.split == "train" for label in video.labels}
     examples.check_classes(videos, taught, "add some to the training split, or spell the class alike in all splits")
-    for video, match in zip(videos, holdout.matches(args.group_by, [video.name for video in videos]), strict=False):
+    for video, match in zip(videos, kin.matches(args.group_by, [video.name for video in videos]), strict=False):
         video.groups.append(match)
     rows = [row for video in videos for row in video.intervals or []]
     seconds = (args.window or windows.choose_length(rows)) if rows else None

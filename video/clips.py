@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from common import Record, log, plural
-from readers import holdout
+from readers import kin
 from video import measures, novelty, windows
 from video.examples import Video, check_classes
 from video.tracks import Scene
@@ -17,12 +17,23 @@ NO_ACTION = r"(?i)\W*(background|nothing|none|no[\W_]?action|others?)\W*"  # cla
 
 def prominent(scene: Scene, times: np.ndarray, persons: int, joints: int, lead: int | None = None) -> np.ndarray:
     """(M, T, V, 3): the person numbered `lead`, and those who are largest and seen for longest. Zero if nobody is."""
-    tracks = [track for track in scene.tracks if track.start <= times[-1] and times[0] < track.end]
-    found = list(filter(np.any, (track.at(times) for track in tracks if track.number != lead)))
+    found = [track.at(times) for track in scene.during(times[0], times[-1]) if track.number != lead]
+    found = list(filter(np.any, found))
     found.sort(key=lambda one: -one.any((1, 2)).sum() * measures.body_size(one))
     if lead is not None:
         found.insert(0, scene.tracks[lead].at(times))
     return np.stack(found[:persons]) if found else np.zeros((1, len(times), joints, 3), np.float32)
+
+
+def annotation(name: str, joints: np.ndarray, shape: tuple[int, int]) -> Record:
+    """(M, T, V, 3) in PYSKL's form."""
+    return {
+        "frame_dir": name,
+        "total_frames": joints.shape[1],
+        "img_shape": shape,
+        "keypoint": joints[..., :2],
+        "keypoint_score": joints[..., 2],
+    }
 
 
 def first_copies(videos: list[Video], joints: int) -> list[int]:
@@ -49,8 +60,8 @@ def first_copies(videos: list[Video], joints: int) -> list[int]:
 def without_leaks(videos: list[Video], joints: int) -> list[Video]:
     """Copies and all that share a group become one group. No part of a held-out group is trained on."""
     owners = np.array([index for index, video in enumerate(videos) for _ in video.groups], int)
-    shared = owners[holdout.equal_pairs(group for video in videos for group in video.groups)]
-    firsts = holdout.joined(np.arange(len(videos)), shared, holdout.equal_pairs(first_copies(videos, joints)))
+    shared = owners[kin.equal_pairs(group for video in videos for group in video.groups)]
+    firsts = kin.joined(np.arange(len(videos)), shared, kin.equal_pairs(first_copies(videos, joints)))
     videos = [dataclasses.replace(video, groups=[videos[i].name]) for video, i in zip(videos, firsts, strict=True)]
 
     held_out = {video.groups[0] for video in videos if video.split != "train"}
@@ -80,22 +91,16 @@ def collect(videos: list[Video], rate: float, persons: int, joints: int, seconds
         for window in own:
             times = window.start + np.arange(max(1, round(window.seconds * rate))) / rate
             found = prominent(video.scene, times, persons, joints, window.person)
-            if seconds and found[0].any((1, 2)).mean() < 0.5:  # label_video.py would not ask the model
+            if seconds and found[0].any((1, 2)).mean() < 0.5:  # too little of it is seen
                 if window.label == windows.BACKGROUND:
                     continue
                 found[:] = 0
 
-            clip = {
-                "frame_dir": video.name + window.suffix,
-                "total_frames": len(times),
-                "img_shape": video.scene.shape,
-                "keypoint": found[..., :2],
-                "keypoint_score": found[..., 2],
-                "group": video.groups[0] + window.part * is_one_group,
-                "source": video.digest + window.part,  # how the hold-out knows it, at any name, rate and pose model
-            }
+            clip = annotation(video.name + window.suffix, found, video.scene.shape)
+            clip["group"] = video.groups[0] + window.part * is_one_group
+            clip["source"] = video.digest + window.part  # how the hold-out knows it, at any name, rate and pose model
             annotations.append(clip | {"label": window.label} if window.label else clip)
-            splits.setdefault(video.split, []).append(video.name + window.suffix)
+            splits.setdefault(video.split, []).append(clip["frame_dir"])
             if window.label and video.split == "train" and found.any():
                 taught.setdefault(window.label, []).append(found)
 

@@ -17,33 +17,28 @@ from torch import Tensor
 
 DEFAULT = "hf:facebook/detr-resnet-50"
 RESNET = "model.backbone.conv_encoder.model."
+BLOCKS = 3, 4, 6, 3  # in each of the ResNet's layers
 PERSON = 1  # among COCO's classes
 
 
 class Detector:
     def __init__(self, source: str = DEFAULT) -> None:
-        checkpoint = common.read_checkpoint(source)
-        weights = checkpoint["state_dict"]
-        if (
-            RESNET + "layer3.5.conv3.weight" not in weights
-            or len(weights.get("class_labels_classifier.bias", ())) != 92
-        ):
-            raise UserError(f"--detector {source} is no DETR with COCO's classes; give {DEFAULT}, or its file")
-
+        weights = common.read_checkpoint(source)["state_dict"]
+        blocks = sum(name.startswith(RESNET) and name.endswith("conv3.weight") for name in weights)
+        if blocks != sum(BLOCKS) or len(weights.get("class_labels_classifier.bias", ())) != 92:
+            raise UserError(f"--detector {source} is no DETR-R50 with COCO's classes; give {DEFAULT}, or its file")
         self.checksum = str(common.weights_checksum({"state_dict": dict(sorted(weights.items()))}))
-        self.weights = {name: value for name, value in weights.items() if not name.startswith(RESNET)}
-        fast = common.fastest_precision(torch.device("cpu")) == "bf16"
-        self.dtype = torch.bfloat16 if fast else torch.float32  # of the ResNet, which is most of the work
 
-        self.convs = {}  # each with its batch norm folded in
-        for name, kernel in weights.items():
+        for name, kernel in list(weights.items()):  # fold each batch norm into its convolution
             if name.startswith(RESNET) and kernel.ndim == 4:
-                name = name.removeprefix(RESNET).removesuffix(".weight")
-                norm = RESNET + name.replace("conv", "bn").replace("downsample.0", "downsample.1")
+                conv = name.removesuffix(".weight")
+                norm = RESNET + conv.removeprefix(RESNET).replace("conv", "bn").replace("downsample.0", "downsample.1")
                 scale = weights[f"{norm}.weight"] * (weights[f"{norm}.running_var"] + 1e-5).rsqrt()
-                bias = weights[f"{norm}.bias"] - weights[f"{norm}.running_mean"] * scale
-                kernel = (kernel * scale[:, None, None, None]).to(self.dtype, memory_format=torch.channels_last)
-                self.convs[name] = kernel, bias.to(self.dtype)
+                weights[name] = (kernel * scale[:, None, None, None]).contiguous(memory_format=torch.channels_last)
+                weights[f"{conv}.bias"] = weights[f"{norm}.bias"] - weights[f"{norm}.running_mean"] * scale
+
+        self.dtype = torch.bfloat16 if common.fastest_precision(torch.device("cpu")) == "bf16" else torch.float32
+        self.weights = {name.removeprefix(RESNET): value.to(self.dtype) for name, value in weights.items()}
 
     @torch.no_grad()
     def __call__(self, image: np.ndarray, side: int) -> np.ndarray:
@@ -60,8 +55,8 @@ class Detector:
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """(1, 3, H, W) -> (100, 92) logits, and (100, 4) centres and sizes in 0..1."""
-        maps = self.resnet(images.to(self.dtype)).float()
-        places = sine_positions(*maps.shape[2:])
+        maps = self.resnet(images.to(self.dtype))
+        places = sine_positions(*maps.shape[2:]).to(self.dtype)
         memory = self.linear(maps[0].flatten(1).T, "model.input_projection")  # (H W, 256)
         for number in range(6):
             layer = f"model.encoder.layers.{number}."
@@ -79,17 +74,19 @@ class Detector:
 
         hidden = self.linear(x, "bbox_predictor.layers.0").relu()
         hidden = self.linear(hidden, "bbox_predictor.layers.1").relu()
-        return self.linear(x, "class_labels_classifier"), self.linear(hidden, "bbox_predictor.layers.2").sigmoid()
+        boxes = self.linear(hidden, "bbox_predictor.layers.2").float().sigmoid()
+        return self.linear(x, "class_labels_classifier").float(), boxes
 
     def resnet(self, x: Tensor) -> Tensor:
         x = F.max_pool2d(self.conv(x, "conv1", 2).relu_(), 3, 2, 1)
-        for block in sorted({name.split(".conv")[0] for name in self.convs if ".conv" in name}, key=block_order):
-            is_first = block.endswith(".0")
-            stride = 2 if is_first and block != "layer1.0" else 1
-            y = self.conv(x, f"{block}.conv1").relu_()
-            y = self.conv(y, f"{block}.conv2", stride).relu_()
-            y = self.conv(y, f"{block}.conv3")
-            x = y.add_(self.conv(x, f"{block}.downsample.0", stride) if is_first else x).relu_()
+        for layer, count in enumerate(BLOCKS, 1):
+            for number in range(count):
+                block = f"layer{layer}.{number}."
+                stride = 2 if layer > 1 and number == 0 else 1
+                y = self.conv(x, block + "conv1").relu_()
+                y = self.conv(y, block + "conv2", stride).relu_()
+                y = self.conv(y, block + "conv3")
+                x = y.add_(x if number else self.conv(x, block + "downsample.0", stride)).relu_()
         return x
 
     def attend(self, x: Tensor, places: Tensor, source: Tensor, source_places: Tensor, name: str) -> Tensor:
@@ -101,23 +98,18 @@ class Detector:
         return self.norm(x + self.linear(heads, f"{name}.out_proj"), f"{name}_layer_norm")
 
     def feed_forward(self, x: Tensor, layer: str) -> Tensor:
-        return self.norm(
-            x + self.linear(self.linear(x, layer + "fc1").relu_(), layer + "fc2"), layer + "final_layer_norm"
-        )
+        hidden = self.linear(x, layer + "fc1").relu_()
+        return self.norm(x + self.linear(hidden, layer + "fc2"), layer + "final_layer_norm")
 
     def conv(self, x: Tensor, name: str, stride: int = 1) -> Tensor:
-        kernel, bias = self.convs[name]
-        return F.conv2d(x, kernel, bias, stride, kernel.shape[2] // 2)
+        kernel = self.weights[f"{name}.weight"]
+        return F.conv2d(x, kernel, self.weights[f"{name}.bias"], stride, kernel.shape[2] // 2)
 
     def linear(self, x: Tensor, name: str) -> Tensor:
         return F.linear(x, self.weights[f"{name}.weight"].flatten(1), self.weights[f"{name}.bias"])
 
     def norm(self, x: Tensor, name: str) -> Tensor:
         return F.layer_norm(x, [256], self.weights[f"{name}.weight"], self.weights[f"{name}.bias"])
-
-
-def block_order(name: str) -> list[int]:
-    return list(map(int, name.removeprefix("layer").split(".")))
 
 
 def sine_positions(height: int, width: int) -> Tensor:

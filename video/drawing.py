@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 
 from prediction.videos import Timed
-from video.tracks import Track
+from video.tracks import Scene, Track
 
 Colour = tuple[int, ...]  # BGR
 WHITE = (255, 255, 255)
@@ -52,23 +52,18 @@ class Painter:
         self.colours = dict(zip(names, palette(len(names)), strict=True))
         self.edges = edges
 
-    def video(self, frames: Iterable[Timed], tracks: list[Track], actions: list[Record]) -> Iterator[Timed]:
-        """Each frame costs only as much as it shows, however many people have passed before."""
-        to_come = collections.deque(sorted(tracks, key=lambda track: track.start))
-        to_begin = collections.deque(sorted(actions, key=lambda action: action["start"]))
-        in_view: list[Track] = []
-        latest: dict[int, Record] = {}  # by person
+    def video(self, frames: Iterable[Timed], scene: Scene, actions: list[Record]) -> Iterator[Timed]:
+        """`actions` are in the order of their starts."""
+        to_begin = collections.deque(actions)
+        going_on: list[Record] = []
         for time, image in frames:
-            while to_come and to_come[0].start <= time:
-                in_view.append(to_come.popleft())
             while to_begin and to_begin[0]["start"] <= time:
-                action = to_begin.popleft()
-                latest[action["person"]] = action
+                going_on.append(to_begin.popleft())
+            going_on = [action for action in going_on if time < action["end"]]
 
-            in_view = [track for track in in_view if time < track.end]
-            for track in in_view:
-                is_acting = track.number in latest and time < latest[track.number]["end"]
-                self.person(image, track, time, latest[track.number]["name"] if is_acting else None)
+            names = {action["person"]: action["name"] for action in going_on}
+            for track in scene.during(time, time):
+                self.person(image, track, time, names.get(track.number))
             yield time, image
 
     def person(self, image: np.ndarray, track: Track, time: float, name: str | None) -> None:
@@ -91,8 +86,9 @@ class Painter:
         cv2.rectangle(image, (x - 4, y - height - 4), (x + width + 4, y + height // 2), colour, -1)
         put_text(image, label, x, y, scale, WHITE)
 
-    def timeline(self, tracks: list[Track], actions: list[Record], seconds: float) -> np.ndarray:
+    def timeline(self, scene: Scene, actions: list[Record]) -> np.ndarray:
         """A row a person: grey while in view, and coloured during an action. Many people share the rows."""
+        tracks, seconds = scene.tracks, scene.seconds
         rows = [blank(ROW) for _ in tracks[:MAX_ROWS]] or [blank(ROW)]
         if not tracks:
             put_text(rows[0], "nobody was found", LEFT, 22, 0.5, INK)

@@ -25,6 +25,12 @@ class Estimator(Protocol):
         """The people in a BGR frame. Those of the `previous` one may be followed, unless it is time to `search`."""
 
 
+def skeleton_of(joints: int, edges: list[list[int]]) -> Record:
+    """train_skeleton.py has a layout for COCO's joints, and needs the edges of any others."""
+    is_coco = joints == 17 and [0, 1] in edges and [13, 15] in edges
+    return {"layout": "coco"} if is_coco else {"edges": edges}
+
+
 class TrainedPose:
     """A checkpoint of train_pose.py."""
 
@@ -36,10 +42,7 @@ class TrainedPose:
         self.name = source
         self.checksum = f"{common.weights_checksum(weights)} {self.predict.spec}"
         self.joints = len(self.predict.spec["names"])
-
-        edges = np.array(self.predict.spec["edges"]).tolist()
-        is_coco = self.joints == 17 and [0, 1] in edges and [13, 15] in edges
-        self.skeleton: Record = {"layout": "coco"} if is_coco else {"edges": edges}
+        self.skeleton = skeleton_of(self.joints, np.array(self.predict.spec["edges"]).tolist())
 
     def __call__(self, image: np.ndarray, previous: list[Record], search: bool) -> list[Record]:
         return self.predict(image)

@@ -169,10 +169,8 @@ def spanning_edges(clips: list[Record]) -> list[list[int]]:
     """A table names no bones. So join the joints of these clips by the tree of the shortest distances."""
     some = clips[:: len(clips) // 200 + 1]
     points = np.concatenate([clip["keypoint"][0, :: clip["total_frames"] // 8 + 1] for clip in some])  # (poses, V, 2)
-    seen = (points != 0).sum(2) > 0
-    both = seen[:, :, None] & seen[:, None]
-    distances = np.linalg.norm(points[:, :, None] - points[:, None], axis=3)
-    distances = np.where(both.any(0), (distances * both).sum(0) / both.sum(0).clip(1), 1e9)
+    points = np.ma.masked_equal(points, 0)
+    distances = (((points[:, :, None] - points[:, None]) ** 2).sum(3) ** 0.5).mean(0).filled(1e9)
 
     inside = [int(distances.sum(0).argmin())]
     edges = []

@@ -20,7 +20,7 @@ from prediction.videos import Timed
 from video import poses
 from video.drawing import Painter
 from video.estimators import Estimator
-from video.segments import LINE, Labeller
+from video.segments import IN_ORDER, LINE, Labeller
 from video.tracks import Scene, Track, Tracker
 
 BACKLOG_SECONDS = 0.25  # of frames that may wait; older ones are dropped
@@ -61,14 +61,14 @@ class Camera:
 
     def read(self) -> None:
         start = None
-        slot = -1
+        taken = -1 / self.rate
         while not self.stop.is_set() and (image := self.video.read()[1]) is not None:
             now = self.video.get(cv2.CAP_PROP_POS_MSEC) / 1000 if self.has_stamps else clock.monotonic()
             start = now if start is None else start
             time = now - start
             self.stop.wait(self.opened + time - clock.monotonic())  # a file on a server comes faster than it plays
-            if math.floor(time * self.rate + 0.1) > slot:
-                slot = math.floor(time * self.rate + 0.1)
+            if poses.is_due(time, taken, self.rate):
+                taken = time
                 self.waiting.append((time, image))
         self.video.release()
 
@@ -97,12 +97,13 @@ class Watcher:
     def actor(self, track: Track) -> int:
         return 0 if self.labeller.are_hands else track.number
 
-    def tell(self, tracks: list[Track], shape: tuple[int, int], now: float, is_over: bool = False) -> None:
+    def tell(self, scene: Scene, is_over: bool = False) -> None:
         """Print each action once it has ended or filled a window. While it goes on, its end is moved."""
+        now = scene.seconds
         since = now - 2 * self.window
-        for track in tracks:
+        for track in scene.tracks:
             forget(track, since)
-            for found in self.labeller.segments(track, [one for one in tracks if one is not track], shape, since):
+            for found in self.labeller.segments(track, scene, since):
                 before = self.latest.get(self.actor(track), {"name": None, "end": 0})
                 if before["name"] == found["name"] and found["start"] < before["end"] - self.window / 4:
                     before["end"] = max(before["end"], found["end"])
@@ -111,9 +112,9 @@ class Watcher:
                 is_new = found["start"] > since + 0.1 and (found["start"] + found["end"]) / 2 > before["end"]
                 has_ended = is_over or found["end"] < now - 1.5 / self.labeller.rate
                 if is_new and (has_ended or found["end"] - found["start"] >= self.long_enough):
-                    action = self.latest[self.actor(track)] = {"person": track.number} | found
-                    self.actions.append(action)
-                    log(LINE.format(**action))
+                    self.latest[self.actor(track)] = found
+                    self.actions.append(found)
+                    log(LINE.format(**found))
 
     def doing(self, track: Track, time: float) -> str | None:
         """The name to draw. It is known only once the action is told, so it stays for a second."""
@@ -137,7 +138,7 @@ def watch(
             tracker.add(time, last["people"], image.shape[1])
             tracks = [track for track in tracker.followed.values() if track.number >= 0]
             if is_tick:
-                watcher.tell(tracks, last["shape"], time)
+                watcher.tell(Scene(tracks, time, last["shape"]))
 
             for track in tracks:
                 painter.person(image, track, time, watcher.doing(track, time))
@@ -147,8 +148,8 @@ def watch(
         raise UserError(f"{camera.name} gave no frame; check the camera or the stream")
     seconds = last["time"] + 1 / labeller.rate
     scene = Scene(tracker.finish(seconds), seconds, last["shape"])
-    watcher.tell(tracks, scene.shape, seconds, is_over=True)
-    return scene, sorted(watcher.actions, key=lambda action: (action["start"], action["person"]))
+    watcher.tell(Scene(tracks, seconds, scene.shape), is_over=True)
+    return scene, sorted(watcher.actions, key=IN_ORDER)
 
 
 def forget(track: Track, before: float) -> None:

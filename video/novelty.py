@@ -1,7 +1,7 @@
 """None of these: a model names any movement, and surely too. So a name also needs a likeness to that class's clips.
 
-What is compared is how each joint moves about its mean place, whatever the body's build and the movement's size, with
-time warped to fit. A class's limit is a little more than its training clips differ from each other.
+What is compared is the posture, how each joint moves about its mean place, and how fast, with time warped to fit.
+A class's limit is a little more than its training clips differ from each other.
 """
 
 import numpy as np
@@ -12,26 +12,37 @@ from video import measures
 FRAMES = 16
 WARP = 5  # frames by which one movement may be ahead of another
 EXAMPLES = 16  # that are kept of a class
-MARGIN = 1.15
-LEAST_LIMIT = 0.4  # a few takes of one person are more alike than anybody else's will be
+MARGIN = 1.25
+LEAST_LIMIT = 0.65  # a few takes of one person are more alike than anybody else's will be
 
 
 def signature(clip: np.ndarray) -> np.ndarray:
-    """(M, T, V, 3) -> (FRAMES, 2 V), for the person who moves most. A frame's length is about 1, or less if still."""
+    """(M, T, V, 3) -> (FRAMES, 2 V): the joints of the person who moves most, in body sizes from their centre."""
     joints = max(filter(np.any, clip), key=measures.movement)
     joints = joints[joints.any((1, 2))]
     points = measures.placed(joints) / measures.body_size(joints)
-    moves = points - points.mean(0)
-    moves = (moves - np.ma.median(moves, 1, keepdims=True)).filled(0)  # a camera may move too
-    moves = moves * (2 * joints[..., 2].mean(0)).clip(max=1)[:, None]  # a hidden joint is guessed, and wanders
+    places = points.mean(0)
+    moves = points - places
+    moves = moves - np.ma.median(moves, 1, keepdims=True)  # a camera may move too
+    points = moves.filled(0) + (places - places.mean(0)).filled(0)
+    points = points * (2 * joints[..., 2].mean(0)).clip(max=1)[:, None]  # a hidden joint is guessed, and wanders
 
-    times = np.linspace(0, len(moves) - 1, FRAMES)
-    moves = np.stack([np.interp(times, np.arange(len(moves)), one) for one in moves.reshape(len(moves), -1).T], 1)
-    return moves / np.sqrt((moves**2).sum(1).mean() + 1e-4 * joints.shape[1])
+    times = np.linspace(0, len(points) - 1, FRAMES)
+    return np.stack([np.interp(times, np.arange(len(points)), one) for one in points.reshape(len(points), -1).T], 1)
+
+
+def features(signatures: np.ndarray) -> np.ndarray:
+    """(N, FRAMES, 6 V). A movement counts alike at any size, unless it is next to nothing."""
+    moves = signatures - signatures.mean(1, keepdims=True)
+    moves /= np.sqrt((moves**2).sum((1, 2), keepdims=True) / FRAMES + 5e-5 * moves.shape[2])
+    speeds = np.gradient(moves, axis=1)
+    speeds /= np.sqrt((speeds**2).sum((1, 2), keepdims=True) / FRAMES + 5e-5 * moves.shape[2])
+    return np.concatenate([signatures, moves, 0.7 * speeds], 2)
 
 
 def distances(some: np.ndarray, others: np.ndarray) -> np.ndarray:
     """(A, B) between signatures: the root of the mean square along the best warping of time."""
+    some, others = features(some), features(others)
     totals = np.full((FRAMES + 1, FRAMES + 1, len(some), len(others)), np.inf)
     totals[0, 0] = 0
     for i in range(FRAMES):
@@ -42,27 +53,26 @@ def distances(some: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def learn(by_class: dict[str, list[np.ndarray]]) -> dict[str, Record]:
-    """For each class of several clips, its "examples" in hundredths and its "limit", in lists for a checkpoint."""
-    examples = {}
+    """For each class of several clips, its "examples" in thousandths and its "limit", in lists for a checkpoint."""
+    known = {}
     spreads = {}
     for name, clips in by_class.items():
         if len(clips) > 1:
             chosen = np.linspace(0, len(clips) - 1, min(len(clips), EXAMPLES)).astype(int)
-            own = examples[name] = np.array([signature(clips[index]) for index in chosen])
-            to_others = distances(own, own)[~np.eye(len(own), dtype=bool)].reshape(len(own), -1)
+            own = np.array([signature(clips[index]) for index in chosen])
+            to_others = np.sort(distances(own, own))[:, 1:]
             spreads[name] = np.median(to_others, 1)
+            known[name] = {"examples": (1000 * own).round().astype(int).tolist()}
 
-    known = {}
-    for name, own in examples.items():
-        usual = max(np.quantile(spreads[name], 0.9), np.quantile(np.concatenate(list(spreads.values())), 0.9))
-        limit = max(MARGIN * float(usual), LEAST_LIMIT)
-        known[name] = {"examples": (100 * own).round().astype(int).tolist(), "limit": limit}
+    for name, spread in spreads.items():
+        usual = max(np.quantile(spread, 0.9), np.quantile(np.concatenate(list(spreads.values())), 0.9))
+        known[name]["limit"] = max(MARGIN * float(usual), LEAST_LIMIT)
     return known
 
 
 def strangeness(clips: list[np.ndarray], classes: list[Record]) -> np.ndarray:
     """For each class, that of the likeliest of these clips. Above 1 is beyond its limit."""
-    examples = [np.array(known["examples"]) / 100 for known in classes]
+    examples = [np.array(known["examples"]) / 1000 for known in classes]
     found = distances(np.array(list(map(signature, clips))), np.concatenate(examples))
     by_class = np.split(found, np.cumsum(list(map(len, examples)))[:-1], axis=1)
     return np.array([np.median(own, 1).min() / known["limit"] for own, known in zip(by_class, classes, strict=True)])

@@ -50,6 +50,11 @@ def distinct(people: list[Record]) -> list[Record]:
     return [people[index] for index in kept]
 
 
+def is_due(time: float, before: float, rate: float) -> bool:
+    """Whether a new 1 / `rate` of a second has begun since `before`. Stamps may be rounded."""
+    return math.floor(time * rate + 0.1) > math.floor(before * rate + 0.1)
+
+
 def look(model: Estimator, time: float, image: np.ndarray, before: Record | None) -> Record:
     """A frame's {"time", "shape", "people"}. Those of the frame `before` are all its past, so a resume is exact."""
     search = not before or time // SEARCH_SECONDS > before["time"] // SEARCH_SECONDS
@@ -76,21 +81,16 @@ def find_people(path: str, model: Estimator, rate: int, store: Path) -> Iterator
     if last:
         log(f"{path}: going on from {last['time']:.1f} s")
 
-    stamps = [0.0, 0.0]  # of the last two frames, looked at or not
-
-    def frames() -> Iterator[videos.Timed]:
-        for time, image in with_progress(path, "finding people"):
-            stamps[:] = stamps[1], time
-            yield time, image
-
+    before = time = 0.0  # of the last two frames, looked at or not
     with store.open("ab", buffering=0) as file:
         file.write(b"\n")  # ends a line that a kill has cut
-        for time, image in videos.pick(frames(), rate):
-            if not last or time > last["time"]:
+        for now, image in with_progress(path, "finding people"):
+            before, time = time, now
+            if not last or is_due(time, last["time"], rate):
                 last = look(model, time, image, last)
                 file.write(json.dumps(last).encode() + b"\n")
                 yield last
-        end = {"end": 2 * stamps[1] - stamps[0]}
+        end = {"end": 2 * time - before}
         file.write(json.dumps(end).encode() + b"\n")
         yield end
 

@@ -17,21 +17,17 @@ def overlap(action: Record, truth: Interval) -> float:
 def score(actions: list[Record], truths: list[Interval], seconds: float) -> Record:
     """In percent. An interval is found once for a person: a second segment on it is a false one."""
     truths = [truth._replace(end=min(truth.end, seconds)) for truth in truths]
-    pairs = [
-        (iou, index, row)
-        for index, action in enumerate(actions)
-        for row, truth in enumerate(truths)
-        if (iou := overlap(action, truth)) >= LEAST_IOU
-    ]
+    right: set[tuple[int, int]] = set()  # (row, person)
+    found: set[int] = set()
+    for action in actions:
+        rows = [row for row, truth in enumerate(truths) if overlap(action, truth) >= LEAST_IOU]
+        if rows := [row for row in rows if (row, action["person"]) not in right]:
+            row = min(rows, key=found.__contains__)  # two people may do the same at once
+            right.add((row, action["person"]))
+            found.add(row)
 
-    right: dict[int, tuple[int, int]] = {}  # by action, its row and its person
-    for _, index, row in sorted(pairs, reverse=True):
-        if (row, actions[index]["person"]) not in right.values():
-            right.setdefault(index, (row, actions[index]["person"]))
-
-    found = len({row for row, _ in right.values()})
     precision = 100 * len(right) / len(actions) if actions else 100.0 * (not truths)
-    recall = 100 * found / len(truths) if truths else 100.0
+    recall = 100 * len(found) / len(truths) if truths else 100.0
     f1 = 2 * precision * recall / (precision + recall) if precision else 0.0
-    counts = {"intervals": len(truths), "found": found, "segments": len(actions)}
+    counts = {"intervals": len(truths), "found": len(found), "segments": len(actions)}
     return {"precision": precision, "recall": recall, "f1": f1} | counts

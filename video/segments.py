@@ -1,7 +1,9 @@
 """From a person's track to segments with the names of actions."""
 
+import collections
 import dataclasses
 import itertools
+import operator
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,6 +16,7 @@ from video.measures import body_size, distances_from, movement, placed
 from video.tracks import Scene, Track
 
 LINE = "person {person}, {start:.1f} to {end:.1f} s: {name} ({score:.0%})"
+IN_ORDER = operator.itemgetter("start", "person")
 
 
 def runs(values: np.ndarray) -> list[tuple[int, int]]:
@@ -75,30 +78,25 @@ class Labeller:
     background: list[str] = dataclasses.field(default_factory=list)  # classes that are no action
 
     def actions(self, scene: Scene) -> list[Record]:
-        """Everybody's segments, each with its "person"."""
-        actions = []
-        spans = np.reshape([(track.start, track.end) for track in scene.tracks], (-1, 2))
-        for track in common.progress_bar(scene.tracks, desc="naming actions", unit=" people"):
-            meets = np.flatnonzero((spans[:, 0] < track.end) & (track.start < spans[:, 1]))
-            others = [scene.tracks[index] for index in meets if scene.tracks[index] is not track]
-            actions += [{"person": track.number} | segment for segment in self.segments(track, others, scene.shape)]
-        actions.sort(key=lambda action: (action["start"], action["person"]))
+        tracks = common.progress_bar(scene.tracks, desc="naming actions", unit=" people")
+        actions = sorted((found for track in tracks for found in self.segments(track, scene)), key=IN_ORDER)
         return once(actions) if self.are_hands else actions
 
-    def segments(self, track: Track, others: list[Track], shape: tuple[int, int], since: float = 0) -> Iterator[Record]:
-        """{"start", "end", "name", "score"}, in seconds. `shape` is the video's (height, width)."""
+    def segments(self, track: Track, scene: Scene, since: float = 0) -> Iterator[Record]:
+        """{"person", "start", "end", "name", "score"}, in seconds."""
         since = max(since, track.start)
         times = since + np.arange(round((track.end - since) * self.rate)) / self.rate
         if len(times) < self.window / 3:
             return
         for first, last in stretches(track.at(times), self.rest, self.window):
             stretch = times[first:last]
-            clip = self.cast(track, others, stretch)
-            names, scores = self.best_by_frame(track, others, stretch, shape)
+            clip = self.cast(track, scene, stretch)
+            names, scores = self.best_by_frame(track, scene, stretch)
             for start, stop in self.sure_runs(names, scores):
                 is_action = names[start] not in self.background and stop - start >= self.window / 4
                 if is_action and self.is_familiar(names[start], clip, start, stop):
                     yield {
+                        "person": track.number,
                         "start": round(float(stretch[start]), 2),
                         "end": round(min(float(stretch[stop - 1]) + 1 / self.rate, track.end), 2),
                         "name": str(names[start]),
@@ -130,38 +128,32 @@ class Labeller:
             return False
         return name not in self.classes or novelty.strangeness(parts, [self.classes[name]])[0] <= self.tolerance
 
-    def best_by_frame(
-        self, track: Track, others: list[Track], times: np.ndarray, shape: tuple[int, int]
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def best_by_frame(self, track: Track, scene: Scene, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each frame's best name and its score, as a mean over the windows that hold the frame."""
         weights = np.hanning(min(self.window, len(times)) + 2)[1:-1] ** 2  # a window speaks for its middle
         totals = np.zeros(len(times), np.float32)
-        sums = {"": totals.copy()}
+        sums = collections.defaultdict(lambda: 0 * totals, {"": 0 * totals})
         for frames in self.windows(len(times)):
             totals[frames] += weights
-            for answer in self.classify(self.cast(track, others, times[frames]), shape):
-                if answer["name"] not in sums:
-                    sums[answer["name"]] = np.zeros_like(totals)
+            for answer in self.classify(self.cast(track, scene, times[frames]), scene.shape):
                 sums[answer["name"]][frames] += weights * answer["score"]
 
         scores = np.stack(list(sums.values())) / totals  # (names, T)
         return np.array(list(sums))[scores.argmax(0)], scores.max(0)
 
-    def cast(self, track: Track, others: list[Track], times: np.ndarray) -> np.ndarray:
+    def cast(self, track: Track, scene: Scene, times: np.ndarray) -> np.ndarray:
         """(M, T, V, 3): the person, and for a model of several, the nearest others within two body sizes."""
-        joints = track.at(times)
+        joints = track.at(times, bridge=self.window / self.rate)  # a fast movement is when a pose model loses one
         if self.persons == 1:
             return joints[None]
 
-        near = []
-        for other in others:
-            if other.start <= times[-1] and times[0] < other.end:
-                theirs = other.at(times)
-                apart = np.ma.filled(abs(placed(joints) - placed(theirs)).max(2).mean(), np.inf)
-                if apart < (np.inf if self.are_hands else 2 * body_size(joints)):
-                    near.append((float(apart), theirs))
-        near.sort(key=lambda pair: pair[0])
-        return np.stack([joints, *(theirs for _, theirs in near[: self.persons - 1])])
+        def apart(theirs: np.ndarray) -> float:
+            return float(np.ma.filled(abs(placed(joints) - placed(theirs)).max(2).mean(), np.inf))
+
+        reach = np.inf if self.are_hands else 2 * body_size(joints)
+        others = [other.at(times) for other in scene.during(times[0], times[-1]) if other is not track]
+        near = sorted((theirs for theirs in others if apart(theirs) < reach), key=apart)
+        return np.stack([joints, *near][: self.persons])
 
     def classify(self, clip: np.ndarray, shape: tuple[int, int]) -> list[Record]:
         """The model's answers, less the classes that the clip is too still for; none if it is mostly empty."""

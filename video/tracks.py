@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -42,14 +43,18 @@ class Track:
     def seconds_seen(self) -> float:
         return float(np.diff(self.times) @ np.any(self.rows, (1, 2))[:-1])
 
-    def at(self, times: Iterable[float]) -> np.ndarray:
-        """(times, V, 3): the joints at any moments. They move in a straight line between two frames."""
+    def at(self, times: Iterable[float], bridge: float = 0) -> np.ndarray:
+        """(times, V, 3): the joints move in a straight line between two frames, and over a gap of under `bridge` s."""
         found = []
         for time in times:
             after = bisect.bisect(self.times, time + 1e-3)  # stamps may be rounded to milliseconds
-            joints = self.rows[after - 1] * (after > 0)
+            before = after - 1
+            joints = self.rows[before] * (after > 0)
             if 0 < after < len(self.rows):
-                share = max(time - self.times[after - 1], 0) / (self.times[after] - self.times[after - 1])
+                if before and not joints.any() and self.times[after] - self.times[before] < bridge:
+                    before -= 1
+                    joints = self.rows[before]
+                share = max(time - self.times[before], 0) / (self.times[after] - self.times[before])
                 both_seen = (joints[:, 2:] > 0) & (self.rows[after][:, 2:] > 0)
                 joints = joints + (self.rows[after] - joints) * both_seen * float(share)
             found.append(joints)
@@ -65,6 +70,15 @@ class Scene:
     shape: tuple[int, int]  # height, width
     damage: UserError | None = None  # why only the beginning could be read
 
+    @functools.cached_property
+    def spans(self) -> np.ndarray:
+        return np.reshape([(track.start, track.end) for track in self.tracks], (-1, 2)).T.copy()
+
+    def during(self, first: float, last: float) -> list[Track]:
+        """Those who are there at some moment of that time, of maybe thousands who pass by."""
+        starts, ends = self.spans
+        return [self.tracks[index] for index in np.flatnonzero((starts <= last) & (first < ends))]
+
 
 class Tracker:
     """Links people from frame to frame. What lasts gets a number: that of one who was lost there, or a new one."""
@@ -73,7 +87,6 @@ class Tracker:
         self.link = Linker(patience=0.5)
         self.followed: dict[int, Track] = {}  # by the linker's numbers
         self.tracks: list[Track] = []  # those with a number
-        self.count = 0
 
     def add(self, time: float, people: list[Record], width: int) -> None:
         people = sorted(people, key=lambda person: person["bbox"][0])
@@ -109,16 +122,14 @@ class Tracker:
         old.times[kept:], old.rows[kept:] = new.times, new.rows
 
     def number(self, track: Track) -> None:
-        track.number = self.count
-        self.count += 1
+        track.number = len(self.tracks)
         self.tracks.append(track)
 
     def finish(self, seconds: float) -> list[Track]:
+        least = min(GLIMPSE_SECONDS, seconds / 2)  # a video may be that short
         for track in self.followed.values():
             track.lose(seconds)
-            if track.number < 0 and track.seconds_seen >= min(
-                GLIMPSE_SECONDS, seconds / 2
-            ):  # a video may be that short
+            if track.number < 0 and track.seconds_seen >= least:
                 self.number(track)
         return self.tracks
 

@@ -118,6 +118,11 @@ def test_an_interval_is_found_once_by_a_segment_of_its_name_that_covers_half():
     assert [figures[name] for name in ("precision", "recall", "f1")] == pytest.approx([40, 50, 400 / 9])
 
 
+def test_two_people_who_act_at_once_find_an_interval_each():
+    actions = [{"person": person, "start": 0, "end": 4, "name": "up"} for person in (0, 1)]
+    assert scores.score(actions, [intervals.Interval("a", 0, 4, "up")] * 2, 4)["f1"] == 100
+
+
 def test_a_truth_that_is_not_of_the_video_is_refused(weights, dots, capsys):
     Path("t.csv").write_text("video,start,end,label\nother.avi,0,1,up\n")
     assert "--truth" in refused(capsys, label, film("new.avi", [], 0.5), weights, "--truth", "t.csv")

@@ -88,7 +88,7 @@ def test_a_long_watch_tells_each_action_once_and_forgets_the_joints():
         hand = side if frame % 100 >= 40 else 0  # six seconds in ten
         tracker.add(frame / 10, [{"bbox": [0, 0, 10, 100], "keypoints": [50, 0, 1, 50 + hand, 40, 1, 50, 99, 1]}], 100)
         if frame % 4 == 3:
-            watcher.tell(tracker.tracks, (100, 100), frame / 10)
+            watcher.tell(tracks.Scene(tracker.tracks, frame / 10, (100, 100)))
 
     spans = [(action["start"], action["end"]) for action in watcher.actions]
     assert spans == [pytest.approx((start, start + 6), abs=0.9) for start in (4, 14, 24)]

@@ -19,7 +19,10 @@ def track_of(joints, start=0, number=0):
     """At 10 frames a second."""
     track = tracks.Track(number)
     for frame, row in enumerate(joints):
-        track.add(start + frame / 10, row)
+        if row.any():
+            track.add(start + frame / 10, row)
+        else:
+            track.lose(start + frame / 10)
     track.lose(start + len(joints) / 10)
     return track
 
@@ -77,9 +80,9 @@ def test_one_who_is_lost_goes_on_unless_it_must_be_another(place, gap, back, cou
 
 
 def test_many_passers_by_share_the_timeline_and_each_frame_draws_only_its_own(monkeypatch):
-    many = [track_of([BODY] * 10, start=number, number=number) for number in range(1500)]
+    many = tracks.Scene([track_of([BODY] * 10, start=n, number=n) for n in range(1500)], 1500, (480, 640))
     painter = drawing.Painter(["x"], [(0, 1)])
-    assert len(painter.timeline(many, [], 1500)) < 1000
+    assert len(painter.timeline(many, [])) < 1000
 
     drawn = []
     monkeypatch.setattr(painter, "person", lambda image, track, time, name: drawn.append((track.number, name)))
@@ -115,7 +118,8 @@ def by_axis(clip):
 
 def found(joints, predictor=by_axis, others=(), **options):
     labeller = segments.Labeller(predictor, rate=10, window=20, threshold=0.7, **options)
-    rows = labeller.segments(track_of(joints), list(others), (480, 640))
+    track = track_of(joints)
+    rows = labeller.segments(track, tracks.Scene([track, *others], track.end, (480, 640)))
     return [(row["name"], pytest.approx(row["start"], abs=0.7), pytest.approx(row["end"], abs=0.7)) for row in rows]
 
 
@@ -130,6 +134,17 @@ def test_an_unsure_model_an_absent_person_and_a_glimpse_give_no_segment():
     joints = shaking(0, 100)
     joints[40:60] = 0
     assert found(joints) == [("x", 0, 4), ("x", 6, 10)]
+
+
+def test_one_who_is_lost_for_less_than_a_window_is_taken_to_move_straight_on():
+    def drop(clip):
+        heads = clip["keypoint"][0, clip["keypoint_score"][0, :, 0] > 0, 0, 1]
+        return [{"name": "fall" if np.ptp(heads) > 40 else "idle", "score": 1}]
+
+    joints = shaking(None, 80)
+    joints[48:, :, 1] += 90
+    joints[30:48] = 0
+    assert found(joints, drop, background=["idle"]) == [("fall", 2.9, 4.9)]
 
 
 def test_a_still_person_gets_only_a_class_that_is_still():
@@ -169,6 +184,12 @@ def test_a_class_takes_its_movement_at_any_size_pace_and_place_but_no_other():
         assert novelty.strangeness([clip], [known]) < 1
     for clip in (swing(axis=0), swing(size=-1), shaking(1, 30)[None], shaking(None, 30)[None]):
         assert novelty.strangeness([clip], [known]) > 1
+
+
+def test_the_same_movement_in_another_posture_is_unlike():
+    (known,) = novelty.learn({"lift": [swing(), swing(power=1.1)]}).values()
+    lying = swing() + [[0, 50, 0], [40, 10, 0], [100, -50, 0]]
+    assert novelty.strangeness([lying], [known]) > 1
 
 
 def test_likeness_settles_a_close_call_between_two_classes():
