@@ -158,7 +158,7 @@ def read_pair(pair: Pair) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
 # ---- RAFT's five sets. A list_ function takes a set's folder and a part: "train", "val", "test", or a render pass.
 # It goes by the frames and by the truth, so that a file that is missing on either side is noticed.
 
-NUMBERED = r"\D*(\d+)(?:_L)?\.(?:png|flo|pfm)"
+NUMBERED = r"\D*(\d{4})(?:_L)?\.(?:png|flo|pfm)"
 
 
 def names_in(pattern: str, *folders: Path) -> list[str]:
@@ -167,26 +167,21 @@ def names_in(pattern: str, *folders: Path) -> list[str]:
     return sorted({found[1] for name in names if (found := re.fullmatch(pattern, name))})
 
 
-def split_chairs(root: Path, folder: Path, part: str) -> list[str]:
-    """The names of a part's pairs. RAFT keeps the split's file in the current folder."""
-    for place in (root, root.parent, Path()):
-        for name in names_in(r"((FlyingChairs_train_val|chairs_split)\.txt)", place):
-            marks = common.read_text(place / name).split()
-            if not marks or set(marks) - {"1", "2"}:
-                raise UserError(f"{place / name}: each line must be 1 (training) or 2 (validation); copy it again")
-            return [f"{n:05d}" for n, mark in enumerate(marks, 1) if (mark == "1") == (part == "train")]
-
-    names = names_in(r"(.*)_(?:img\d\.ppm|flow\.flo)", folder)
-    if part == "train":
-        del names[::36]
-        return names
-    log(f"warning: {root} has no FlyingChairs_train_val.txt, so this is not the official split")
-    return names[::36] if part == "val" else names
-
-
 def list_chairs(root: Path, part: str) -> Iterator[Pair]:
     folder = root / "data" if (root / "data").is_dir() else root
-    for name in split_chairs(root, folder, part):
+    places = (root, root.parent, Path())  # RAFT keeps the split's file in the current folder
+    files = [place / name for place in places for name in ("FlyingChairs_train_val.txt", "chairs_split.txt")]
+    if file := next(filter(Path.exists, files), None):
+        marks = common.read_text(file).split()
+        if not marks or set(marks) - {"1", "2"}:
+            raise UserError(f"{file}: each line must be 1 (training) or 2 (validation); copy it again")
+        names = [f"{n:05d}" for n, mark in enumerate(marks, 1) if (mark == "1") == (part == "train")]
+    else:
+        from readers import pairs
+
+        names = pairs.split_chairs(folder, part)
+
+    for name in names:
         yield f"{folder}/{name}_img1.ppm", f"{folder}/{name}_img2.ppm", f"{folder}/{name}_flow.flo"
 
 
@@ -528,10 +523,12 @@ def choose_sets(args: Args, sets: Record, flag: str) -> Any:
     """The value of --mix or --validation: as typed, else the recipe's, else each set once."""
     names = getattr(args, flag)
     is_alone = len(sets) == 1 and (args.data or len(args.mix or ()) < 2)
-    stands_in = is_alone and any(name.partition("_")[0] not in sets for name in names or ())  # to fine-tune on it
+
+    # A single set stands in for the recipe's own, so that any recipe fine-tunes on it.
+    stands_in = is_alone and any(name.partition("_")[0] not in sets for name in names or ())
     if flag in args.typed or (names and not stands_in and not args.test):
         return names
-    return {name: 1 for name in sets if name != "things" or is_alone or flag == "mix"}  # scoring that takes hours
+    return {name: 1 for name in sets if name != "things" or is_alone or flag == "mix"}  # Things takes hours to score
 
 
 def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, Record, Record]:
@@ -560,7 +557,7 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, Record, Recor
         scored |= list_sources(sets, name, part)
 
     split = None
-    if common.has_folder("readers"):
+    if common.has_folder("readers") or args.group_by:
         from readers import pairs
 
         train, scored, split = pairs.hold_out(args, checkpoint, sets, train, scored, Pairs)
@@ -980,6 +977,7 @@ class RAFT(nn.Module):
         self.update_block = block
 
     def correlation(self, first: Tensor, second: Tensor) -> Callable:
+        """A Correlation; or where its volume would not fit, what gives the same matches in little memory."""
         # Pooling the features equals pooling the volume, at a fraction of the cost. A scale without pixels is zero.
         scales = [second]
         for _ in range(self.levels - 1):
@@ -987,18 +985,18 @@ class RAFT(nn.Module):
             scales.append(F.avg_pool2d(last, 2) if min(last.shape[2:]) > 1 else torch.zeros_like(last))
 
         if not torch.is_grad_enabled():
-            size = 4 * len(first) * first[0, 0].numel() ** 2
-            if self.always_tile or (size > VOLUME_BYTES and common.has_folder("prediction")):
+            volume_bytes = 4 * len(first) * first[0, 0].numel() ** 2
+            if self.always_tile or (volume_bytes > VOLUME_BYTES and common.has_folder("prediction")):
                 from prediction import tiles
 
-                if self.always_tile or not tiles.fits(size, first.device):
+                if self.always_tile or not tiles.fits(volume_bytes, first.device):
                     return lambda targets: tiles.look_up(Correlation, first, scales, self.radius, targets)
         return Correlation(first, scales, self.radius)
 
     def upsample(self, flow: Tensor, hidden: Tensor) -> Tensor:
         """(N, 2, h, w) -> (N, 2, 8h, 8w)"""
         n, _, h, w = flow.shape
-        if "mask" not in self.update_block:
+        if "mask" not in self.update_block:  # RAFT-small
             return F.interpolate(8 * flow.contiguous(), (8 * h, 8 * w), mode="bilinear", align_corners=True)
 
         # Each of a cell's 64 pixels is a learnt convex mix of the flow of the nine cells around it.
@@ -1016,9 +1014,7 @@ class RAFT(nn.Module):
         another call's `start`; and both frames' "features". `last_only` upsamples just the last flow."""
         n = frame1.shape[0]
         frames, unpadded = pad_frames(torch.cat([frame1, frame2]) / 127.5 - 1)
-        is_large = frames.numel() > 2**23 and not torch.is_grad_enabled()
-        parts = frames.chunk(2 if is_large else 1)  # one frame at a time needs half the memory
-        features = torch.cat([self.fnet(part) for part in parts]).float()  # (2N, C, h, w), on the 1/8 grid
+        features = self.fnet(frames).float()  # (2N, C, h, w), on the 1/8 grid
 
         block = self.update_block
         context = self.cnet(frames[:n])
@@ -1164,17 +1160,6 @@ def iterations(args: Args, benchmark: str) -> int:
     return args.eval_iters or (24 if benchmark.startswith(("chairs", "kitti")) else 32)
 
 
-def dis_flow(frames: np.ndarray) -> np.ndarray:
-    """OpenCV's DIS at full size, which needs no training: the figure to beat."""
-    _, height, width, _ = frames.shape
-    margin = 16 if min(height, width) < 16 else 0  # it cannot take smaller frames
-    first, second = (np.pad(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), (0, margin), "edge") for frame in frames)
-
-    dis: Any = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
-    dis.setFinestScale(0)
-    return dis.calc(first, second, None)[:height, :width]
-
-
 def infer(run: common.Run, model: nn.Module, frames: Tensor, benchmark: str = "") -> np.ndarray:
     """`estimate`, with the benchmark's own iterations and padding."""
     height = frames.shape[2]
@@ -1211,6 +1196,7 @@ def preview_row(name: str, frame: np.ndarray, flow: np.ndarray, truth: np.ndarra
 
 def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, Record]:
     """The metrics of each set. Also writes preview.png."""
+    is_last = run.args.test or run.step == run.total_steps
     results = {}
     tiles: list[Any] = []
     for name, dataset in val_sets.items():
@@ -1221,8 +1207,10 @@ def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, R
             samples = [batch[key].cpu().numpy() for key in ("frames", "flow", "valid")]
             for index, flow, frames, truth, valid in zip(batch["index"], flows, *samples, strict=True):
                 found[index] = score_pair(flow, truth, valid)
-                if found[index] and (run.args.test or run.step == run.total_steps):
-                    found[index]["dis_epe"] = score_pair(dis_flow(frames), truth, valid)["epe"]
+                if found[index] and is_last and common.has_folder("compat"):
+                    from compat import opencv
+
+                    found[index]["dis_epe"] = score_pair(opencv.dis_flow(frames), truth, valid)["epe"]
                 if index < max(1, 4 // len(val_sets)):
                     rows[index] = preview_row(name, frames[0], flow, truth, valid)
 
@@ -1251,15 +1239,8 @@ def validate(run: common.Run, val_sets: Record) -> None:
 
 def read_checkpoint(source: str | Path | Record, args: Args | None = None) -> Record:
     """Ours as it is. Another project's gets our names and a spec."""
-    if isinstance(source, dict):  # read already
-        checkpoint = source
-    elif str(source).isidentifier() and not os.path.exists(source):  # published weights, by their name
-        checkpoint = {"source": source}
-    else:
-        checkpoint = common.read_checkpoint(source)
-
-    if checkpoint.get("ours"):
-        common.check_task(checkpoint, "flow")
+    is_name = isinstance(source, str) and source.isidentifier() and not os.path.exists(source)  # of published weights
+    checkpoint = {"source": source} if is_name else common.read_checkpoint(source, "flow")
     if "spec" in checkpoint:
         return checkpoint
 

@@ -4,12 +4,13 @@ Events are (N, 4) rows of x, y, t and polarity. A positive polarity means bright
 """
 
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import common
-from common import Args, Record, UserError, log
+from common import Args, Record, UserError, log, plural
 
 # isort: split
 import cv2
@@ -20,6 +21,7 @@ import train_flow
 from prediction.flows import longest_vector
 from readers import pairs as flow_pairs
 from readers.events import read_hdf5
+from train_flow import Pair
 
 # ---------------------------------------------------------------- events
 
@@ -103,10 +105,10 @@ def simulate(frame: np.ndarray, flow: np.ndarray, threshold: float) -> np.ndarra
 # ---------------------------------------------------------------- pairs with truth: FlyingChairs2, or any flow set
 
 
-def event_file(pair: train_flow.Pair) -> Path:
+def event_file(pair: Pair) -> str:
     """train/0000007-img_0.png -> events_train/0000007-event.hdf5"""
     frame = Path(pair[0])
-    return frame.parent.parent / f"events_{frame.parent.name}" / f"{frame.stem.removesuffix('-img_0')}-event.hdf5"
+    return f"{frame.parent.parent}/events_{frame.parent.name}/{frame.stem.removesuffix('-img_0')}-event.hdf5"
 
 
 def crop_and_flip(sample: Record, crop: Sequence[int]) -> Record:
@@ -134,14 +136,15 @@ class EventPairs(torch.utils.data.Dataset):
     In `training` it is augmented and has frame2, and for --isbi backward_flow and backward_valid.
     """
 
-    def __init__(self, pairs: Any, files: Sequence[Path], layout: Record, args: Args, training: bool) -> None:
+    split: Any = None  # what the hold-out records for the checkpoint
+
+    def __init__(self, pairs: Any, to_grid: Any, args: Args, training: bool = False, files: Sequence[str] = ()) -> None:
         self.pairs = pairs
-        self.files = common.Packed([str(path) for path in files])
-        self.layout = layout  # the grid's `bins` and `signed`
+        self.to_grid = to_grid  # of events and a size
         self.args = args
         self.training = training
+        self.files = common.Packed(files)
         self.checksum = common.data_checksum([getattr(pairs, "checksum", None)], files)
-        self.split: Any = None  # what the hold-out records for the checkpoint
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -149,13 +152,16 @@ class EventPairs(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> Record:
         sample = self.pairs[index]
         sample["frame"], sample["frame2"] = sample.pop("frames")
+        size = sample["valid"].shape
         if len(self.files):
-            sample |= self.recorded(index, sample["valid"].shape)
+            sample |= self.recorded(index, size)
         else:
             sample["flow"] = fill_gaps(sample["flow"], sample["valid"])
 
         if self.training:
-            self.check_size(index, *sample["valid"].shape)
+            if np.less(size, self.args.crop_size).any():
+                name = self.pairs.pairs[index][1][0]
+                raise UserError(f"{name} is {size[1]}x{size[0]}, smaller than the crop; lower --crop_size")
             sample = crop_and_flip(sample, self.args.crop_size)
         if not len(self.files):
             sample |= self.simulated(sample)  # after the crop, which spares the rest of the frame
@@ -163,17 +169,11 @@ class EventPairs(torch.utils.data.Dataset):
             sample["frame"], sample["frame2"] = recolour(sample["frame"], sample["frame2"])
         return sample
 
-    def pair(self, index: int) -> train_flow.Pair:
-        return self.pairs.pairs[index][1]
-
-    def check_size(self, index: int, height: int, width: int) -> None:
-        if height < self.args.crop_size[0] or width < self.args.crop_size[1]:
-            raise UserError(f"{self.pair(index)[0]} is {width}x{height}, smaller than the crop; lower --crop_size")
-
     def recorded(self, index: int, size: Sequence[int]) -> Record:
-        found = {"grid": voxel_grid(read_hdf5(Path(self.files[index]), size), size, **self.layout)}
+        found = {"grid": self.to_grid(read_hdf5(self.files[index], size), size)}
         if self.training and self.args.isbi:
-            path = "flow_10".join(self.pair(index)[2].rsplit("flow_01", 1))
+            _, pair = self.pairs.pairs[index]
+            path = "flow_10".join(pair[2].rsplit("flow_01", 1))
             found["backward_flow"], found["backward_valid"] = train_flow.read_flow(path)
             if found["backward_valid"].shape != size:
                 raise UserError(f"{path} and its frames differ in size; mend or remove the pair")
@@ -183,11 +183,11 @@ class EventPairs(torch.utils.data.Dataset):
         """Frame 2 becomes the picture at which the events end, whose flow back to frame 1 is known exactly."""
         frame, flow, valid = sample["frame"], sample["flow"], sample["valid"]
         threshold = math.exp(np.random.uniform(*np.log(self.args.threshold)))
-        grid = voxel_grid(simulate(frame, flow, threshold), valid.shape, **self.layout)
+        grid = self.to_grid(simulate(frame, flow, threshold), valid.shape)
         return {"grid": grid, "frame2": move(frame, flow), "backward_flow": -flow, "backward_valid": valid}
 
 
-def list_chairs2(root: Path, part: str) -> list[train_flow.Pair]:
+def list_chairs2(root: Path, part: str) -> list[Pair]:
     """DCEIFlow's "train", its "trainval" that it holds out of train/, or "val". The split goes by a pair's number."""
     split = common.read_json(Path(__file__).with_name("chairs2_split.json"))
     held_out, skipped = ({f"{number:07d}-img_0" for number in split[key]} for key in ("held_out", "skipped"))
@@ -199,20 +199,19 @@ def list_chairs2(root: Path, part: str) -> list[train_flow.Pair]:
     return pairs
 
 
-def open_pairs(name: str, pairs: list[train_flow.Pair], layout: Record, args: Args, training: bool) -> EventPairs:
+def open_pairs(name: str, pairs: list[Pair], to_grid: Any, args: Args, training: bool = False) -> EventPairs:
     """With the event files, where FlyingChairs2 has a folder of them. None of them may then be missing."""
-    files = [event_file(pair) for pair in pairs]
-    root = files[0].parent.parent
-    if not name.startswith("chairs2") or not any((root / f"events_{part}").is_dir() for part in ("train", "val")):
-        files = []
-    elif absent := [path for path in files if not path.exists()]:
-        raise UserError(f"{name} lacks {len(absent)} event files, such as {absent[0]}; add them, or remove their pairs")
-    elif "threshold" in args.typed:
-        raise UserError(f"--threshold is for simulated events, and {files[0].parent} has files; leave it out")
+    root = Path(pairs[0][0]).parent.parent
+    has_files = name.startswith("chairs2") and any((root / f"events_{part}").is_dir() for part in ("train", "val"))
+    files = list(map(event_file, pairs)) if has_files else []
+    if absent := [path for path in files if not os.path.exists(path)]:
+        raise UserError(f"{name} lacks {plural(len(absent), 'event file')}, such as {absent[0]}; finish the download")
+    if files and "threshold" in args.typed:
+        raise UserError(f"--threshold is for simulated events, and {root} has event files; leave it out")
 
-    events = f"events from {files[0].parent}" if files else f"no event files, so {SIMULATED}"
-    log(f"data: {len(pairs)} pairs of {name} to {'train on' if training else 'score'}, such as {pairs[0][0]}; {events}")
-    return EventPairs(train_flow.Pairs({name: pairs}), files, layout, args, training)
+    found = f"{plural(len(pairs), 'pair')} of {name} to {'train on' if training else 'score'}, such as {pairs[0][0]}"
+    log(f"data: {found}; " + (f"events such as {files[0]}" if files else f"no event files, so {SIMULATED}"))
+    return EventPairs(train_flow.Pairs({name: pairs}), to_grid, args, training, files)
 
 
 def list_pairs(root: Path, args: Args, checkpoint: Record | None) -> tuple[Record, Record, Any]:
@@ -226,12 +225,7 @@ def list_pairs(root: Path, args: Args, checkpoint: Record | None) -> tuple[Recor
         is_foreign_test = args.test and not (checkpoint or {}).get("ours")
         scored = train_flow.list_sources(sets, kind, "test" if is_foreign_test else "val")
         return flow_pairs.hold_out(
-            args,
-            checkpoint,
-            sets,
-            train,
-            scored,
-            lambda found: EventPairs(train_flow.Pairs(found), [], {}, args, False),
+            args, checkpoint, sets, train, scored, lambda sources: EventPairs(train_flow.Pairs(sources), None, args)
         )
     if args.group_by:
         raise UserError("--group_by: FlyingChairs2 has its published split; leave it out")

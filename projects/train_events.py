@@ -30,6 +30,7 @@ from compat import dceiflow, raft
 from prediction.flows import longest_vector, write_flow, write_picture
 from prediction.results import Predictions
 from projects import event_data
+from projects.event_data import EventPairs
 from readers import events as recordings
 from readers import mvsec
 from train_flow import conv, pad_frames
@@ -57,14 +58,13 @@ FEATURE_WEIGHT = 10
 def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, Record, Record]:
     """The training set, the validation sets by name, and the `spec` of a model for them."""
     spec = describe(args, checkpoint)
-    layout = spec["grid"]
+    to_grid = functools.partial(event_data.voxel_grid, **spec["grid"])
     root = Path(args.data or "data/FlyingChairs2")
     generated = not args.data and args.recipe in ("demo", "small")
 
     if sequences := {} if generated else mvsec.find_sequences(root):
         if not args.test or "threshold" in args.typed:
             raise UserError(f"{root} is MVSEC, whose real events are only scored; give --test, and no --threshold")
-        to_grid = functools.partial(event_data.voxel_grid, **layout)
         return None, {name: mvsec.MVSEC(name, path, to_grid, args) for name, path in sequences.items()}, spec
     if args.recipe == "mvsec" or args.typed & {"skip_num", "skip_mode"}:
         raise UserError(f"{root} is not MVSEC, which --stage mvsec, --skip_num and --skip_mode need; check --data")
@@ -74,17 +74,16 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, Record, Recor
             raise UserError("--group_by does not apply to generated pairs; give --data too")
         log(f"data: generated pairs, 100000 to train on and 200 others to validate; {event_data.SIMULATED}")
         train_pairs = train_flow.GeneratedPairs(range(200, 100_200), args.crop_size)
-        val_pairs = train_flow.GeneratedPairs(range(200), args.crop_size)
-        train_set = event_data.EventPairs(train_pairs, [], layout, args, training=True)
-        return train_set, {"generated": event_data.EventPairs(val_pairs, [], layout, args, training=False)}, spec
+        val_set = EventPairs(train_flow.GeneratedPairs(range(200), args.crop_size), to_grid, args)
+        return EventPairs(train_pairs, to_grid, args, training=True), {"generated": val_set}, spec
 
     training, scored, split = event_data.list_pairs(root, args, checkpoint)
-    val_sets = {name: event_data.open_pairs(name, pairs, layout, args, False) for name, pairs in scored.items()}
+    val_sets = {name: event_data.open_pairs(name, pairs, to_grid, args) for name, pairs in scored.items()}
     if args.test:
         return None, val_sets, spec
 
     pairs = list(itertools.chain(*training.values()))
-    train_set = event_data.open_pairs("+".join(training), pairs, layout, args, True)
+    train_set = event_data.open_pairs("+".join(training), pairs, to_grid, args, training=True)
     train_set.split = split
     return train_set, val_sets, spec
 
@@ -251,49 +250,18 @@ class ShiftNet(nn.Module):
 MODELS = {"dceiflow": DCEIFlow, "shiftnet": ShiftNet}
 
 
-def read_checkpoint(source: str | Path | Record, args: Args | None = None) -> Record:
-    """Ours as it is. DCEIFlow's gets a spec."""
-    checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
-    if checkpoint["ours"]:
-        common.check_task(checkpoint, "events")
-    if "spec" in checkpoint:
-        return checkpoint
-    return dceiflow.translate(checkpoint, not args.event_polarity if args and "event_polarity" in args.typed else None)
-
-
-def describe(args: Args, checkpoint: Record | None) -> Record:
-    """The model's name and its grid: from the checkpoint, with which typed flags must agree, else from the flags."""
-    if not checkpoint:
-        return {"model": args.model or "dceiflow", "grid": {"bins": args.event_bins, "signed": not args.event_polarity}}
-
-    spec = checkpoint["spec"]
-    held = {"model": spec["model"], "event_bins": spec["grid"]["bins"], "event_polarity": not spec["grid"]["signed"]}
-    for name, value in held.items():
-        if name in args.typed and getattr(args, name) != value:
-            raise UserError(f"{checkpoint['source']} has --{name} {value}, not {getattr(args, name)}; leave that out")
-    return spec
-
-
 def build_model(spec: Record, model_file: Any = None) -> Any:
     if spec["model"] in MODELS:
         return MODELS[spec["model"]](**spec["grid"])
     return common.import_model("events", spec["model"], model_file).build(**spec["grid"])
 
 
-def probe(model: nn.Module, spec: Record) -> Tensor:
-    """A checkpoint stores this answer, which tells an edited network from the one that it was trained in."""
-    events = common.pattern(4000, 4) * (64, 64, 1, 2) // (1, 1, 1e-3, 1)
-    frame = (255 * common.pattern(64, 64, 3)).astype(np.uint8)
-    return estimate(model, frame, event_data.voxel_grid(events, (64, 64), **spec["grid"]), iters=2)
-
-
-def load_model(source: str | Path | Record, model_file: Any = None) -> Any:
-    """A checkpoint of ours or of DCEIFlow's, in eval mode. A model of your own needs its `model_file` again."""
-    checkpoint = read_checkpoint(source)
-    model = build_model(checkpoint["spec"], model_file)
-    common.load_weights(model, checkpoint)
-    common.check_answer(model, checkpoint, probe)
-    return model.eval()
+@torch.no_grad()
+def estimate(model: nn.Module, frames: Any, grids: Any, iters: int) -> Tensor:
+    """RGB frames (N, H, W, 3) and their grids (N, H, W, C), as arrays or tensors -> (N, H, W, 2)."""
+    device = next(model.parameters()).device
+    inputs = [common.to_images(torch.as_tensor(array), device) for array in (frames, grids)]
+    return model(*inputs, iters)["flows"][-1].permute(0, 2, 3, 1).float()
 
 
 # ---------------------------------------------------------------- loss and metrics
@@ -335,7 +303,7 @@ def draw_events(grid: np.ndarray, signed: bool) -> np.ndarray:
 
 
 @torch.no_grad()
-def evaluate(run: common.Run, model: nn.Module, val_sets: Record, signed: bool) -> dict[str, Record]:
+def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, Record]:
     """Each set's metrics: over all valid pixels, and as sparse_ over those with an event. Also writes preview.png."""
     results = {}
     tiles: list[Any] = []
@@ -344,15 +312,14 @@ def evaluate(run: common.Run, model: nn.Module, val_sets: Record, signed: bool) 
         rows = {}
         for batch in run.eval_batches(dataset):
             with run.autocast():
-                output = model(run.images(batch["frame"]), run.images(batch["grid"]), run.args.iters)
-            found = output["flows"][-1].permute(0, 2, 3, 1).float().cpu().numpy()
+                found = estimate(model, batch["frame"], batch["grid"], run.args.iters).cpu().numpy()
 
             samples = [batch[key].cpu().numpy() for key in ("frame", "grid", "flow", "valid")]
             for index, flow, frame, grid, truth, valid in zip(batch["index"], found, *samples, strict=True):
                 scores[index] = [train_flow.score_pair(flow, truth, mask) for mask in (valid, valid & grid.any(2))]
                 if index < max(1, 4 // len(val_sets)):
                     rows[index] = train_flow.preview_row(name, frame, flow, truth, valid)
-                    rows[index].insert(1, (draw_events(grid, signed), "events"))
+                    rows[index].insert(1, (draw_events(grid, run.spec["grid"]["signed"]), "events"))
 
         dense, sparse = zip(*run.gather(scores), strict=True)
         if unscored := dense.count({}):
@@ -365,14 +332,47 @@ def evaluate(run: common.Run, model: nn.Module, val_sets: Record, signed: bool) 
     return results
 
 
+# ---------------------------------------------------------------- the spec: what rebuilds a model and its input
+
+
+def read_checkpoint(source: str | Path | Record, args: Args | None = None) -> Record:
+    """Ours as it is. DCEIFlow's gets a spec."""
+    checkpoint = common.read_checkpoint(source, "events")
+    if "spec" in checkpoint:
+        return checkpoint
+    return dceiflow.translate(checkpoint, not args.event_polarity if args and "event_polarity" in args.typed else None)
+
+
+def describe(args: Args, checkpoint: Record | None) -> Record:
+    """The model's name and its grid: from the checkpoint, with which typed flags must agree, else from the flags."""
+    if not checkpoint:
+        return {"model": args.model or "dceiflow", "grid": {"bins": args.event_bins, "signed": not args.event_polarity}}
+
+    spec = checkpoint["spec"]
+    held = {"model": spec["model"], "event_bins": spec["grid"]["bins"], "event_polarity": not spec["grid"]["signed"]}
+    for name, value in held.items():
+        if name in args.typed and getattr(args, name) != value:
+            raise UserError(f"{checkpoint['source']} has --{name} {value}, not {getattr(args, name)}; leave that out")
+    return spec
+
+
+def probe(model: nn.Module, spec: Record) -> Tensor:
+    """A checkpoint stores this answer, which tells an edited network from the one that it was trained in."""
+    events = common.pattern(4000, 4) * (64, 64, 1, 2) // (1, 1, 1e-3, 1)
+    frame = (255 * common.pattern(1, 64, 64, 3)).astype(np.uint8)
+    return estimate(model, frame, event_data.voxel_grid(events, (64, 64), **spec["grid"])[None], iters=2)
+
+
+def load_model(source: str | Path | Record, model_file: Any = None) -> Any:
+    """A checkpoint of ours or of DCEIFlow's, in eval mode. A model of your own needs its `model_file` again."""
+    checkpoint = read_checkpoint(source)
+    model = build_model(checkpoint["spec"], model_file)
+    common.load_weights(model, checkpoint)
+    common.check_answer(model, checkpoint, probe)
+    return model.eval()
+
+
 # ---------------------------------------------------------------- prediction
-
-
-def estimate(model: nn.Module, frame: np.ndarray, grid: np.ndarray, iters: int) -> Tensor:
-    """An RGB frame (H, W, 3) and its grid (H, W, C) -> (H, W, 2)."""
-    device = next(model.parameters()).device
-    inputs = [common.to_images(torch.from_numpy(array[None]), device) for array in (frame, grid)]
-    return model(*inputs, iters)["flows"][-1][0].permute(1, 2, 0).float()
 
 
 class Predictor:
@@ -394,12 +394,11 @@ class Predictor:
         """(H, W, C) float32, as this model takes it."""
         return event_data.voxel_grid(recordings.checked(events, size, "the events"), size, **self.spec["grid"])
 
-    @torch.no_grad()
     def __call__(self, picture: Any, events: Any) -> np.ndarray:
         frame = common.as_picture(picture)[..., ::-1].copy()  # RGB
         grid = self.grid(events, frame.shape[:2])
-        with common.full_float32(self.device), self.autocast():
-            return estimate(self.model, frame, grid, self.iters).contiguous().cpu().numpy()
+        with torch.no_grad(), common.full_float32(self.device), self.autocast():
+            return estimate(self.model, frame[None], grid[None], self.iters)[0].contiguous().cpu().numpy()
 
 
 def predict(run: common.Run) -> None:
@@ -491,18 +490,17 @@ def main(argv: Sequence[str] | None = None) -> None:
             return predict(run)
 
         train_set, val_sets, spec = load_data(args, run.checkpoint)
-        signed = spec["grid"]["signed"]
         model = build_model(spec, args.model_file)
         net = run.prepare(model, spec, probe=probe, large=min(args.crop_size) >= 256)
         if args.test:
-            return run.write_test(evaluate(run, model, val_sets, signed))
+            return run.write_test(evaluate(run, model, val_sets))
 
         optimizer = run.optimizer(torch.optim.AdamW, model.parameters(), eps=args.epsilon)
         for batches in run.rounds(train_set, optimizer, score_start=True):
             torch.backends.cuda.matmul.allow_tf32 = False  # it would round the correlation
             for batch in batches:
                 if args.isbi:
-                    batch = both_ways(batch, signed)
+                    batch = both_ways(batch, spec["grid"]["signed"])
                 frame, grid, frame2 = (run.images(batch[name]) for name in ("frame", "grid", "frame2"))
                 with run.autocast():
                     output = net(frame, grid, args.iters, frame2)
@@ -511,7 +509,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             results: Record = {}
             for ending, scored in run.models.items():  # the model, and with --ema its average
-                results |= evaluate(run, scored, {name + ending: data for name, data in val_sets.items()}, signed)
+                results |= evaluate(run, scored, {name + ending: data for name, data in val_sets.items()})
             run.report(results, args.metric[0], lower=True)
 
 

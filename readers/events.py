@@ -62,7 +62,7 @@ def checked(events: Any, size: Sequence[int], source: Any) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def open_hdf5(path: Path) -> Iterator[Any]:
+def open_hdf5(path: str | Path) -> Iterator[Any]:
     import h5py
 
     try:
@@ -74,7 +74,7 @@ def open_hdf5(path: Path) -> Iterator[Any]:
         raise UserError(f"{path}: damaged, or of another layout ({error!s:.150}); see docs/events.md") from None
 
 
-def read_hdf5(path: Path, size: Sequence[int]) -> np.ndarray:
+def read_hdf5(path: str, size: Sequence[int]) -> np.ndarray:
     with open_hdf5(path) as file:
         columns = [file[name][()] for name in COLUMNS]
     if len({np.shape(column) for column in columns}) > 1:
@@ -85,77 +85,53 @@ def read_hdf5(path: Path, size: Sequence[int]) -> np.ndarray:
 # ---------------------------------------------------------------- text
 
 
-def cells_of(line: str, separator: str | None) -> list[str]:
-    line = re.sub(r"^[#%\s]*[#%]| *(\[.*?\]|\(.*?\))", "", line)  # a comment's mark, and units
-    return [cell.strip(' \t"\n') for cell in line.split(separator)]
-
-
-def read_head(file: Any, size: Sequence[int], path: Path) -> tuple[list[str], str, str | None]:
-    """The lines above the first event, its own, and its separator. A line of two numbers is the sensor's size."""
-    above: list[str] = []
-    for line in itertools.islice(file, 1000):
-        data = re.sub(COMMENT, "", line)
-        separator = next((mark for mark in ";," if mark in data), None)
-        if separator == "," and len(re.findall(r"[^\s,]\s+(?=[^\s,])", data)) >= 3:  # decimal commas, between blanks
-            separator = None
-
-        cells = list(filter(None, cells_of(data, separator)))
-        numbers = [cell for cell in cells if re.fullmatch(f"{NUMBER}|(?i:true|false)", cell)]
-        if len(numbers) >= 4:
-            return above, data, separator
-        if len(numbers) == len(cells) == 2:
-            if numbers != [str(size[1]), str(size[0])]:
-                raise UserError(f"{path} is of a {'x'.join(numbers)} sensor, but its frames are {size[1]}x{size[0]}")
-        elif len(numbers) > len(cells) / 2:
-            raise UserError(f"{path}: `{line.strip():.60}` is not four numbers; {NAME_THEM}")
-        else:
-            above.append(line)
-    raise UserError(f"{path}: found no line of four numbers; {NAME_THEM}")
-
-
-def choose_columns(above: list[str], cells: list[str], path: Path) -> list[int]:
-    """Where x, y, t and p are among an event's cells: as a line above names them, or else in the order t x y p."""
-    unmatched = None
-    for header in reversed(above):
-        names = cells_of(header, next((mark for mark in ";\t," if mark in header), None))
-        columns = find_columns(names)
-        if columns and len(names) == len(cells):
-            return columns
-        if columns or (len(names) == len(cells) and all(names) and not re.search(COMMENT, header)):
-            unmatched = unmatched or header
-
-    filled = [i for i, cell in enumerate(cells) if cell]
-    if unmatched:
-        raise UserError(f"{path}: cannot match `{unmatched.strip():.60}` to the columns; name them t, x, y and p")
-    if len(filled) > 4:
-        raise UserError(f"{path}: its lines have more than four numbers; {NAME_THEM}")
-    return [filled[i] for i in (1, 2, 0, 3)]
-
-
-def parse_lines(text: str, separator: str | None, columns: list[int], width: int, path: Path) -> np.ndarray:
-    text = re.sub(COMMENT, "", text).lower().replace("true", "1").replace("false", "0").replace('"', "")
-    if separator != ",":
+def plain(text: str) -> str:
+    """Lines without their comments, as numbers between blanks."""
+    text = re.sub(COMMENT, "", text).lower().replace("true", "1").replace("false", "0")
+    if ";" in text:  # commas beside those are decimal ones
         text = text.replace(",", ".")
-    lines = [line for line in text.splitlines() if line.strip(" \t.,;")]
-    if not lines:
-        return np.zeros((0, 4))
+    return text.replace(",", " ").replace(";", " ").replace('"', " ")
 
-    with contextlib.suppress(ValueError):
-        if all(len(line.split(separator)) <= width for line in lines):
-            return np.loadtxt(lines, comments=None, delimiter=separator, usecols=columns, ndmin=2)
-    if len(lines) > 1:  # to find which
-        for line in lines:
-            parse_lines(line, separator, columns, width, path)
-    raise UserError(f"{path}: `{lines[0]:.60}` is no event; mend it, or put # before it")
+
+def names_of(header: str) -> list[str]:
+    header = re.sub(r"^[#%\s]*[#%]| *(\[.*?\]|\(.*?\))", "", header)  # a comment's mark, and units
+    return header.rstrip(",; \t\n").split(next((mark for mark in ";\t," if mark in header), None))
+
+
+def choose_columns(above: list[str], count: int, path: Path) -> list[int]:
+    """Where x, y, t and p are among `count` numbers: as a line above names them, or else in the order t x y p."""
+    for line in reversed(above):
+        names = names_of(line)
+        columns = find_columns(names)
+        if columns and len(names) == count:
+            return columns
+        if columns or plain(line).strip():  # more than a comment
+            raise UserError(f"{path}: cannot match `{line.strip():.60}` to the columns; name them t, x, y and p")
+
+    if count != 4:
+        raise UserError(f"{path}: its events are not four numbers; {NAME_THEM}")
+    return [1, 2, 0, 3]
 
 
 def read_table(file: Any, size: Sequence[int], path: Path) -> np.ndarray:
-    """A block at a time, since a minute of events has millions of lines."""
-    above, first, separator = read_head(file, size, path)
-    cells = cells_of(first, separator)
-    columns = choose_columns(above, cells, path)
-    blocks = itertools.chain([first], iter(lambda: file.read(2**20) + file.readline(), ""))
-    return np.concatenate([parse_lines(block, separator, columns, len(cells), path) for block in blocks])
+    """Above the events may be comments, the names of the columns, and the sensor's width and height."""
+    above = []
+    for line in itertools.islice(file, 1000):
+        cells = plain(line).split()
+        if not cells or not all(re.fullmatch(NUMBER, cell) for cell in cells):
+            above.append(line)
+        elif len(cells) != 2:
+            break
+        elif cells != [str(size[1]), str(size[0])]:
+            raise UserError(f"{path} is of a {'x'.join(cells)} sensor, but its frames are {size[1]}x{size[0]}")
+    else:
+        raise UserError(f"{path}: found no line of four numbers; {NAME_THEM}")
+    columns = choose_columns(above, len(cells), path)
+
+    # A block at a time, since a minute of events has millions of lines.
+    blocks = itertools.chain([line], iter(lambda: file.read(2**20) + file.readline(), ""))
+    lines = itertools.chain.from_iterable(plain(block).splitlines() for block in blocks)
+    return np.loadtxt(lines, comments=None, ndmin=2)[:, columns]
 
 
 def read_events(path: Path, size: Sequence[int]) -> np.ndarray:
@@ -170,7 +146,7 @@ def read_events(path: Path, size: Sequence[int]) -> np.ndarray:
             with opener(path, "rt", encoding=encoding, errors="replace") as file:
                 events = read_table(file, size, path)
     except (OSError, ValueError, EOFError, zlib.error) as error:
-        raise UserError(f"{path}: cannot be read ({error!s:.100}); copy it again") from None
+        raise UserError(f"{path}: cannot be read ({str(error).split(';')[0]:.100}); mend it") from None
 
     # Sensors deliver a few events late, but a column that is not the time falls every other line.
     events = checked(events, size, path)
@@ -215,8 +191,8 @@ def files_of(folder: Path) -> list[Path]:
     return files
 
 
-def unit_between(times: np.ndarray, stamps: np.ndarray, folder: Path) -> float:
-    """How many of the events' units of time make one of the frames'."""
+def in_events_unit(stamps: np.ndarray, times: np.ndarray, folder: Path) -> np.ndarray:
+    """The frames' stamps, in the unit of the events' times."""
 
     def overlap(factor: float) -> float:  # of the two stretches, over their union
         starts, ends = (times[0], stamps[0] * factor), (times[-1], stamps[-1] * factor)
@@ -224,13 +200,13 @@ def unit_between(times: np.ndarray, stamps: np.ndarray, folder: Path) -> float:
 
     factor = max((1000.0**power for power in range(-3, 4)), key=overlap)
     if overlap(1) >= 0 and (factor == 1 or overlap(factor) < 0.05):
-        return 1
+        return stamps
 
     # An excerpt of a long recording could look the same, but would not have whole ticks on one side alone.
     ticks, seconds = (times, stamps) if factor > 1 else (stamps, times)
     if overlap(factor) > 0.5 and not (ticks % 1).any() and (seconds % 1).any():
         log(f"{folder}: the events' times are {factor:g} times the frames', so they are taken to be in another unit")
-        return factor
+        return (stamps * factor).round() if factor > 1 else stamps / round(1 / factor)
     found = f"events from {times[0]:.12g} to {times[-1]:.12g}, and frames from {stamps[0]:.12g} to {stamps[-1]:.12g}"
     raise UserError(f"{folder} has {found}; give both files one clock and one unit, over one stretch of time")
 
@@ -246,13 +222,9 @@ def read_recording(folder: Path, span: int) -> Iterator[Span]:
         raise UserError(f"{path} holds no event; copy it again")
 
     times = events[:, 2]
-    factor = unit_between(times, stamps, folder)
-    if factor > 1:
-        first_event = np.searchsorted(times, (stamps * factor).round())
-    else:
-        first_event = np.searchsorted(times, stamps / round(1 / factor))
+    first_event = np.searchsorted(times, in_events_unit(stamps, times, folder))
     if outside := np.count_nonzero((first_event[1:] == 0) | (first_event[:-1] == len(events))):
-        log(f"warning: {outside} frames of {folder} lie before its first event or after its last")
+        log(f"warning: {folder} has {common.plural(outside, 'frame')} before its first event or after its last")
 
     for i in range(0, len(frames) - span, span):
         yield frames[i], float(stamps[i]), float(stamps[i + span]), events[first_event[i] : first_event[i + span]]

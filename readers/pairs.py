@@ -71,6 +71,17 @@ def list_own(root: Path, part: str) -> list[Pair]:
     return next(filter(None, map(parts.get, order)), [])
 
 
+def split_chairs(folder: Path, part: str) -> list[str]:
+    """The names of a part's pairs, where the official split is missing. Every 36th validates, and "test" is all."""
+    found = (re.fullmatch(r"(.*)_(img\d\.ppm|flow\.flo)", name) for name in common.list_folder(folder))
+    names = sorted({match[1] for match in found if match})
+    if part == "train":
+        del names[::36]
+        return names
+    log(f"warning: {folder} has no FlyingChairs_train_val.txt, so this is not the official split")
+    return names[::36] if part == "val" else names
+
+
 def list_middlebury(root: Path, part: str) -> Iterator[Pair]:
     for truths in sorted(root.glob("other-gt-flow/[!.]*/")):
         frames = root / "other-data" / truths.name

@@ -9,6 +9,7 @@ import torch
 from support import call, load, metrics, read_json, real_data, write_flow_pairs
 
 import train_flow as tf
+from compat import opencv
 
 
 def flow_of(first, second):
@@ -36,8 +37,15 @@ def test_it_finds_a_thing_that_moves_farther_than_its_own_size():
 @pytest.mark.parametrize("size", [(1, 1), (7, 90), (13, 400), (101, 35)])
 def test_flat_and_noisy_frames_of_any_size_give_finite_flow_and_so_does_dis(size):
     for frames in (torch.zeros(2, *size, 3), 255 * torch.rand(2, *size, 3)):
-        for flow in (flow_of(*frames.byte().numpy()), tf.dis_flow(frames.byte().numpy())):
+        for flow in (flow_of(*frames.byte().numpy()), opencv.dis_flow(frames.byte().numpy())):
             assert flow.shape == (*size, 2) and np.isfinite(flow).all()
+
+
+def test_the_form_for_export_gives_the_same_flow():
+    frames = texture(40, 56), np.roll(texture(40, 56), 3, 1)
+    with opencv.fewer_nodes(tf):
+        found = flow_of(*frames)
+    np.testing.assert_allclose(found, flow_of(*frames), atol=1e-3)
 
 
 def test_hard_pairs_have_long_vectors_that_are_true():

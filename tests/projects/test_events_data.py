@@ -231,7 +231,7 @@ def test_faults_of_chairs2_are_named():
     with pytest.raises(common.UserError, match="0000001-event.hdf5: damaged"):
         loaded("--data", root)[0][1]
     (root / "events_train/0000001-event.hdf5").unlink()
-    with pytest.raises(common.UserError, match="lacks 1 event files"):
+    with pytest.raises(common.UserError, match="0000001-event.hdf5"):
         loaded("--data", root)
 
 
@@ -321,10 +321,12 @@ def test_a_recording_as_people_save_it_gives_each_frame_its_events(form, packed)
         ("events.txt", "240 180\n0.1 1 2 1\n", "240x180 sensor"),
         ("events.txt", "a,b,c,d\n0.1,1,2,1\n", "a,b,c,d"),
         ("events.txt", "1,2,1,100\n3,4,0,200\n", "order of the columns"),
-        ("events.txt", "0.1 1 2 1\n0.5 ?? 3\n0.6 1 2 1\n", r"0.5 \?\? 3"),
-        ("events.txt", "0.1,1,2,1\n#VALUE!,1,2,1\n", "is no event"),
-        ("events.txt", "0.1 1 2 1\n0.2 1 2 1 0.3 1 2 1\n", "is no event"),
+        ("events.txt", "0.1 1 2 1\n0.5 ?? 3\n0.6 1 2 1\n", "events.txt.*row 2"),
+        ("events.txt", "0.1,1,2,1\n#VALUE!,1,2,1\n", "events.txt.*#value!"),
+        ("events.txt", "0.1 1 2 1\n0.2 1 2 1 0.3 1 2 1\n", "events.txt.*row 2"),
         ("events.txt", "0 0.1 1 2 1\n", "four numbers"),
+        ("events.txt", "0,1 1 2 1\n", "four numbers"),
+        ("events.txt", "0.1 ? 2\n0.6 1 2 1\n", "0.1 . 2"),
         ("events.txt", "0 1 2 1\n50000 1 2 1\n", "one clock and one unit"),
         ("events.txt", "".join(f"{7 * i % 9} 2 0.{i} 1\n" for i in range(9)), "`t x y p`"),
         ("events.txt", "0.1 32 2 1\n", "the frame is 32x24"),

@@ -1,0 +1,40 @@
+"""Flow and OpenCV: its DIS, the figure to beat, and a form of the pyramid that its dnn module loads quickly."""
+
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def dis_flow(frames: np.ndarray) -> np.ndarray:
+    """(2, H, W, 3) uint8 RGB -> (H, W, 2), by the medium preset at full size."""
+    _, height, width, _ = frames.shape
+    margin = 16 if min(height, width) < 16 else 0  # it cannot take smaller frames
+    first, second = (np.pad(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), (0, margin), "edge") for frame in frames)
+
+    dis: Any = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    dis.setFinestScale(0)
+    return dis.calc(first, second, None)[:height, :width]
+
+
+def shifted(x: Tensor, offsets: Sequence[Any], step: int = 1) -> list[Tensor]:
+    def move(x: Tensor, axis: int, by: int) -> Tensor:
+        side = int(x.shape[axis])
+        return x.index_select(axis, torch.from_numpy(np.clip(np.arange(side) + by, 0, side - 1))) if by else x
+
+    columns = {right: move(x, 3, step * right) for right in dict(offsets)}
+    return [move(columns[right], 2, step * down) for right, down in offsets]
+
+
+def blend(options: list[Tensor], logits: Tensor) -> Tensor:
+    return (torch.stack(options, 1) * logits.softmax(1)[:, :, None]).sum(1)
+
+
+def fewer_nodes(script: Any) -> Any:
+    """A context for exporting, in which the two above stand in for the script's. They are slower in torch, but halve
+    the graph, and OpenCV loads it ten times as fast."""
+    return mock.patch.multiple(script, create=True, shifted=shifted, blend=blend)
