@@ -543,7 +543,7 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Any, Record, Recor
 
     sets = find_sets(args.data or "datasets")
     train: Sources = {}
-    repeats = {}
+    repeats: Record = {}
     if not args.test:
         for name, times in choose_sets(args, sets, "mix").items():
             sources = list_sources(sets, name, "train")

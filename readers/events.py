@@ -223,7 +223,7 @@ def read_recording(folder: Path, span: int) -> Iterator[Span]:
 
     times = events[:, 2]
     first_event = np.searchsorted(times, in_events_unit(stamps, times, folder))
-    if outside := np.count_nonzero((first_event[1:] == 0) | (first_event[:-1] == len(events))):
+    if outside := int(np.count_nonzero((first_event[1:] == 0) | (first_event[:-1] == len(events)))):
         log(f"warning: {folder} has {common.plural(outside, 'frame')} before its first event or after its last")
 
     for i in range(0, len(frames) - span, span):
