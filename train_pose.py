@@ -13,11 +13,10 @@ import functools
 import itertools
 import json
 import math
-import re
-import tempfile
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import common  # first: it sets what torch and OpenCV read as they load
 from common import Args, Record, UserError, log
@@ -46,7 +45,6 @@ RECIPES: dict[str, Record] = {
 # ---------------------------------------------------------------- data
 
 STRIDE = 4  # input pixels to an output cell
-MAX_OBJECTS = 10_000  # in one image
 MEAN = (0.40789654, 0.44719302, 0.47026115)  # B, G, R
 STD = (0.28863828, 0.27408164, 0.27809835)
 LIGHTING = np.array([[-0.58753, -0.69563, 0.4134], [-0.58327, 0.00995, -0.81221], [-0.56089, 0.71833, 0.41159]])
@@ -57,121 +55,56 @@ COCO_NAMES = ["nose"] + [f"{side}_{part}" for part in COCO_PARTS for side in ("l
 COCO_SIGMAS = [0.26 / 10] + [sigma / 10 for sigma in COCO_PARTS.values() for _ in ("left", "right")]
 
 # ---- COCO's files. An image becomes a record: "id", "file", "size" and the arrays of `read_objects`.
-# A skeleton has the joints' "names", the "edges" between them, and the ids of the "categories" that have them.
+# A skeleton has the joints' "names", "edges" and "mirror" order, and the ids of the "categories" that have them.
 
 
-def read_skeleton(coco: Record, source: Any) -> Record:
-    """The one skeleton that the file's annotations use."""
-    jointed = [annotation for annotation in coco["annotations"] if annotation.get("keypoints")]
-    if not jointed:
-        what = "boxes but no keypoints" if coco["annotations"] else "no annotations"
-        raise UserError(f"{source} has {what}; export the labels with their keypoints")
+def read_objects(annotations: list[Record], joints: int) -> Record:
+    """One image's annotations as arrays."""
 
-    ids = {int(annotation["category_id"]) for annotation in jointed}  # some tools write numbers as text
-    categories = {int(category["id"]): category for category in coco.get("categories", [])}
-    used = [categories[i] for i in categories if i in ids] or [{}]
-    namings = {tuple(category["keypoints"]) for category in used if category.get("keypoints")}
-    names = list(min(namings, default=range(len(jointed[0]["keypoints"]) // 3)))
-    if len(namings) > 1 or any(len(annotation["keypoints"]) != 3 * len(names) for annotation in jointed):
-        raise UserError(f"{source} mixes skeletons, or its names and x, y, v triples disagree; keep to one skeleton")
-    ids |= {i for i in categories if categories[i].get("keypoints") == names}  # classes with no object in this file
+    def column(key: str, *shape: int) -> np.ndarray:
+        return np.array([annotation[key] for annotation in annotations], float).reshape(len(annotations), *shape)
 
-    edges = np.array(used[0].get("skeleton") or [], int).reshape(-1, 2)
-    edges -= edges.all()  # COCO counts from 1, but a few tools from 0
-    edges = edges[((edges >= 0) & (edges < len(names))).all(1)]
-    return {"names": list(map(str, names)), "edges": edges.tolist(), "categories": sorted(ids)}
-
-
-def read_objects(annotations: list[Record], count: int) -> Record:
-    """One image's annotations as arrays, with what the file leaves out derived from the joints."""
-
-    def column(key: str, missing: Any) -> np.ndarray:
-        values = [annotation.get(key) or missing for annotation in annotations]
-        return np.array(values, float).reshape(len(annotations), *np.shape(missing))
-
-    joints = column("keypoints", np.zeros(3 * count)).reshape(-1, count, 3)  # x, y, v
-    joints[~np.isfinite(joints).all(2)] = 0
-    seen = joints[..., 2] > 0
-
-    boxes = column("bbox", np.zeros(4))  # x, y, w, h
-    boxes[~np.isfinite(boxes).all(1)] = 0
-    for i in np.flatnonzero(~boxes[:, 2:].any(1) & seen.any(1)):
-        points = joints[i, seen[i], :2]
-        boxes[i] = [*points.min(0), *np.ptp(points, axis=0).clip(1)]
-
-    areas = column("area", 0)
-    crowd = column("iscrowd", 0) > 0
-    stated_counts = np.array([annotation.get("num_keypoints") for annotation in annotations], float)
+    crowd = column("iscrowd") > 0
     return {
-        "joints": joints,
-        "boxes": boxes,
-        "areas": np.where(np.isfinite(areas) & (areas > 0), areas, boxes[:, 2:].prod(1)),
-        "categories": column("category_id", 0).astype(int),
+        "joints": column("keypoints", joints, 3),  # x, y, v
+        "boxes": column("bbox", 4),  # x, y, w, h
+        "areas": column("area"),
+        "categories": column("category_id").astype(int),
         "crowd": crowd,
-        "ignored": crowd | ~seen.any(1) | (stated_counts == 0),  # neither learnt nor scored, nor background
+        "ignored": crowd | (column("num_keypoints") == 0),  # neither learnt nor scored, nor background
     }
 
 
-def read_records(coco: Record, skeleton: Record, source: Any) -> list[Record]:
-    by_image: dict[Any, list[Record]] = {image["id"]: [] for image in coco["images"]}
-    if len(by_image) < len(coco["images"]):
-        raise UserError(f"{source} gives several images the same id; number them again")
+def read_coco(coco: Record) -> tuple[list[Record], Record]:
+    """The records and the skeleton."""
+    jointed = [category for category in coco["categories"] if category.get("keypoints")]
+    names = jointed[0]["keypoints"]
+    edges = [[a - 1, b - 1] for a, b in jointed[0]["skeleton"]]
 
-    wanted = set(skeleton["categories"])
+    by_image = collections.defaultdict(list)
     for annotation in coco["annotations"]:
-        if int(annotation["category_id"]) in wanted:
-            by_image[annotation["image_id"]].append(annotation)
+        by_image[annotation["image_id"]].append(annotation)
 
     records = []
     for image in sorted(coco["images"], key=lambda image: image["id"]):
-        record = read_objects(by_image[image["id"]], len(skeleton["names"]))
-        record["id"] = image["id"]
-        record["file"] = image.get("file_name", "").replace("\\", "/")
-        record["size"] = int(image.get("height") or 0), int(image.get("width") or 0)
-        records.append(record)
-    return records
+        record = {"id": image["id"], "file": image["file_name"], "size": (image["height"], image["width"])}
+        records.append(record | read_objects(by_image[image["id"]], len(names)))
+    return records, {"names": names, "edges": edges, "categories": sorted(category["id"] for category in jointed)}
 
 
-def read_coco(path: Any, coco: Any = None) -> tuple[list[Record], Record]:
-    """A keypoint json, or the `coco` that a reader has made of other labels -> the records and the skeleton."""
-    coco = coco or common.read_json(path)
-    try:
-        skeleton = read_skeleton(coco, path) | coco.get("of_the_skeleton", {})
-        if common.has_folder("readers"):
-            from readers import keypoints
-
-            keypoints.check_annotations(coco, skeleton, path, MAX_OBJECTS)
-        return read_records(coco, skeleton, path), skeleton
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise UserError(f"{path}: not COCO keypoint annotations ({error!r:.100}); see docs/pose.md") from None
-
-
-def locate_images(records: list[Record], path: Path) -> None:
-    """Make each file name a path. The images lie beside the json or one level up, perhaps in a folder of their own."""
-    split = path.stem.split("_")[-1]
-    tops = path.parent, path.absolute().parent.parent
-    folders = [top / name for top in tops for name in (split, f"images/{split}", "images", "image", "")]
-
-    folder = max(folders, key=lambda folder: sum((folder / record["file"]).is_file() for record in records[:20]))
-    for record in records:
-        record["file"] = str(folder / record["file"])
+def mirror_order(names: list[str]) -> list[int]:
+    """The order of the joints in a mirror image. If it swaps none, there is no mirroring."""
+    twins = [name.replace("left", "right") if "left" in name else name.replace("right", "left") for name in names]
+    return [names.index(twin) for twin in twins] if set(twins) == set(names) else list(range(len(names)))
 
 
 def read_picture(record: Record) -> np.ndarray:
     if "pixels" in record:
         return record["pixels"]
     image = common.read_image(record["file"], record.get("flags", cv2.IMREAD_COLOR))
-    if all(record.get("size", [0])) and image.shape[:2] != record["size"]:
+    if image.shape[:2] != record["size"]:
         raise UserError(f"{record['file']} is {image.shape[:2]} upright, but labelled as {record['size']}; mend one")
     return image
-
-
-def stacked(records: Sequence[Record], key: str) -> np.ndarray:
-    return np.concatenate([record[key] for record in records])
-
-
-def usable(records: list[Record]) -> np.ndarray:
-    return ~stacked(records, "ignored") & stacked(records, "boxes")[:, 2:].all(1)
 
 
 def generate_figures(numbers: range, size: int = 96) -> tuple[list[Record], Record]:
@@ -202,9 +135,10 @@ def generate_figures(numbers: range, size: int = 96) -> tuple[list[Record], Reco
             cv2.polylines(image, list(xy[edges]), False, colour, 1, cv2.LINE_AA)
             cv2.circle(image, xy[0].tolist(), 3, colour, -1, cv2.LINE_AA)
             box = [*xy.min(0) - 3, *np.ptp(xy, axis=0) + 6]
-            annotations.append({"keypoints": np.c_[xy, [2] * 7].flatten().tolist(), "bbox": box, "category_id": 1})
+            figure = dict(category_id=1, iscrowd=0, bbox=box, area=box[2] * box[3])
+            annotations.append(figure | dict(keypoints=np.c_[xy, [2] * 7], num_keypoints=7))
         records.append({"id": number, "pixels": image} | read_objects(annotations, 7))
-    return records, {"names": names, "edges": edges, "categories": [1]}
+    return records, {"names": names, "edges": edges, "categories": [1], "mirror": mirror_order(names)}
 
 
 # ---- a sample: a window of the picture, and the targets in it
@@ -222,19 +156,19 @@ def input_size(args: Args) -> tuple[int, int]:
     return args.input_h or args.input_res, args.input_w or args.input_res
 
 
-def test_window(args: Args, image: np.ndarray, zoom: float | None, multiple: int = 32) -> tuple[np.ndarray, Any]:
-    """The map and the input size for a whole image: fitted into the input, or with --keep_res only padded."""
+def test_input(image: np.ndarray, spec: Record, args: Args) -> tuple[np.ndarray, np.ndarray]:
+    """A whole image fitted into the input, or with --keep_res only padded; and the 2x3 map that does that."""
     height, width = image.shape[:2]
-    if not args.keep_res:
+    if args.keep_res:
+        scale = min(spec["zoom"], 2048 / max(height, width)) if spec["zoom"] else 1
+        if max(height, width) * scale > common.MAX_SIDE:
+            raise UserError(f"--keep_res takes {common.MAX_SIDE:,} px a side, not {max(height, width):,}; shrink it")
+        size: Any = [(int(side * scale) // spec["multiple"] + 1) * spec["multiple"] for side in (height, width)]
+        matrix = affine((width // 2, height // 2), scale, size)
+    else:
         size = input_size(args)
-        scale = min(size[0] / height, size[1] / width)
-        return affine((width / 2, height / 2), scale, size), size
-
-    scale = min(zoom, 2048 / max(height, width)) if zoom else 1
-    if max(height, width) * scale > common.MAX_SIDE:
-        raise UserError(f"--keep_res takes {common.MAX_SIDE:,} pixels a side, not {max(height, width):,}; shrink it")
-    padded = [(int(side * scale) // multiple + 1) * multiple for side in (height, width)]
-    return affine((width // 2, height // 2), scale, padded), padded
+        matrix = affine((width / 2, height / 2), min(size[0] / height, size[1] / width), size)
+    return cv2.warpAffine(image, matrix, size[::-1]), matrix
 
 
 SHRINKS = np.arange(6, 14) / 10  # CenterNet's: the window spans 0.6 to 1.3 times its usual size
@@ -248,10 +182,9 @@ def margin(side: int) -> int:
     return pixels
 
 
-def train_window(
-    args: Args, record: Record, image: np.ndarray, zoom: float | None, flip: float = 0.5
-) -> tuple[np.ndarray, bool]:
-    """A random 2x3 map from the picture to the input, and whether it mirrors. --flip overrules `flip`."""
+def train_input(image: np.ndarray, record: Record, spec: Record, args: Args) -> tuple[np.ndarray, np.ndarray]:
+    """A random window of the image, and the 2x3 map that leads there. If that mirrors, `record` swaps its joints."""
+    zoom = spec["zoom"]
     height, width = input_size(args)
     window = np.array([width, height])
     picture = np.array([image.shape[1], image.shape[0]])
@@ -275,10 +208,11 @@ def train_window(
         angle = 0.0
     matrix = affine(centre, scale, (height, width), angle)
 
-    mirrored = np.random.rand() < (flip if args.flip is None else args.flip)
-    if mirrored:
+    has_sides = spec["mirror"] != sorted(spec["mirror"])
+    if np.random.rand() < (0.5 * has_sides if args.flip is None else args.flip):
         matrix[0] = [0, 0, width] - matrix[0]  # x becomes width - x
-    return matrix, mirrored
+        record["joints"] = record["joints"][:, spec["mirror"]]
+    return cv2.warpAffine(image, matrix, (width, height)), matrix
 
 
 @functools.cache
@@ -324,7 +258,7 @@ def to_cells(record: Record, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def make_targets(record: Record, matrix: np.ndarray, size: Sequence[int], categories: list[int], slots: int) -> Record:
-    """CenterNet's targets, in output cells: three maps, and rows of which the k-th is for object k."""
+    """CenterNet's targets, in output cells: three maps, and `slots` rows of which the k-th is for object k."""
     h, w = size[0] // STRIDE, size[1] // STRIDE
     joints, low, high = to_cells(record, matrix)
     low = low.clip(0, (w - 1, h - 1))
@@ -390,11 +324,6 @@ def normalise(images: Tensor, colours: Tensor | None = None) -> Tensor:
     return images
 
 
-def to_input(run: common.Run, pixels: Tensor, colours: Tensor | None = None) -> Tensor:
-    """uint8 BGR (N, H, W, 3) -> the model's input, on the run's device."""
-    return normalise(run.images(pixels), colours)
-
-
 class Poses(torch.utils.data.Dataset):
     """Samples of image (H, W, 3) uint8, the "matrix" that led there from the picture, and the targets."""
 
@@ -405,8 +334,6 @@ class Poses(torch.utils.data.Dataset):
         self.train = train
         self.split = split  # which images are learnt and which held out, for the checkpoint
         self.checksum = checksum_of(records) if train else None
-        self.mirror = spec["mirror"]
-        self.flip = 0.0 if self.mirror == sorted(self.mirror) else 0.5
         self.counts = np.array([len(record["boxes"]) for record in records], int)
         self.slots = int(self.counts.max(initial=1))  # rows of targets in each sample
 
@@ -416,22 +343,16 @@ class Poses(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> Record:
         record = self.records[index]
         image = read_picture(record)
-
-        sample = {}
         if self.train:
-            size: Sequence[int] = input_size(self.args)
-            matrix, mirrored = train_window(self.args, record, image, self.spec["zoom"], self.flip)
-            if mirrored:
-                record["joints"] = record["joints"][:, self.mirror]
-            sample["colours"] = draw_colours()
+            pixels, matrix = train_input(image, record, self.spec, self.args)
+            sample = {"image": pixels, "colours": draw_colours()}
         else:
-            matrix, size = test_window(self.args, image, self.spec["zoom"], self.spec["multiple"])
+            pixels, matrix = test_input(image, self.spec, self.args)
+            sample = {"image": pixels}
 
-        sample["image"] = cv2.warpAffine(image, matrix, size[::-1])
-        sample["matrix"] = matrix.astype(np.float32)
         if self.train or self.args.metric == "loss":
-            sample |= make_targets(record, matrix, size, self.spec["categories"], self.slots)
-        return sample
+            sample |= make_targets(record, matrix, pixels.shape, self.spec["categories"], self.slots)
+        return sample | {"matrix": matrix.astype(np.float32)}
 
     def trimmed(self, batch: Record) -> Record:
         """`batch` without the empty rows that only a fuller image needs: one crowded image must not slow all steps."""
@@ -450,105 +371,40 @@ def checksum_of(records: list[Record]) -> str:
     return common.data_checksum(labels, [record["file"] for record in records if "pixels" not in record])
 
 
-def find_labels(args: Args) -> dict[str, tuple[Path, Any]]:
-    """The arguments of `read_coco`, by split."""
-    files = {"train": args.train_json, "val": args.val_json}
-    if not any(files.values()):
-        files = {split: f"{args.data or 'data/coco'}/annotations/person_keypoints_{split}2017.json" for split in files}
-    if args.test:
-        del files["train"]
-    if all(file and Path(file).is_file() for file in files.values()):
-        return {split: (Path(file), None) for split, file in files.items()}
-
-    from readers import keypoints  # COCO's form as tools export it, DeepLabCut's and YOLO's
-
-    return keypoints.find_labels(args)
-
-
-def read_sets(args: Args, checkpoint: Record | None, continues: bool) -> tuple[Record, Record, Any]:
+def read_sets(args: Args, checkpoint: Record | None) -> tuple[Record, Record, Any]:
     """The records by split, their skeleton, and what the checkpoint is to store of the hold-out."""
     if args.recipe == "demo" and not any((args.data, args.train_json, args.val_json)):
         log("the data is generated stick figures; --data names your own")
         train, skeleton = generate_figures(range(0) if args.test else range(200, 2200))
         return {"train": train, "val": generate_figures(range(200))[0]}, skeleton, None
 
-    sets, skeletons, paths = {}, {}, {}
-    for split, (path, coco) in find_labels(args).items():
-        paths[split] = path
-        sets[split], skeletons[split] = read_coco(path, coco)
-        locate_images(sets[split], path)
-    skeleton = next(iter(skeletons.values()))
-    if not common.has_folder("readers"):
-        return sets, skeleton, None
+    files = {"val": args.val_json} if args.test else {"val": args.val_json, "train": args.train_json}
+    if not (args.train_json or args.val_json):
+        files = {split: f"{args.data or 'data/coco'}/annotations/person_keypoints_{split}2017.json" for split in files}
 
-    from readers import keypoints
+    if common.has_folder("readers") or not all(file and Path(file).is_file() for file in files.values()):
+        from readers import keypoints  # also DeepLabCut's, YOLO's and other tools' labels; checks; the hold-out
 
-    keypoints.check_sets(args, sets, skeletons, paths)
-    if args.recipe == "coco" and skeleton["names"] == COCO_NAMES and len(sets.get("val", [])) == 5000:
-        return sets, skeleton, None  # the benchmark's own protocol
-    sets, held_out = keypoints.divide(args, sets, paths, checkpoint, continues, checksum_of)
-    return sets, skeleton, held_out
+        return keypoints.read_sets(args, checkpoint, read_coco, checksum_of)
 
+    sets = {}
+    for split, file in files.items():
+        try:
+            sets[split], skeleton = read_coco(common.read_json(file))
+        except (LookupError, TypeError, ValueError) as error:
+            raise UserError(f"{file} is not quite in COCO's form ({error!r:.100}); that needs readers/") from None
 
-def choose_mirror(args: Args, skeleton: Record, records: list[Record]) -> list[int]:
-    """The order of the joints in a mirror image. If it swaps none, there is no mirroring."""
-    if common.has_folder("readers"):
-        from readers import sides  # knows more spellings, and checks them against the labels
-
-        return sides.choose_mirror(args, skeleton, stacked(records[:2000], "joints"))
-
-    names = skeleton["names"]
-    twins = [re.sub("left|right", lambda side: "left" if side[0] == "right" else "right", name) for name in names]
-    return [names.index(twin) for twin in twins] if set(twins) == set(names) else list(range(len(names)))
-
-
-def choose_sigmas(args: Args, names: list[str]) -> list[float]:
-    """The OKS tolerance of each joint."""
-    if args.sigmas:
-        if len(args.sigmas) not in (1, len(names)):
-            raise UserError(f"--sigmas has {len(args.sigmas)} values for {len(names)} joints; give one, or one a joint")
-        return np.resize(args.sigmas, len(names)).tolist()
-    if names == COCO_NAMES:
-        return list(COCO_SIGMAS)
-    log("these are not COCO's joints, so OKS uses the sigma 0.05 for each; --sigmas sets others")
-    return [0.05] * len(names)
-
-
-def choose_zoom(args: Args, records: list[Record]) -> float | None:
-    """The scale at which a typical object spans --object_size pixels."""
-    if not args.object_size:
-        return None
-    sizes = stacked(records, "boxes")[~stacked(records, "ignored"), 2:].max(1)
-    return min(2.0, args.object_size / float(np.median(sizes)))
-
-
-def load_data(args: Args, checkpoint: Record | None, continued: Record | None = None) -> tuple[Poses, Record, Record]:
-    """The training set, the sets to score, and the `spec` of a model for them: `continued`, if a saved run goes on."""
-    sets, skeleton, split = read_sets(args, checkpoint, bool(continued))
-    train = [record for record in sets.pop("train", []) if len(record["boxes"])]
-    log(f"data: {len(train)} images to train on, {sum(map(len, sets.values()))} to score")
-    log(f"skeleton: {len(skeleton['names'])} joints, {len(skeleton['categories'])} categories")
-
-    if continued:
-        spec = continued
-        if any(spec[key] != skeleton[key] for key in ("names", "categories")):
-            raise common.DataChanged("the data has other joints or categories than this run; add --fresh")
-    elif checkpoint and args.test:
-        spec = describe_trained(args, checkpoint, skeleton)
-        spec["sigmas"] = choose_sigmas(args, spec["names"])
-    else:
-        spec = describe(args, checkpoint, skeleton)
-        spec["sigmas"] = choose_sigmas(args, spec["names"])
-        spec["zoom"] = choose_zoom(args, train)
-        spec["mirror"] = choose_mirror(args, skeleton, train)
-
-    scored = {name: Poses(records, spec, args, train=False) for name, records in sets.items()}
-    return Poses(train, spec, args, train=True, split=split), scored, spec
+        # The images of annotations/person_keypoints_val2017.json are in val2017/, or in a folder beside the json.
+        name = Path(file).stem.split("_")[-1]
+        folders = [Path(file).parent / place for place in (name, f"../{name}", "images", "")]
+        folder = next(filter(Path.is_dir, folders))
+        for record in sets[split]:
+            record["file"] = str(folder / record["file"])
+    return sets, skeleton | {"mirror": mirror_order(skeleton["names"])}, None
 
 
 # ---------------------------------------------------------------- model
 
-NARROWING = {"stages": 4, "width": 512, "up_width": 4096}  # what --network may set of a ResNet, and up to what
 RESNETS = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3], 152: [3, 8, 36, 3]}
 
 
@@ -571,7 +427,7 @@ class ResidualBlock(nn.Module):
             self.conv2, self.bn2 = conv_bn(c_out, c_out, 3)
 
         self.downsample = nn.Sequential()
-        if project and (stride > 1 or c_in != c_out):
+        if project and c_in != c_out:
             self.downsample.extend(conv_bn(c_in, c_out, 1, stride))
 
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
@@ -638,19 +494,19 @@ class Upsample(nn.ConvTranspose2d):
 class Tree(nn.Module):
     """A stage of DLA: two blocks, or two such trees, whose outputs are merged with `extra` more channels."""
 
-    def __init__(self, depth: int, c_in: int, c_out: int, stride: int, extra: int = 0, with_input: int = 0) -> None:
+    def __init__(self, depth: int, c_in: int, c_out: int, extra: int = 0, with_input: bool = False) -> None:
         super().__init__()
         self.depth = depth
-        self.stride = stride
+        self.stride = c_out // c_in  # the stages that double the width halve the size
         self.with_input = with_input  # whether the pooled input is merged too
         if with_input:
             extra += c_in
 
         if depth > 1:
-            self.tree1: nn.Module = Tree(1, c_in, c_out, stride)
-            self.tree2: nn.Module = Tree(1, c_out, c_out, 1, extra + c_out)
+            self.tree1: nn.Module = Tree(1, c_in, c_out)
+            self.tree2: nn.Module = Tree(1, c_out, c_out, extra + c_out)
         else:
-            self.tree1 = ResidualBlock(c_in, c_out, stride, project=False)
+            self.tree1 = ResidualBlock(c_in, c_out, self.stride, project=False)
             self.tree2 = ResidualBlock(c_out, c_out, 1)
             conv, bn = conv_bn(2 * c_out + extra, c_out, 1)
             self.root = nn.ModuleDict({"conv": conv, "bn": bn})
@@ -684,13 +540,13 @@ class DeformUnit(nn.Module):
 class Merge(nn.ModuleDict):
     """Folds maps, from fine to coarse, one by one into the first. Gives each stage of that, or just the `last`."""
 
-    def __init__(self, widths: Sequence[int], factors: Sequence[int] = (2, 2, 2), last: bool = False) -> None:
+    def __init__(self, widths: Sequence[int], last: bool = False) -> None:
         super().__init__()
         self.last = last
         width = widths[0]
         for i in range(1, len(widths)):
             self[f"proj_{i}"] = DeformUnit(widths[i], width)
-            self[f"up_{i}"] = Upsample(width, width, factors[i - 1], groups=width)
+            self[f"up_{i}"] = Upsample(width, width, widths[i] // width, groups=width)  # as much wider, as much coarser
             self[f"node_{i}"] = DeformUnit(width, width)
 
     def forward(self, maps: list[Tensor]) -> Any:
@@ -726,21 +582,18 @@ class Merges(nn.ModuleDict):
 
 
 def dla_34() -> tuple[Record, int]:
-    base = Levels()
-    base["base_layer"] = nn.Sequential(*conv_bn(3, 16, 7), nn.ReLU(inplace=True))
-    base["level0"] = nn.Sequential(*conv_bn(16, 16, 3), nn.ReLU(inplace=True))
-    base["level1"] = nn.Sequential(*conv_bn(16, 32, 3, 2), nn.ReLU(inplace=True))
-    base["level2"] = Tree(1, 32, 64, 2)
-    base["level3"] = Tree(2, 64, 128, 2, with_input=True)
-    base["level4"] = Tree(2, 128, 256, 2, with_input=True)
-    base["level5"] = Tree(1, 256, 512, 2, with_input=True)
-    base["fc"] = nn.Conv2d(512, 1000, 1).requires_grad_(False)  # unused, but in CenterNet's checkpoints
-
-    merges = Merges()
-    merges["ida_0"] = Merge([256, 512])
-    merges["ida_1"] = Merge([128, 256, 256])
-    merges["ida_2"] = Merge([64, 128, 128, 128])
-    return {"base": base, "dla_up": merges, "ida_up": Merge([64, 128, 256], (2, 4), last=True)}, 64
+    base = {
+        "base_layer": nn.Sequential(*conv_bn(3, 16, 7), nn.ReLU(inplace=True)),
+        "level0": nn.Sequential(*conv_bn(16, 16, 3), nn.ReLU(inplace=True)),
+        "level1": nn.Sequential(*conv_bn(16, 32, 3, 2), nn.ReLU(inplace=True)),
+        "level2": Tree(1, 32, 64),
+        "level3": Tree(2, 64, 128, with_input=True),
+        "level4": Tree(2, 128, 256, with_input=True),
+        "level5": Tree(1, 256, 512, with_input=True),
+        "fc": nn.Conv2d(512, 1000, 1).requires_grad_(False),  # unused, but in CenterNet's checkpoints
+    }
+    merges = {"ida_0": Merge([256, 512]), "ida_1": Merge([128, 256, 256]), "ida_2": Merge([64, 128, 128, 128])}
+    return {"base": Levels(base), "dla_up": Merges(merges), "ida_up": Merge([64, 128, 256], last=True)}, 64
 
 
 def resnet(depth: int, deform: bool, stages: int = 4, width: int = 64, up_width: int = 256) -> tuple[Record, int]:
@@ -797,12 +650,12 @@ def make_head(name: str, kind: str, c_in: int, hidden: int, c_out: int) -> nn.Mo
     return nn.Sequential(convs[0], nn.ReLU(inplace=True), convs[1]) if hidden else convs[0]
 
 
-def neighbourhoods(features: Tensor, cells: Tensor, kernel: int) -> Tensor:
-    """(N, C, H, W) and (N, P) cell numbers -> (N P, C, kernel, kernel): the zero-padded window round each."""
+def neighbourhoods(features: Tensor, cells: Tensor) -> Tensor:
+    """(N, C, H, W) and (N, P) cell numbers -> (N P, C, 3, 3): the zero-padded window round each."""
     n, c, h, w = features.shape
-    steps = torch.arange(kernel, device=cells.device) - kernel // 2
-    ys = (cells // w)[..., None, None] + steps[:, None]  # (N, P, kernel, 1)
-    xs = (cells % w)[..., None, None] + steps  # (N, P, 1, kernel)
+    steps = torch.arange(-1, 2, device=cells.device)
+    ys = (cells // w)[..., None, None] + steps[:, None]  # (N, P, 3, 1)
+    xs = (cells % w)[..., None, None] + steps  # (N, P, 1, 3)
     inside = (ys >= 0) & (ys < h) & (xs >= 0) & (xs < w)
 
     # Read the windows as rows of one (N H W, C) table. What lies outside reads row 0, and is then zeroed.
@@ -810,7 +663,7 @@ def neighbourhoods(features: Tensor, cells: Tensor, kernel: int) -> Tensor:
     rows = ((image * h + ys) * w + xs) * inside
     table = features.permute(0, 2, 3, 1).reshape(-1, c)
     found = table.index_select(0, rows.flatten()) * inside.view(-1, 1)
-    return found.view(-1, kernel, kernel, c).permute(0, 3, 1, 2)
+    return found.view(-1, 3, 3, c).permute(0, 3, 1, 2)
 
 
 class CenterNet(nn.Module):
@@ -840,41 +693,24 @@ class CenterNet(nn.Module):
         for name in self.heads:
             self.add_module(name, make_head(name, kind, channels, head_conv, heads[name]))
 
-    def forward(self, images: Tensor, only_at: tuple[Tensor, Tensor] | None = None, lazy: bool = False) -> Record:
+    def forward(self, images: Tensor, only_at: tuple[Tensor, Tensor] | None = None) -> dict[str, Tensor]:
         """`only_at` is a shortcut for a loss that reads the four regression maps at a few cells only.
 
         Given the (N, P) numbers of centre cells and of joint cells, it computes just those, each as (N, P, C).
-        `lazy` is the same for decoding, which finds its cells in the heat maps: the four come as functions of cells.
         """
         features = images
         for name in self.trunk:
             features = getattr(self, name)(features)
-        if only_at is None and not lazy:
+        if only_at is None or not self.head_conv:  # a lone 1x1 leaves nothing to save
             return {name: getattr(self, name)(features) for name in self.heads}
 
         maps = {name: getattr(self, name)(features) for name in ("hm", "hm_hp")}
-        if only_at is None:
-            return {name: functools.partial(self.head_at, features, name) for name in self.heads} | maps
-
-        centre_cells, joint_cells = only_at
-        maps |= self.heads_at(features, centre_cells, ["wh", "hps", "reg"])
-        maps |= self.heads_at(features, joint_cells, ["hp_offset"])
-        return maps
-
-    def head_at(self, features: Tensor, name: str, cells: Tensor) -> Tensor:
-        return self.heads_at(features, cells, [name])[name].float()
-
-    def heads_at(self, features: Tensor, cells: Tensor, names: list[str]) -> dict[str, Tensor]:
-        windows = neighbourhoods(features, cells, 3 if self.head_conv else 1)
-        maps = {}
-        for name in names:
-            head = getattr(self, name)
-            if self.head_conv:
-                hidden = F.conv2d(windows, head[0].weight, head[0].bias)  # unpadded: a window gives one cell
-                values = head[1:](hidden)
-            else:
-                values = head(windows)
-            maps[name] = values.reshape(*cells.shape, -1)
+        for cells, names in zip(only_at, [("wh", "hps", "reg"), ("hp_offset",)], strict=True):
+            windows = neighbourhoods(features, cells)
+            for name in names:
+                first, relu, last = getattr(self, name)
+                hidden = F.conv2d(windows, first.weight, first.bias)  # unpadded: a window gives one cell
+                maps[name] = last(relu(hidden)).reshape(*cells.shape, -1)
         return maps
 
 
@@ -889,138 +725,20 @@ def build_model(options: Record, model_file: Any = None) -> nn.Module:
         return CenterNet(**options)
 
     keywords = dict(options)
-    arch = keywords.pop("arch")
-    heads = head_channels(keywords.pop("joints"), keywords.pop("classes"))
-    try:
-        model = common.import_model("pose", arch, model_file).build(heads=heads, **keywords)
-    except (TypeError, ValueError) as error:
-        if isinstance(error, TypeError) and "keyword argument" not in str(error):
-            raise
-        raise UserError(f"--model {arch}: {error}; check --network and --head_conv") from None
+    module = common.import_model("pose", keywords.pop("arch"), model_file)
+    keywords["heads"] = head_channels(keywords.pop("joints"), keywords.pop("classes"))
+    if common.has_folder("compat"):
+        from compat import pose_models
 
-    side = side_multiple(arch, model_file)
-    with torch.no_grad():
-        maps = stacks(model.eval()(torch.zeros(1, 3, side, side)))[-1]
-    for name, channels in heads.items():
-        shape = (1, channels, side // STRIDE, side // STRIDE)
-        if name not in list(maps) or maps[name].shape != shape:
-            raise UserError(f"--model {arch} must give a dict whose {name} is {shape} for {side} px; see docs/pose.md")
-    return model.train()
-
-
-def side_multiple(arch: str, model_file: Any) -> int:
-    if arch in MODELS and not model_file:
-        return 32
-    return getattr(common.import_model("pose", arch, model_file), "SIDE_MULTIPLE", 32)
-
-
-# ---- the spec: what a checkpoint stores to rebuild the model and its input
-
-
-def read_checkpoint(source: Any, args: Args | None = None) -> Record:
-    """Ours as it is. CenterNet's, or an ImageNet trunk, gets our names and a spec."""
-    checkpoint = source if isinstance(source, dict) else common.read_checkpoint(source)
-    if checkpoint["ours"]:
-        common.check_task(checkpoint, "pose")
-        return upgraded(checkpoint)
-
-    from compat import centernet
-
-    return centernet.translate(checkpoint, args, MODELS)
-
-
-def upgraded(checkpoint: Record) -> Record:
-    """The first release stored neither the mirror order nor the multiple of an input's sides."""
-    spec = checkpoint["spec"]
-    if "mirror" in spec:
-        return checkpoint
-
-    from readers import sides
-
-    return checkpoint | {"spec": spec | {"mirror": sides.plain_twins(spec["names"]), "multiple": 32}}
-
-
-def check_input_size(args: Args, multiple: int) -> None:
-    if any(side % multiple for side in input_size(args)):
-        flags = "--input_res, --input_h and --input_w"
-        raise UserError(f"the input is {input_size(args)}: give {flags} multiples of {multiple}")
-
-
-def describe(args: Args, checkpoint: Record | None, skeleton: Record) -> Record:
-    """`skeleton`, with the model's arguments and what the input's sides must be a multiple of."""
-    stated = checkpoint["spec"]["model"] if checkpoint else {}
-    arch = args.model if "model" in args.typed else stated.get("arch", args.model)
-    trained = stated if "joints" in stated else None  # a bare trunk tells only its kind
-    if trained and arch != trained["arch"] and not args.model_file:
-        raise UserError(f"--model {arch} does not fit the checkpoint's {trained['arch']}; leave it out")
-    options = dict(common.choose_model(args, stated | {"arch": arch}, trained))
-
-    is_built_in = arch in MODELS and not args.model_file
-    limits = {"head_conv": 4096} | (NARROWING if is_built_in and arch.startswith("res") else {})
-    for name, value in args.network.items():
-        if "network" not in args.typed:
-            if name not in limits and not trained:  # a recipe's sizes are written for a ResNet
-                del options[name]
-        elif is_built_in and not (isinstance(value, int) and 1 <= value <= limits.get(name, 0)):
-            raise UserError(f"--network: {arch} takes no {name} of {value}; it takes from 1 up to {limits}")
-
-    if args.head_conv >= 0:
-        options["head_conv"] = args.head_conv
-    options |= {"joints": len(skeleton["names"]), "classes": len(skeleton["categories"])}
-
-    multiple = side_multiple(arch, args.model_file)
-    check_input_size(args, multiple)
-    return skeleton | {"model": options, "multiple": multiple}
-
-
-def describe_trained(args: Args, checkpoint: Record, labelled: Record | None = None) -> Record:
-    """The spec of weights that are tested or predict, in the terms of the `labelled` data if there is any."""
-    if "names" not in checkpoint["spec"]:
-        raise UserError(f"{checkpoint['source']} holds no trained heads; train from it first")
-    if "object_size" in args.typed and args.object_size != checkpoint.get("settings", {}).get("object_size"):
-        raise UserError("--object_size sets the scale of a new run, and trained weights keep theirs; leave it out")
-
-    spec = checkpoint["spec"]
-    if labelled and any(spec[key] != labelled[key] for key in ("names", "categories")):
-        from readers import keypoints
-
-        spec = keypoints.in_terms_of(labelled, spec, checkpoint["ours"])
-    if args.flip_test and spec["mirror"] == sorted(spec["mirror"]):
-        log("warning: --flip_test swaps no joints, which is right only if none of them has a side")
-    return describe(args, checkpoint, spec)
-
-
-def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
-    """The model with its weights on the device, and the same wrapped for training."""
-    fresh = r"(.*\.)?(hm|wh|hps|reg|hm_hp|hp_offset)\."  # what may be reinitialised: the heads,
-    if run.checkpoint and "names" not in run.checkpoint["spec"]:  # and all that a bare trunk lacks or has spare
-        fresh += r"|(fc|deconv_layers|dla_up|ida_up|base\.fc|base\.level[34]\.project)\."
-        fresh += rf"|layer[^1-{spec['model'].get('stages', 4)}]\."
-
-    model = build_model(spec["model"], run.args.model_file)
-    return model, run.prepare(model, spec, fresh, probe, large=run.args.input_res >= 256)
-
-
-def probe(model: nn.Module, spec: Record) -> Record:
-    """The answer to a fixed picture. Checkpoints store it, so that a fork's weights are not run by other code."""
-    side = max(64, spec["multiple"])
-    pixels = torch.from_numpy(255 * common.pattern(1, 3, side, side)).to(next(model.parameters()).device)
-    maps = stacks(model(normalise(pixels)))[-1]
-    return {name: maps[name][..., ::4, ::4] for name in head_channels(1, 1)}
-
-
-def load_model(source: str, model_file: Any = None) -> nn.Module:
-    """A checkpoint of ours or of CenterNet's, in eval mode. A model of your own needs its `model_file`."""
-    return Predictor(source, "cpu", model_file).model
+        return pose_models.build_checked(module, keywords, STRIDE)
+    return module.build(**keywords)
 
 
 # ---------------------------------------------------------------- loss and metrics
 
 
-def at_cells(maps: Any, cells: Tensor) -> Tensor:
-    """(N, C, H, W), or a lazy map, and (N, P) cell numbers -> (N, P, C)"""
-    if callable(maps):
-        return maps(cells)
+def at_cells(maps: Tensor, cells: Tensor) -> Tensor:
+    """(N, C, H, W) and (N, P) cell numbers -> (N, P, C)"""
     return maps.flatten(2).transpose(1, 2).gather(1, cells[..., None].expand(-1, -1, maps.shape[1]))
 
 
@@ -1069,247 +787,300 @@ def compute_loss(maps: Any, batch: Record, args: Args) -> tuple[Tensor, dict[str
     return total, {name: term for name, (_, term) in terms.items()}
 
 
-# ---- COCO's keypoint AP. A detection is a row: x, y, w, h, score, category id, then each joint's x, y, confidence.
+# ---- the figures. An image's detections are rows, best first: x, y, w, h, score, category id, then x, y and
+# confidence for each joint.
 
 SCORE, CATEGORY, JOINTS = 4, 5, 6  # columns of such a row
-MAX_DETECTIONS = 20  # that count in an image, for each category
-OKS_THRESHOLDS = np.linspace(0.5, 0.95, 10)
-AREA_RANGES = np.array([[0, 1e10], [32**2, 96**2], [96**2, 1e10]])  # all, medium, large
+MAX_DETECTIONS = 20  # that count for COCO's AP in an image, for each category
+OKS_THRESHOLDS = np.linspace(0.5, 0.95, 10).tolist()
+AREAS = {"": (0, 1e10), "m": (32**2, 96**2), "l": (96**2, 1e10)}  # of all, medium and large objects
 
 
-def keypoint_similarity(rows: np.ndarray, joints: np.ndarray, boxes: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    """OKS, (images, detections, objects). With no labelled joint, distance counts from three times an object's box."""
-    seen = joints[:, None, ..., 2] > 0  # (images, 1, objects, J)
-    unlabelled = ~seen.any(3, keepdims=True)
+def keypoint_similarity(rows: np.ndarray, record: Record, sigmas: np.ndarray) -> np.ndarray:
+    """OKS, (detections, objects). With no labelled joint, distance counts from three times an object's box."""
+    points = rows[:, JOINTS:].reshape(-1, 1, len(sigmas), 3)[..., :2]  # (detections, 1, J, 2)
+    seen = record["joints"][..., 2] > 0  # (objects, J)
+    unlabelled = ~seen.any(1, keepdims=True)
 
-    squares = 0
-    for axis in (0, 1):
-        points = rows[:, :, None, JOINTS + axis :: 3]  # (images, detections, 1, J)
-        corner = boxes[:, None, :, axis, None]
-        side = boxes[:, None, :, axis + 2, None]
-        truth = np.where(unlabelled, points.clip(corner - side, corner + 2 * side), joints[:, None, ..., axis])
-        squares += (points - truth) ** 2
+    corners, sides = np.split(record["boxes"][:, None], 2, 2)
+    in_box = points.clip(corners - sides, corners + 2 * sides)
+    truth = np.where(unlabelled[..., None], in_box, record["joints"][..., :2])
 
-    counted = seen | unlabelled
-    return (np.exp(-squares / spread[:, None]) * counted).sum(3) / counted.sum(3)
+    spread = 2 * (2 * sigmas) ** 2 * (record["areas"][:, None] + np.spacing(1))
+    return np.exp(-np.square(points - truth).sum(3) / spread).mean(2, where=seen | unlabelled)
 
 
-def match(rows: np.ndarray, truth: Record, sigmas: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """COCO's greedy matching, at once for I images of D detections and equally many objects, 3 ranges, 10 thresholds.
-
-    Returns true and false positives, each (I D, 3, 10), and the number of objects that count in each range, (I, 3).
-    """
-    images, detections, _ = rows.shape
-    objects = truth["areas"].shape[1]
-    low, high = AREA_RANGES.T[..., None]
-    areas = truth["areas"][:, None]
-    counts = ~truth["ignored"][:, None] & (areas >= low) & (areas <= high)  # (I, 3, objects)
-
-    spread = 2 * (2 * sigmas) ** 2 * (truth["areas"][..., None] + np.spacing(1))
-    oks = keypoint_similarity(rows, truth["joints"], truth["boxes"], spread)[:, :, None, None]  # (I, D, 1, 1, objects)
-
-    # An object's appeal to a detection is its rank by OKS, from 1; on a tie the later one wins. Any object that
-    # counts comes before any that is ignored.
-    ranks = oks.argsort(4, kind="stable").argsort(4) + 1
-    bonus = np.where(counts, objects, 0)[:, :, None]
-
-    # From the best score down, each detection takes the most appealing object that is free and close enough.
-    best = np.zeros((images, detections, 3, 10), int)  # the appeal of what it took; 0 for nothing
-    free = np.ones((images, 3, 10, objects), bool)
-    for d in range(detections):
-        available = free & (oks[:, d] >= OKS_THRESHOLDS[:, None])
-        appeal = np.where(available, ranks[:, d] + bonus, 0)
-        best[:, d] = appeal.max(3, initial=0)
-        taken = available & (appeal == best[:, d, ..., None])
-        free &= ~taken | truth["crowd"][:, None, None]  # a crowd can be taken again
-
-    # A detection that took nothing is false only in the ranges that its own size falls in.
-    took = best.reshape(-1, 3, 10)
-    sizes = (rows[..., 2] * rows[..., 3]).reshape(-1, 1, 1)
-    return took > objects, (took == 0) & (sizes >= low) & (sizes <= high), counts.sum(2)
+def match(oks: list[list[float]], threshold: float, counts: list[bool], crowd: np.ndarray) -> list[int]:
+    """The object that each detection takes in turn, or -1: the most similar free one, and rather one that `counts`."""
+    free = set(range(len(counts)))
+    taken = []
+    for similarities in oks:
+        close = [(counts[k], similarities[k], k) for k in free if similarities[k] >= threshold]
+        best = max(close)[2] if close else -1
+        if close and not crowd[best]:  # a crowd can be taken again
+            free.remove(best)
+        taken.append(best)
+    return taken
 
 
-def best_rows(rows: np.ndarray, category: int) -> np.ndarray:
-    """The detections of one image and category that count, best first."""
-    own = np.flatnonzero(rows[:, CATEGORY] == category)
-    order = np.argsort(-rows[own, SCORE], kind="stable")
-    return rows[own[order[:MAX_DETECTIONS]]]
+def match_image(record: Record, rows: np.ndarray, sigmas: np.ndarray) -> Iterator[tuple]:
+    """By area and category: scores, true and false positives (thresholds, detections), and the objects that count."""
+    for category in {*record["categories"], *rows[:, CATEGORY]}:
+        found = rows[rows[:, CATEGORY] == category][:MAX_DETECTIONS]
+        own = record["categories"] == category
+        oks = (keypoint_similarity(found, record, sigmas) * own).tolist()
+        found_areas = found[:, 2] * found[:, 3]
+
+        for area, (low, high) in AREAS.items():
+            counts = own & ~record["ignored"] & (low <= record["areas"]) & (record["areas"] <= high)
+            taken = np.array([match(oks, limit, counts.tolist(), record["crowd"]) for limit in OKS_THRESHOLDS], int)
+            true = np.append(counts, False)[taken]
+            false = (taken < 0) & (low <= found_areas) & (found_areas <= high)
+            yield (area, category), (found[:, SCORE].copy(), true, false, counts)
 
 
-def match_images(records: Any, detections: Iterable[np.ndarray], sigmas: np.ndarray) -> dict[int, list[tuple]]:
-    """For each category, a list of (image numbers, scores, what `match` returns)."""
-    fields = ("joints", "boxes", "areas", "crowd", "ignored")
-    matches = collections.defaultdict(list)
-    pairs = enumerate(zip(records, detections, strict=True))
+def coco_figures(outcomes: dict[tuple, list]) -> Record:
+    """COCO's ten figures, in percent: means over the categories and the thresholds."""
+    values = collections.defaultdict(list)
+    for (area, _), by_image in outcomes.items():
+        scores, true, false, counts = map(np.hstack, zip(*by_image, strict=True))
+        if not counts.any():
+            continue
 
-    # Images with equally many detections and objects are matched together, 128 at a time to bound the memory.
-    for _ in range(0, len(records), 128):
-        groups = collections.defaultdict(list)
-        for image, (record, rows) in itertools.islice(pairs, 128):
-            for category in {*record["categories"].tolist(), *rows[:, CATEGORY].tolist()}:
-                own = best_rows(rows, category)
-                objects = np.flatnonzero(record["categories"] == category)
-                truth = [record[name][objects] for name in fields]
-                groups[category, len(own), len(objects)].append((image, own, *truth))
+        order = np.argsort(-scores, kind="stable")
+        hits = true[:, order].cumsum(1)  # (thresholds, detections)
+        precision = hits / (hits + false[:, order].cumsum(1) + np.spacing(1))
+        recall = hits / counts.sum()
 
-        for (category, count, _), group in groups.items():
-            images, rows, *truth = map(np.array, zip(*group, strict=True))
-            outcome = match(rows, dict(zip(fields, truth, strict=True)), sigmas)
-            matches[category].append((images.repeat(count), rows[..., SCORE].flatten(), *outcome))
-    return matches
+        # The best precision at or beyond each of 101 recalls; it is 0 at a recall that is never reached.
+        best = [precision.max(1, where=recall >= level, initial=0) for level in np.linspace(0, 1, 101)]
+        for name, by_threshold in (f"AP{area}", np.mean(best, 0)), (f"AR{area}", recall.max(1, initial=0)):
+            values[name].extend(by_threshold)
+            values[f"{name}50"].append(by_threshold[0])
+            values[f"{name}75"].append(by_threshold[5])
 
-
-def precision_and_recall(hits: np.ndarray, misses: np.ndarray, objects: int) -> tuple[float, float]:
-    """The average precision and the final recall of detections that are sorted by score."""
-    true = hits.cumsum()
-    recall = true / objects
-    precision = true / (true + misses.cumsum() + np.spacing(1))
-
-    # Read the best precision at or beyond each of 101 recalls; it is 0 at a recall that is never reached.
-    best_beyond = np.maximum.accumulate(np.append(precision, 0)[::-1])[::-1]
-    places = np.searchsorted(recall, np.linspace(0, 1, 101))
-    return best_beyond[places].mean(), recall.max(initial=0)
-
-
-def keypoint_ap(records: Any, detections: Iterable[np.ndarray], sigmas: Sequence[float]) -> Record:
-    """COCO's ten figures in percent, from each image's record and its detection rows."""
-    curves: list[list[Any]] = [[], [], []]  # for each range: (categories with objects in it, 10 thresholds, AP and AR)
-    for parts in match_images(records, detections, np.array(sigmas)).values():
-        images, scores, hits, misses, counts = map(np.concatenate, zip(*parts, strict=True))
-        order = np.lexsort((images, -scores))
-        hits, misses, objects = hits[order], misses[order], counts.sum(0)
-        for area in np.flatnonzero(objects):
-            curve = [precision_and_recall(hits[:, area, t], misses[:, area, t], objects[area]) for t in range(10)]
-            curves[area].append(curve)
-
-    every = slice(None)
-    columns: Record = {"": (0, every), "50": (0, 0), "75": (0, 5), "m": (1, every), "l": (2, every)}
-    figures: Record = {"samples": len(records)}
-    for k, kind in enumerate(["AP", "AR"]):
-        for suffix, (area, thresholds) in columns.items():
-            values = np.reshape(curves[area], (-1, 10, 2))[:, thresholds, k]
-            figures[kind + suffix] = 100 * float(values.mean()) if values.size else None
-    return figures
-
-
-def pixel_errors(records: Any, detections: Iterable[np.ndarray]) -> np.ndarray:
-    """(objects, J) distances, NaN where a joint has no label. An image's N objects share its N best detections."""
-    errors = []
-    for record, rows in zip(records, detections, strict=True):
-        rows = rows[np.argsort(-rows[:, SCORE], kind="stable")[: len(record["boxes"])]]
-        joints = record["joints"][~record["ignored"], None]  # (objects, 1, J, 3)
-        distances = np.hypot(rows[:, JOINTS::3] - joints[..., 0], rows[:, JOINTS + 1 :: 3] - joints[..., 1])
-        seen = joints[..., 2] > 0
-
-        # Pair them off, nearest first. An object that is left over is off by its box's diagonal.
-        found = np.hypot(*record["boxes"][~record["ignored"], 2:].T)[:, None] * seen[:, 0]
-        costs = (distances * seen).sum(2) / seen.sum(2)  # (objects, detections)
-        for _ in range(min(costs.shape)):
-            k, d = np.unravel_index(costs.argmin(), costs.shape)
-            found[k] = distances[k, d]
-            costs[k] = costs[:, d] = np.inf
-        errors.append(np.where(seen[:, 0], found, np.nan))
-    return np.concatenate(errors)
+    names = "AP AP50 AP75 APm APl AR AR50 AR75 ARm ARl".split()
+    return {name: 100 * float(np.mean(values[name])) if values[name] else None for name in names}
 
 
 def score(records: Any, detections: Iterable[np.ndarray], spec: Record, by_joint: bool = True) -> Record:
-    """COCO's figures, and the mean error in pixels over the labelled joints."""
-    errors = pixel_errors(records, detections)
-    columns = {"pixel_error": errors}
-    if by_joint:
-        columns |= {f"pixel_error_{name}": column for name, column in zip(spec["names"], errors.T, strict=True)}
-    means = {name: None if np.isnan(values).all() else float(np.nanmean(values)) for name, values in columns.items()}
-    return keypoint_ap(records, detections, spec["sigmas"]) | means
+    """COCO's figures, and the mean error in pixels."""
+    outcomes = collections.defaultdict(list)
+    best_joints = []
+    for record, rows in zip(records, detections, strict=True):
+        best_joints.append(rows[: len(record["boxes"]), JOINTS:].copy())
+        for key, outcome in match_image(record, rows, np.array(spec["sigmas"])):
+            outcomes[key].append(outcome)
+
+    figures = {"samples": len(records)} | coco_figures(outcomes)
+    if common.has_folder("prediction"):
+        from prediction import pixel_error
+
+        figures |= pixel_error.figures(records, best_joints, spec["names"] if by_joint else [])
+    return figures
 
 
-def score_results(args: Args) -> Record:
-    """The figures of --results, a file of detections in COCO's form."""
-    from compat import coco_results
-
-    *_, labels = find_labels(args).values()
-    records, skeleton = read_coco(*labels)
-    spec = skeleton | {"sigmas": choose_sigmas(args, skeleton["names"])}
-    return score(records, coco_results.read_rows(args.results, records, skeleton), spec) | {"weights": args.results}
+# ---- a validation
 
 
-class Detections:
-    """Each image's rows, kept in a scratch file: those of a large set with many joints would fill the memory."""
+def detect_all(run: common.Run, dataset: Poses, find: Callable) -> Iterator[np.ndarray]:
+    """Each image's rows, in order and on every rank. They come batch by batch: a whole set's could fill the memory."""
 
-    def __init__(self, run: common.Run, count: int, file: IO[bytes]) -> None:
-        self.run = run
-        self.count = count
-        self.file = file
-        self.places: dict[int, int] = {}
+    def own_share() -> Iterator[tuple[int, np.ndarray]]:
+        for batch in run.eval_batches(dataset):
+            with run.autocast():
+                found = find(normalise(run.images(batch["image"])), batch)
+            for index, rows, matrix in zip(batch["index"], found, batch["matrix"].cpu().numpy(), strict=True):
+                yield index, to_picture(rows, matrix, dataset.spec["categories"])
 
-    def add(self, index: int, rows: np.ndarray) -> None:
-        self.places[index] = self.file.seek(0, 2)  # its end
-        np.save(self.file, rows)
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        """The rows of all ranks, in the images' order. Every rank must iterate equally far."""
-        for start in range(0, self.count, 32):
-            mine = {}
-            for index in range(start, start + 32):
-                if index in self.places:
-                    self.file.seek(self.places[index])
-                    mine[index] = np.load(self.file)
-            yield from self.run.gather(mine)
+    mine = own_share()
+    size = run.args.test_batch_size
+    for _ in range(0, len(dataset), size * run.world):  # the ranks take batches in turn
+        yield from run.gather(dict(itertools.islice(mine, size)))
 
 
-def write_results(run: common.Run, records: Any, detections: Detections, name: str) -> None:
-    """In COCO's form, a row a line."""
-    pairs = zip(records, detections, strict=True)
-    lines = (json.dumps({"image_id": record["id"]} | as_result(row)) for record, rows in pairs for row in rows)
-    if run.rank > 0:
-        collections.deque(detections, 0)  # this hands our rows to rank 0
-        return
+def recorded(run: common.Run, dataset: Poses, detections: Any, name: str, draw: Callable) -> Iterator[np.ndarray]:
+    """Passes `detections` on. The first four go into preview.png, and in the last validation all into results.json."""
+    first = list(itertools.islice(detections, 4))
+    tiles = []
+    for record, rows in zip(dataset.records, first, strict=False):
+        image = read_picture(record)
+        objects = zip(record["boxes"], record["joints"], strict=True)
+        truth = [{"bbox": box, "keypoints": joints} for box, joints in objects]
+        tiles.append((draw(image, truth, dataset.spec), "truth"))
+        tiles.append((draw(image, as_results(rows, run.args.vis_thresh), dataset.spec), "predicted"))
+    run.preview(tiles, width=384)
 
-    with common.replacing(run.dir / name) as file:
-        file.write(b"[" + next(lines, "").encode())
-        file.writelines(b",\n" + line.encode() for line in lines)
+    detections = itertools.chain(first, detections)
+    if run.rank == 0 and is_last(run):
+        return written(run.dir / f"results_{name}.json".replace("_val", ""), dataset.records, detections)
+    return detections
+
+
+def is_last(run: common.Run) -> bool:
+    return run.args.test or run.step == run.total_steps
+
+
+def written(path: Path, records: Any, detections: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Passes `detections` on, and writes them in COCO's form, one a line."""
+    with common.replacing(path) as file:
+        file.write(b"[")
+        separator = b""
+        for record, rows in zip(records, detections, strict=True):
+            for result in as_results(rows):
+                file.write(separator + json.dumps({"image_id": record["id"]} | result).encode())
+                separator = b",\n"
+            yield rows
         file.write(b"]\n")
 
 
-def write_preview(run: common.Run, records: Any, detections: Detections, spec: Record) -> None:
-    tiles = []
-    for record, rows in zip(records, itertools.islice(detections, 4), strict=False):
-        image = read_picture(record)
-        tiles.append((draw(image, record["joints"], spec), "truth"))
-        tiles.append((draw(image, rows[rows[:, SCORE] >= run.args.vis_thresh, JOINTS:], spec), "predicted"))
-    run.preview(tiles, width=384)
-
-
-def sample_losses(maps: Record, batch: Record, args: Args) -> Iterator[tuple[int, float]]:
-    """Each sample's own loss, so that their mean does not depend on the batch size."""
-    for i, index in enumerate(batch["index"]):
-        own_maps = {name: value[i : i + 1] for name, value in maps.items()}
-        targets = {name: value[i : i + 1] for name, value in batch.items() if torch.is_tensor(value)}
-        yield index, compute_loss(own_maps, targets, args)[0].item()
-
-
 @torch.no_grad()
-def evaluate(run: common.Run, model: nn.Module, dataset: Poses, spec: Record, name: str = "val") -> Record:
-    """The figures of the set `name`. Also writes preview.png, and in a test or at a run's end the detections."""
-    is_last = run.args.test or run.step == run.total_steps
-    losses: dict[int, float] = {}
-    run.dir.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=run.dir) as scratch:
-        detections = Detections(run, len(dataset), scratch)
-        for batch in run.eval_batches(dataset):
-            found, maps = infer(run, model, batch["image"], batch["matrix"].cpu().numpy(), spec)
-            for index, rows in zip(batch["index"], found, strict=True):
-                detections.add(index, rows)
-            if run.args.metric == "loss":
-                losses.update(sample_losses(maps, dataset.trimmed(batch), run.args))
+def evaluate(run: common.Run, model: nn.Module, dataset: Poses, name: str = "val") -> Record:
+    """The figures of the set `name`."""
+    losses = {}
 
-        write_preview(run, dataset.records, detections, spec)
-        if is_last:
-            write_results(run, dataset.records, detections, f"results_{name}.json".replace("_val", ""))
-        figures = score(dataset.records, detections, spec, by_joint=is_last)
+    def find(images: Tensor, batch: Record) -> Tensor:
+        if run.args.metric == "loss":  # image by image, so that it does not depend on the batch size
+            maps = stacks(model(images))[-1]
+            for i, index in enumerate(batch["index"]):
+                own_maps, targets = common.map_tensors(operator.itemgetter([i]), [maps, batch])
+                losses[index] = compute_loss(own_maps, targets, run.args)[0].item()
+        return detect(model, images, dataset.spec, run.args)
 
+    detections = recorded(run, dataset, detect_all(run, dataset, find), name, draw)
+    figures = score(dataset.records, detections, dataset.spec, by_joint=is_last(run))
     if run.args.metric == "loss":
         figures["loss"] = float(np.mean(run.gather(losses)))
     return figures
+
+
+# ---------------------------------------------------------------- the spec: what rebuilds a model and its input
+
+
+def load_data(args: Args, checkpoint: Record | None) -> tuple[Poses, Record, Record]:
+    """The training set, the sets to score, and the `spec` of a model for them."""
+    sets, skeleton, split = read_sets(args, checkpoint)
+    train = [record for record in sets.pop("train", []) if len(record["boxes"])]
+    log(f"data: {common.plural(len(train), 'image')} to train on, {sum(map(len, sets.values()))} to score")
+
+    if checkpoint and args.continues:
+        spec = checkpoint["spec"]
+        if not same_skeleton(spec, skeleton):
+            raise common.DataChanged("the data has other joints or categories than this run; add --fresh")
+    elif checkpoint and args.test:
+        spec = trained_spec(args, checkpoint)
+        if not same_skeleton(spec, skeleton):
+            from readers import keypoints
+
+            spec = keypoints.in_terms_of(skeleton, spec, checkpoint["ours"])
+        spec = describe(args, checkpoint, spec) | {"sigmas": choose_sigmas(args, spec["names"])}
+    else:
+        spec = describe(args, checkpoint, skeleton)
+        spec |= {"sigmas": choose_sigmas(args, spec["names"]), "zoom": choose_zoom(args, train)}
+
+    scored = {name: Poses(records, spec, args, train=False) for name, records in sets.items()}
+    return Poses(train, spec, args, train=True, split=split), scored, spec
+
+
+def same_skeleton(one: Record, other: Record) -> bool:
+    return all(one[key] == other[key] for key in ("names", "categories"))
+
+
+def choose_sigmas(args: Args, names: list[str]) -> list[float]:
+    """The OKS tolerance of each joint."""
+    if args.sigmas:
+        if len(args.sigmas) not in (1, len(names)):
+            raise UserError(f"--sigmas has {len(args.sigmas)} values for {len(names)} joints; give one, or one a joint")
+        return np.resize(args.sigmas, len(names)).tolist()
+    if names == COCO_NAMES:
+        return COCO_SIGMAS
+    log("these are not COCO's joints, so OKS uses the sigma 0.05 for each; --sigmas sets others")
+    return [0.05] * len(names)
+
+
+def choose_zoom(args: Args, records: list[Record]) -> float | None:
+    """The scale at which a typical object spans --object_size pixels."""
+    if not args.object_size:
+        return None
+    sizes = np.concatenate([record["boxes"][~record["ignored"], 2:] for record in records]).max(1)
+    return min(2.0, args.object_size / float(np.median(sizes)))
+
+
+def read_checkpoint(source: Any, args: Args | None = None) -> Record:
+    """Ours as it is. CenterNet's, an ImageNet trunk, or one of our first release gets our names and a whole spec."""
+    checkpoint = common.read_checkpoint(source, "pose")
+    if "mirror" in checkpoint.get("spec", ()):
+        return checkpoint
+
+    from compat import centernet
+
+    return centernet.translate(checkpoint, args, MODELS)
+
+
+def trained_spec(args: Args, checkpoint: Record) -> Record:
+    """The spec of weights that are tested or predict."""
+    spec = checkpoint["spec"]
+    if "names" not in spec:
+        raise UserError(f"{checkpoint['source']} holds no trained heads; train from it first")
+    if "object_size" in args.typed and args.object_size != checkpoint.get("settings", {}).get("object_size"):
+        raise UserError("--object_size sets the scale of a new run, and trained weights keep theirs; leave it out")
+    return spec
+
+
+def describe(args: Args, checkpoint: Record | None, skeleton: Record) -> Record:
+    """`skeleton`, with the model's arguments and what the input's sides must be a multiple of."""
+    stated = checkpoint["spec"]["model"] if checkpoint else {}
+    arch = args.model if "model" in args.typed else stated.get("arch", args.model)
+    trained = stated if "joints" in stated else None  # a bare trunk tells only its kind
+    if trained and arch != trained["arch"] and not args.model_file:
+        raise UserError(f"--model {arch} does not fit the checkpoint's {trained['arch']}; leave it out")
+
+    is_built_in = arch in MODELS and not args.model_file
+    sizes = args.network
+    if "network" not in args.typed and not (is_built_in and arch.startswith("res")):
+        sizes = {name: sizes[name] for name in sizes.keys() & {"head_conv"}}  # a recipe's others are a ResNet's
+    if is_built_in and common.has_folder("compat"):
+        from compat import pose_models
+
+        pose_models.check_sizes(arch, sizes)
+
+    options = common.choose_model(args, stated | {"arch": arch}, trained, sizes)
+    if args.head_conv >= 0:
+        options["head_conv"] = args.head_conv
+    options |= {"joints": len(skeleton["names"]), "classes": len(skeleton["categories"])}
+
+    multiple = 32 if is_built_in else getattr(common.import_model("pose", arch, args.model_file), "SIDE_MULTIPLE", 32)
+    check_input_size(args, multiple)
+    return skeleton | {"model": options, "multiple": multiple}
+
+
+def check_input_size(args: Args, multiple: int) -> None:
+    if any(side % multiple for side in input_size(args)):
+        raise UserError(f"--input_res, --input_h and --input_w take multiples of {multiple}, not {input_size(args)}")
+
+
+def probe(model: nn.Module, spec: Record) -> Record:
+    """The answer to a fixed picture. Checkpoints store it, so that a fork's weights are not run by other code."""
+    side = max(64, spec["multiple"])
+    pixels = torch.from_numpy(255 * common.pattern(1, 3, side, side)).to(next(model.parameters()).device)
+    maps = stacks(model(normalise(pixels)))[-1]
+    return {name: maps[name][..., ::4, ::4] for name in head_channels(1, 1)}
+
+
+def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
+    """The model with its weights on the device, and the same wrapped for training."""
+    fresh = r"(.*\.)?(hm|wh|hps|reg|hm_hp|hp_offset)\."  # what may be reinitialised: the heads,
+    if run.checkpoint and "names" not in run.checkpoint["spec"]:  # and all that a bare trunk lacks or has spare
+        fresh += r"|(fc|deconv_layers|dla_up|ida_up|base\.fc|base\.level[34]\.project)\."
+        fresh += rf"|layer[^1-{spec['model'].get('stages', 4)}]\."
+
+    model = build_model(spec["model"], run.args.model_file)
+    return model, run.prepare(model, spec, fresh, probe, large=run.args.input_res >= 256)
+
+
+def load_model(source: str, model_file: Any = None) -> nn.Module:
+    """A checkpoint of ours or of CenterNet's, in eval mode. A model of your own needs its `model_file`."""
+    return Predictor(source, "cpu", model_file).model
 
 
 # ---------------------------------------------------------------- prediction
@@ -1325,8 +1096,8 @@ def best_peaks(heat: Tensor, k: int, groups: int) -> tuple[Tensor, Tensor, Tenso
     return scores, places // (h * w), cells.flatten(1), torch.stack([cells % w, cells // w], -1).float()
 
 
-def joint_peaks(maps: dict[str, Tensor], joints: Tensor, k: int, refine: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The k best peaks of each kind: heat (N, J, k), places (N, J, k, 2), squared ways to `joints` (N, J, K, k)."""
+def joint_peaks(maps: dict[str, Tensor], joints: Tensor, k: int, refine: bool) -> tuple[Tensor, Tensor]:
+    """The k best peaks of each kind, (N, J, k, 3), and the squared ways to them from `joints`, (N, J, K, k)."""
     heat = maps["hm_hp"]
     strengths, _, cells, xy = best_peaks(heat, k, heat.shape[1])
     offsets = at_cells(maps["hp_offset"], cells).view_as(xy)
@@ -1340,21 +1111,21 @@ def joint_peaks(maps: dict[str, Tensor], joints: Tensor, k: int, refine: bool) -
         lean = (moments[..., :2] / (moments[..., 2:] + 1e-9)).view_as(xy)
         offsets = torch.where(lean.abs() > (offsets - 0.5).abs(), 0.5 + lean, offsets)
 
-    peaks = xy + offsets
+    peaks = torch.cat([xy + offsets, strengths[..., None]], 3)
     across = joints[..., 0, None] - peaks[:, :, None, :, 0]
     down = joints[..., 1, None] - peaks[:, :, None, :, 1]
-    return strengths, peaks, across**2 + down**2
+    return peaks, across**2 + down**2
 
 
 def snap_in_box(maps: dict[str, Tensor], joints: Tensor, centres: Tensor, sides: Tensor, k: int, margin: float) -> Any:
     """CenterNet's rule: the nearest peak, if that is strong, near and in the box."""
-    strengths, peaks, squares = joint_peaks(maps, joints, k, refine=False)
-    distance, chosen = squares.sqrt().masked_fill(strengths[:, :, None] <= 0.1, math.inf).min(3)
-    places = peaks.gather(2, chosen[..., None].expand_as(joints))
+    peaks, squares = joint_peaks(maps, joints, k, refine=False)
+    distance, chosen = squares.sqrt().masked_fill(peaks[:, :, None, :, 2] <= 0.1, math.inf).min(3)
+    nearest = peaks.gather(2, chosen[..., None].expand_as(joints))
 
-    in_box = ((places - centres[:, None]).abs() <= sides[:, None] / 2 + margin / STRIDE).all(3)
+    in_box = ((nearest[..., :2] - centres[:, None]).abs() <= sides[:, None] / 2 + margin / STRIDE).all(3)
     snaps = in_box & (distance <= 0.3 * sides.amax(2)[:, None])
-    return moved(maps, joints, places, strengths.gather(2, chosen), snaps)
+    return torch.where(snaps[..., None], nearest, joints)
 
 
 def claim_peaks(maps: dict[str, Tensor], joints: Tensor, scores: Tensor, sides: Tensor, k: int) -> Any:
@@ -1362,9 +1133,9 @@ def claim_peaks(maps: dict[str, Tensor], joints: Tensor, scores: Tensor, sides: 
 
     Also gives new scores, which take in the joints' heat, and are low for an object that repeats a better one.
     """
-    strengths, peaks, squares = joint_peaks(maps, joints, k, refine=True)
+    peaks, squares = joint_peaks(maps, joints, k, refine=True)
     reach = 1 + (0.3 * sides.amax(2)).square()[:, None]  # (N, 1, K)
-    fits, chosen = (strengths[:, :, None].square() / (1 + squares / reach[..., None])).max(3)
+    fits, chosen = (peaks[:, :, None, :, 2].square() / (1 + squares / reach[..., None])).max(3)
     found = (fits > 0.04**2).float()  # as good as a heat of 0.04 on the very spot
 
     # Objects that choose mostly the same peaks are one. Between others, a peak stays with the stronger claim.
@@ -1373,18 +1144,9 @@ def claim_peaks(maps: dict[str, Tensor], joints: Tensor, scores: Tensor, sides: 
     claims = found * fits / reach * scores.square()
     snaps = claims > (shared * (overlap < 0.7) * claims[:, :, None]).amax(3)
 
-    places = peaks.gather(2, chosen[..., None].expand_as(joints))
-    joints = moved(maps, joints, places, strengths.gather(2, chosen), snaps)
+    joints = torch.where(snaps[..., None], peaks.gather(2, chosen[..., None].expand_as(joints)), joints)
     repeats = (overlap * (scores[:, :, None] > scores[..., None])).amax(3)
     return joints, (scores * joints[..., 2].mean(1, keepdim=True)).sqrt() * (1 - 0.9 * repeats.square())
-
-
-def moved(maps: dict[str, Tensor], joints: Tensor, places: Tensor, strengths: Tensor, snaps: Tensor) -> Tensor:
-    """(N, J, K, 3): each joint at its peak if it `snaps`, with the heat where it ends up as its confidence."""
-    h, w = maps["hm_hp"].shape[2:]
-    own_cells = joints[..., 1].clamp(0, h - 1).long() * w + joints[..., 0].clamp(0, w - 1).long()
-    confidence = torch.where(snaps, strengths, maps["hm_hp"].flatten(2).gather(2, own_cells))
-    return torch.cat([torch.where(snaps[..., None], places, joints), confidence[..., None]], 3)
 
 
 def decode(maps: dict[str, Tensor], k: int, snap_margin: float = 0) -> Tensor:
@@ -1393,33 +1155,44 @@ def decode(maps: dict[str, Tensor], k: int, snap_margin: float = 0) -> Tensor:
     centres = xy[:, 0] + at_cells(maps["reg"], cells)  # (N, K, 2)
     sides = at_cells(maps["wh"], cells)
 
-    # Each regressed joint snaps to a peak of its kind, by one of two rules.
-    joints = xy + at_cells(maps["hps"], cells).unflatten(2, (-1, 2)).transpose(1, 2)  # (N, J, K, 2)
+    # A joint, like a peak, is x, y and the heat there, which serves as its confidence: (N, J, K, 3).
+    h, w = maps["hm"].shape[2:]
+    places = xy + at_cells(maps["hps"], cells).unflatten(2, (-1, 2)).transpose(1, 2)
+    own_cells = places[..., 1].clamp(0, h - 1).long() * w + places[..., 0].clamp(0, w - 1).long()
+    joints = torch.cat([places, maps["hm_hp"].flatten(2).gather(2, own_cells)[..., None]], 3)
+
+    # Each snaps to a peak of its kind, by one of two rules.
     if snap_margin < 0:
         joints, scores = claim_peaks(maps, joints, scores, sides, k)
     else:
         joints = snap_in_box(maps, joints, centres, sides, k, snap_margin)
 
-    rows = torch.cat([centres - sides / 2, sides, scores.mT, classes.mT.float(), joints.transpose(1, 2).flatten(2)], 2)
+    columns = [column.transpose(1, 2).flatten(2) for column in (scores, classes.float(), joints)]
+    rows = torch.cat([centres - sides / 2, sides, *columns], 2)
     if snap_margin < 0:  # best first again
-        rows = rows.gather(1, scores.topk(scores.shape[2]).indices.mT.expand_as(rows))
+        rows = rows.gather(1, scores.topk(scores.shape[2]).indices.transpose(1, 2).expand_as(rows))
     return rows
 
 
-def average_mirrored(maps: dict[str, Tensor], mirrored: dict[str, Tensor], order: list[int]) -> dict[str, Tensor]:
-    """The mean of an image's maps and its mirror image's. The two sub-cell offsets stay the image's own."""
-    back = {name: value.flip(3) for name, value in mirrored.items()}
-    back["hm_hp"] = back["hm_hp"][:, order]
+def detect(model: nn.Module, images: Tensor, spec: Record, args: Args) -> Tensor:
+    """The model's input -> (N, K, 6 + 3 J) detections, in cells."""
 
-    # Offsets start at a cell's first pixel, and that is its last one in the mirror.
-    x, y = back["hps"].unflatten(1, (-1, 2))[:, order].unbind(2)
-    back["hps"] = torch.stack([1 - 1 / STRIDE - x, y], 2).flatten(1, 2)
-    return maps | {name: (maps[name] + back[name]) / 2 for name in ("hm", "hm_hp", "wh", "hps")}
+    def maps_of(view: Tensor) -> Record:
+        maps = {name: value.float() for name, value in stacks(model(view))[-1].items()}
+        return maps | {"hm": maps["hm"].sigmoid(), "hm_hp": maps["hm_hp"].sigmoid()}
+
+    maps = maps_of(images)
+    if args.flip_test:
+        from prediction import flip_test
+
+        maps = flip_test.average(maps, maps_of(images.flip(3)), spec["mirror"], STRIDE)
+    return decode(maps, args.K, args.snap_margin)
 
 
-def to_picture(rows: np.ndarray, matrix: np.ndarray, categories: list[int]) -> np.ndarray:
+def to_picture(decoded: Tensor, matrix: np.ndarray, categories: list[int]) -> np.ndarray:
     """Decoded rows in the picture's pixels and with the file's category ids, for a `matrix` that does not turn."""
-    rows = rows[rows[:, SCORE] > 0].astype(float)
+    rows = decoded.cpu().numpy().astype(float)
+    rows = rows[rows[:, SCORE] > 0]
     scales = matrix.diagonal()
     for axis in (0, 1):
         columns = [axis, *range(JOINTS + axis, rows.shape[1], 3)]  # the box's corner, and the joints
@@ -1430,71 +1203,41 @@ def to_picture(rows: np.ndarray, matrix: np.ndarray, categories: list[int]) -> n
     return rows
 
 
-def detect(model: nn.Module, images: Tensor, matrices: Any, spec: Record, args: Args, lazy: bool = False) -> Any:
-    """Each input's detection rows, and the raw maps."""
-
-    def maps_of(view: Tensor) -> Record:
-        maps = model(view, lazy=True) if lazy else stacks(model(view))[-1]
-        return {name: value if callable(value) else value.float() for name, value in maps.items()}
-
-    def as_probabilities(maps: Record) -> Record:
-        return maps | {"hm": maps["hm"].sigmoid(), "hm_hp": maps["hm_hp"].sigmoid()}
-
-    raw = maps_of(images)
-    maps = as_probabilities(raw)
-    if args.flip_test:
-        maps = average_mirrored(maps, as_probabilities(maps_of(images.flip(3))), spec["mirror"])
-
-    decoded = decode(maps, args.K, args.snap_margin).cpu().numpy()
-    return [to_picture(rows, matrix, spec["categories"]) for rows, matrix in zip(decoded, matrices, strict=True)], raw
+def as_results(rows: np.ndarray, lowest_score: float = 0) -> list[Record]:
+    return [
+        {"category_id": int(row[CATEGORY]), "bbox": row[:4], "score": row[SCORE], "keypoints": row[JOINTS:]}
+        for row in rows.tolist()
+        if row[SCORE] >= lowest_score
+    ]
 
 
-@torch.no_grad()
-def infer(run: common.Run, model: nn.Module, pixels: Tensor, matrices: Any, spec: Record) -> tuple[list, Record]:
-    """`detect` for uint8 BGR (N, H, W, 3), on the run's device and in its precision."""
-    images = to_input(run, pixels)
-    with run.autocast():
-        return detect(model, images, matrices, spec, run.args)
-
-
-def as_result(row: np.ndarray) -> Record:
-    return {
-        "category_id": int(row[CATEGORY]),
-        "bbox": row[:4].tolist(),
-        "score": float(row[SCORE]),
-        "keypoints": row[JOINTS:].tolist(),
-    }
-
-
-def draw(image: np.ndarray, people: np.ndarray, spec: Record) -> np.ndarray:
+def draw(image: np.ndarray, found: list[Record], spec: Record) -> np.ndarray:
     """Skeletons on a copy of the image, enlarged if it is tiny. Each joint has its own colour."""
     scale = max(1, 384 // max(image.shape))
     image = cv2.resize(image, None, fx=scale, fy=scale)
     thickness = 1 + max(image.shape) // 600
-    count = len(spec["names"])
-    shades = np.linspace([30], [225], count).astype(np.uint8)
+    shades = np.linspace([30], [225], len(spec["names"])).astype(np.uint8)
     colours = cv2.applyColorMap(shades, cv2.COLORMAP_TURBO)[:, 0].tolist()
 
-    for joints in people.reshape(-1, count, 3):
+    for one in found:
+        joints = np.reshape(one["keypoints"], (-1, 3))
         points = ((joints[:, :2] + 0.5) * scale).clip(-1e5, 1e5).astype(int).tolist()
-        shown = joints[:, 2] >= 0.05  # neither unlabelled, nor a guess with no sign of it in the heat map
+        sure = joints[:, 2] >= 0.05  # neither unlabelled, nor a guess with no sign of it in the heat map
         for a, b in spec["edges"]:
-            if shown[a] and shown[b]:
+            if sure[a] and sure[b]:
                 cv2.line(image, points[a], points[b], (0, 255, 0), thickness, cv2.LINE_AA)
-        for joint in np.flatnonzero(shown):
+        for joint in np.flatnonzero(sure):
             cv2.circle(image, points[joint], thickness + 2, colours[joint], -1, cv2.LINE_AA)
     return image
 
 
-def settings_of(checkpoint: Record, model_file: Any, changes: Record, args: Args) -> Args:
-    """The flags that --predict would have with this checkpoint, laid over the paper's in `args`."""
-    known = common.settings_of(args, "data", "model", "training", "testing")
+def take_settings(args: Args, checkpoint: Record, changes: Record) -> None:
+    """Give `args` the settings that the checkpoint has stored, and then these `changes`."""
     if unknown := changes.keys() - vars(args).keys():
         raise TypeError(f"Predictor has no setting {min(unknown)}")
-
-    stored = checkpoint.get("settings", {}) | checkpoint.get("testing", {})
-    vars(args).update({name: stored[name] for name in known if name in stored} | changes, model_file=model_file)
-    return args
+    if checkpoint["ours"]:
+        common.take_settings(args, checkpoint, continues=False)
+    vars(args).update(changes)
 
 
 class Predictor:
@@ -1509,12 +1252,10 @@ class Predictor:
         self.args = args or parse_args(["--recipe", "coco"])
         self.args.model_file = model_file or self.args.model_file
         checkpoint = read_checkpoint(source, self.args)
-        if not args:
-            settings_of(checkpoint, model_file, settings, self.args)
+        take_settings(self.args, checkpoint, settings)
 
-        self.spec = describe_trained(self.args, checkpoint)
+        self.spec = describe(self.args, checkpoint, trained_spec(self.args, checkpoint))
         self.device = common.choose_device(device)
-        self.precision: Callable[[], Any] = functools.partial(common.full_float32, self.device)
         self.model = build_model(self.spec["model"], self.args.model_file).eval()
         common.load_weights(self.model, checkpoint)
         common.check_answer(self.model, checkpoint, probe)
@@ -1527,39 +1268,24 @@ class Predictor:
     @torch.no_grad()
     def batch(self, pictures: Sequence[Any]) -> list[list[Record]]:
         """Each picture's answer. Neighbours whose inputs have the same size go through the model together."""
-        inputs = []
-        for image in map(common.as_picture, pictures):
-            matrix, size = test_window(self.args, image, self.spec["zoom"], self.spec["multiple"])
-            inputs.append((cv2.warpAffine(image, matrix, size[::-1]), matrix))
-
         answers = []
-        lazy = isinstance(self.model, CenterNet) and not self.args.flip_test  # that averages whole maps
-        for _, group in itertools.groupby(inputs, lambda pair: pair[0].shape):
+        for _, group in itertools.groupby(map(self.prepare, pictures), lambda pair: pair[0].shape):
             pixels, matrices = zip(*group, strict=True)
             images = normalise(common.to_images(torch.from_numpy(np.stack(pixels)), self.device))
-            with self.precision():
-                found, _ = detect(self.model, images, matrices, self.spec, self.args, lazy)
-            for rows in found:
-                answers.append([as_result(row) for row in rows if row[SCORE] >= self.args.vis_thresh])
+            with common.full_float32(self.device):
+                found = self.rows(images)
+            for rows, matrix in zip(found, matrices, strict=True):
+                answers.append(as_results(to_picture(rows, matrix, self.spec["categories"]), self.args.vis_thresh))
         return answers
 
-    def draw(self, image: np.ndarray, found: list[Record]) -> np.ndarray:
-        return draw(image, np.array([detection["keypoints"] for detection in found]), self.spec)
+    def prepare(self, picture: Any) -> tuple[np.ndarray, np.ndarray]:
+        return test_input(common.as_picture(picture), self.spec, self.args)
 
-
-def predict(run: common.Run) -> None:
-    from prediction import poses  # over folders and videos, with the results stored as they come
-
-    poses.predict(run, Predictor(run.checkpoint, run.device, args=run.args), test_window)
+    def rows(self, images: Tensor) -> Any:
+        return detect(self.model, images, self.spec, self.args)
 
 
 # ---------------------------------------------------------------- flags
-
-
-def input_side(text: str) -> int | None:
-    if text == "-1":  # CenterNet's way to leave it unset
-        return None
-    return common.number(int, 1, common.MAX_SIDE)(text)
 
 
 def make_parser() -> common.Parser:
@@ -1572,18 +1298,14 @@ def make_parser() -> common.Parser:
     add("--exif", "how photos with an EXIF turn were labelled, if unclear", None, ["upright", "stored"], older="stored")
 
     add = parser.group("model")
+    side = common.number(int, 1, common.MAX_SIDE)
     add("--head_conv", "width of the heads; -1 is 64 for a ResNet, else 256", -1, common.number(int, -1, 4096))
     add("--network", "json: a ResNet's stages, width and up_width, or a model file's keywords", {}, common.json_object)
-    add("--input_res", "side of the input, a multiple of 32", 512, input_side)
-    add("--input_h", "its height, if that differs", None, input_side)
-    add("--input_w", "its width, if that differs", None, input_side)
+    add("--input_res", "side of the input, a multiple of 32", 512, side)
+    add("--input_h", "its height, if that differs", None, side)
+    add("--input_w", "its width, if that differs", None, side)
     add("--keep_res", "evaluate images at their own size", False)
-    add(
-        "--snap_margin",
-        "input pixels by which a peak may lie outside its box; -1: no box",
-        0.0,
-        common.number(float, -1),
-    )
+    add("--snap_margin", "input pixels that a peak may lie outside its box; -1: no box", 0.0, common.number(float, -1))
     add("--object_size", "train on crops in which the median object spans N pixels; 0 is off", None, common.NATURAL)
 
     add = parser.group("training")
@@ -1600,7 +1322,7 @@ def make_parser() -> common.Parser:
     add("--metric", "what best.pth follows", "AP", ["AP", "pixel_error", "loss"])
 
     add = parser.group("testing")
-    add("--K", "detections an image", 100, common.number(int, 1, MAX_OBJECTS))
+    add("--K", "detections an image", 100, common.number(int, 1, 10_000))
     add("--flip_test", "average with the mirror image", False)
     add("--vis_thresh", "lowest score that is drawn, and kept by --predict", 0.3, common.SHARE)
     add("--results", "with --test: score this COCO results file; needs no images or model")
@@ -1608,10 +1330,6 @@ def make_parser() -> common.Parser:
 
     add = parser.group("others' weights")
     add("--pretrained", "start the trunk from timm's ImageNet weights", False)
-    if common.has_folder("compat"):
-        from compat import centernet
-
-        centernet.add_pose_flags(parser)
 
     parser.show("train_json", "val_json", "input_res", "sigmas", "pretrained", "vis_thresh")
     return parser
@@ -1622,25 +1340,18 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     if common.has_folder("compat"):
         from compat import centernet
 
-        typed = centernet.typed(parser, argv)
+        typed = centernet.typed(parser, argv)  # with CenterNet's own flags
     else:
         typed = parser.typed(argv)
-    typed = {name: value for name, value in typed.items() if value not in (None, "")}  # CenterNet's "not given"
     if typed.get("object_size"):  # crops at one scale need a test at that scale
         typed.setdefault("keep_res", True)
 
     args = parser.resolve(typed, "coco")
     check_input_size(args, 32)
-    if args.pretrained and not any((args.checkpoint, args.resume, args.test, args.predict)):
+    if args.pretrained and not args.checkpoint:
         from compat import centernet
 
         args.checkpoint = centernet.imagenet_weights(args, MODELS)
-    if args.results:
-        if not args.test:
-            raise UserError("--results scores an existing file; add --test")
-        args.name = args.name or f"pose_{Path(args.results).stem}"  # a run's test.json is about its own weights
-    if getattr(args, "save_all", False):
-        args.keep_every = args.keep_every or args.eval_every
     return args
 
 
@@ -1652,22 +1363,28 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     with common.Run(args, lambda source: read_checkpoint(source, args), needs_weights=not args.results) as run:
         if args.results:
-            return run.write_test({"val": score_results(args)})
-        if args.predict:
-            return predict(run)
+            from compat import coco_results
 
-        train_set, sets, spec = load_data(args, run.checkpoint, run.spec if run.continues else None)
+            return run.write_test({"val": coco_results.figures(args, read_coco, choose_sigmas, score)})
+        if args.predict:
+            from prediction import poses  # over folders and videos, with the results stored as they come
+
+            return poses.predict(run, Predictor(run.checkpoint, run.device, args=args), draw)
+
+        train_set, sets, spec = load_data(args, run.checkpoint)
         model, net = prepare_model(run, spec)
         if args.test:
-            return run.write_test({name: evaluate(run, model, sets[name], spec, name) for name in sets})
+            return run.write_test({name: evaluate(run, model, sets[name], name) for name in sets})
 
         if "individuals" in spec:  # DeepLabCut's labels have no boxes, by which AP measures
             run.adopt({"metric": "pixel_error"})
+        if args.metric == "pixel_error" or args.flip_test:
+            from prediction import pixel_error  # noqa: F401 (a copy without the folder must stop before it trains)
         optimizer = run.optimizer(common.Muon if args.optimizer == "muon" else torch.optim.Adam, model.parameters())
 
         for batches in run.rounds(train_set, optimizer, score_start=True):  # from one validation to the next
             for batch in map(train_set.trimmed, batches):
-                images = to_input(run, batch["image"], batch["colours"])
+                images = normalise(run.images(batch["image"]), batch["colours"])
                 cells = batch["ind"], batch["hp_ind"].flatten(1)  # all that the loss reads of the regression maps
                 with run.autocast():
                     maps = net(images, only_at=cells) if getattr(model, "takes_only_at", False) else net(images)
@@ -1676,7 +1393,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             results = {}
             for name, ending in itertools.product(sets, run.models):
-                results[name + ending] = evaluate(run, run.models[ending], sets[name], spec, name + ending)
+                results[name + ending] = evaluate(run, run.models[ending], sets[name], name + ending)
             run.report(results, args.metric, lower=args.metric != "AP")
 
 

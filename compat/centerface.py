@@ -1,13 +1,13 @@
 """For projects/train_faces.py: the makers' released CenterFace, torchvision's MobileNetV2, and the port's flags."""
 
-import itertools
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import common
 from common import Args, Record, UserError, log
+from compat import centernet
+from readers import faces
 
 # isort: split
 import cv2
@@ -79,12 +79,13 @@ def read_onnx(onnx: Any, data: bytes) -> dict[str, Tensor]:
     return state
 
 
-def read_checkpoint(source: str | Path) -> Record:
-    """What common.read_checkpoint reads, or the release."""
-    path = common.download(str(source)) if re.match("https?://", str(source)) else Path(source)
-    data = b"" if str(source).startswith("hf:") else common.read_bytes(path)
+def read_release(source: Any) -> Record | None:
+    """The makers' ONNX file as a checkpoint; None for any other kind of weights."""
+    if isinstance(source, dict) or str(source).startswith("hf:"):
+        return None
+    data = common.read_bytes(common.download(source) if re.match("https?://", str(source)) else source)
     if not data.startswith(b"\x08") or data[8:10] == b'{"':  # the second is safetensors
-        return common.read_checkpoint(source)
+        return None
 
     import onnx
 
@@ -114,6 +115,8 @@ def translate(checkpoint: Record, models: dict[str, list[int]], training: bool) 
         options["head_conv"] = len(state["dla_up.conv.0.weight"])
 
     spec = {"model": options, "zoom": None, "makers_heads": released and not training}
+    if "hm.0.weight" in state:
+        spec |= faces.SKELETON
     return checkpoint | {"state_dict": state, "spec": spec}
 
 
@@ -139,8 +142,9 @@ def stretch(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return cv2.resize(image, size), np.array([[size[0] / width, 0, 0], [0, size[1] / height, 0]])
 
 
-def decode(maps: dict[str, np.ndarray], limit: int) -> np.ndarray:
-    """One picture's (C, H, W) maps, `hm` as probabilities -> train_pose.py's detection rows, in cells."""
+def decode(batch: dict[str, Tensor], picture: int, limit: int) -> Tensor:
+    """A batch of maps, `hm` as probabilities -> one picture's detection rows as in train_pose.py, in cells."""
+    maps = {name: value[picture].cpu().numpy() for name, value in batch.items()}
     heat = maps["hm"][0]
     ys, xs = np.nonzero(heat > LOWEST_SCORE)
 
@@ -160,13 +164,13 @@ def decode(maps: dict[str, np.ndarray], limit: int) -> np.ndarray:
 
     boxes = rows[:, :4] + [0, 0, 0.25, 0.25]  # the makers count each side one pixel longer
     kept = cv2.dnn.NMSBoxes(boxes, rows[:, 4], 0, NMS_IOU)  # best first
-    return rows[list(itertools.islice(kept, limit))]
+    return torch.from_numpy(rows[list(kept[:limit])])
 
 
 # ---------------------------------------------------------------- the port's flags
 
 # A command with one of these is the port's, though it names no data.
-PORTS_OWN = "--task --dataset --arch --exp_id --num_epochs --device_list --distributed_launch --val_intervals".split()
+PORTS_OWN = "--task --arch --exp_id --num_epochs --device_list --distributed_launch --val_intervals".split()
 
 LEFT_OUT = {  # as in train_pose.py
     "look at preview.png, or use --predict": "debug=0 debugger_theme=white",
@@ -192,11 +196,13 @@ IMAGENET = "https://download.pytorch.org/models/mobilenet_v2-b0353104.pth"  # to
 
 def read_flags(parser: common.Parser, argv: Sequence[str] | None) -> Record:
     """`parser.typed`, as the port means them."""
-    typed = {name: value for name, value in parser.typed(argv).items() if value not in (None, "")}
-    if typed.get("head_conv") == -1:  # like those, the port's way to say "not given"
+    typed = centernet.read_flags(parser, argv, LEFT_OUT, "wider")
+    if typed.get("head_conv") == 0:
+        parser.error("--head_conv 0: the neck needs a width of 1 or more")
+    if typed.get("head_conv") == -1:  # the port's way to say "not given"
         del typed["head_conv"]
 
-    words = {word.split("=")[0] for word in common.normalise_words(parser.argv)}
+    words = {word.split("=")[0] for word in parser.argv}
     if words.intersection(PORTS_OWN):
         typed.setdefault("recipe", "wider")
     if {"--device_list", "--batch_size"} <= words and len(typed["gpus"]) > 1:

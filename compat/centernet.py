@@ -19,8 +19,10 @@ from torch import Tensor
 RESNETS = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3], 152: [3, 8, 36, 3]}
 
 
-def imagenet_weights(args: Args, built_in: Collection[str]) -> str:
-    """What --pretrained stands for."""
+def imagenet_weights(args: Args, built_in: Collection[str]) -> str | None:
+    """What --pretrained stands for; nothing, unless a run starts."""
+    if args.resume or args.test or args.predict:
+        return None
     if not args.model_file:
         kind, _, depth = args.model.rpartition("_")
         if args.model in built_in:
@@ -70,8 +72,12 @@ def recognise(state: Record, source: str) -> Record:
 
 def translate(checkpoint: Record, args: Args | None, built_in: Collection[str]) -> Record:
     """`checkpoint` with a spec. That of a bare trunk has only "model"."""
+    if checkpoint["ours"]:  # the first release stored neither of these
+        first = {"mirror": sides.plain_twins(checkpoint["spec"]["names"]), "multiple": 32}
+        return checkpoint | {"spec": checkpoint["spec"] | first}
     if "spec" in checkpoint:
         return checkpoint
+
     state = dict(checkpoint["state_dict"])
     file = args.model_file if args else None
     if args and (file or args.model not in built_in):  # a model's file is to take the weights
@@ -127,12 +133,14 @@ LEFT_OUT = {
 }
 
 
-def add_flags(parser: common.Parser, left_out: dict[str, str]) -> None:
+def read_flags(parser: common.Parser, argv: Sequence[str] | None, left_out: dict[str, str], recipe: str) -> Record:
+    """`parser.typed`, with the flags and the habits that CenterNet, CenterFace and their ports share."""
     add = parser.group("CenterNet and its Ascend port")
     add("--save_all", "keep a checkpoint at each validation", False)
     add("--distributed_launch", "implied by --world_size", False)
     parser.alias(arch="model", exp_id="name", num_workers="workers", num_epochs="epochs", val_intervals="eval_every")
     parser.alias(load_model="checkpoint", pretrained_weight_path="checkpoint", device_list="gpus")
+    parser.show()
 
     def only(default: str, advice: str, text: str) -> None:
         if text != default:
@@ -147,21 +155,32 @@ def add_flags(parser: common.Parser, left_out: dict[str, str]) -> None:
             else:
                 parser.refuse(**{name: advice})
 
+    # A side of -1, or an empty path, is their way to say "not given".
+    side = common.number(int, 1, common.MAX_SIDE)
+    for flag in ("--input_res", "--input_h", "--input_w"):
+        parser.known[flag].type = lambda text: None if text == "-1" else side(text)
+    typed = {name: value for name, value in parser.typed(argv).items() if value not in (None, "")}
 
-def add_pose_flags(parser: common.Parser) -> None:
-    add = parser.group("CenterNet and its Ascend port")
-    add("centernet_task", "the only task here", None, ["multi_pose"], nargs="?", metavar="multi_pose")
-    add("--dataset", "the recipe coco", None, ["coco_hp", "coco"])
-    add_flags(parser, LEFT_OUT)
+    if typed.keys() & {"dataset", "centernet_task"}:
+        typed.setdefault("recipe", recipe)
+    if typed.get("save_all"):
+        typed.setdefault("keep_every", parser.resolve(typed, recipe).eval_every)
+    return typed
 
 
 def typed(parser: common.Parser, argv: Sequence[str] | None) -> Record:
-    """`parser.typed`, for a command that may be CenterNet's."""
+    """train_pose.py's `parser.typed`, for a command that may be CenterNet's."""
     command = " ".join(sys.argv if argv is None else argv)
     if faces := re.search(r"--(arch|model|dataset)[ =](mobilev2_\d+|facehp)(?!\S)", command):
         raise UserError(f"{faces[0]} is CenterFace's; give this command to projects/train_faces.py")
 
-    flags = parser.typed(argv)
-    if flags.get("dataset") or flags.get("centernet_task"):
-        flags.setdefault("recipe", "coco")
+    add = parser.group("CenterNet and its Ascend port")
+    add("centernet_task", "the only task here", None, ["multi_pose"], nargs="?", metavar="multi_pose")
+    add("--dataset", "the recipe coco", None, ["coco_hp", "coco"])
+    flags = read_flags(parser, argv, LEFT_OUT, "coco")
+
+    if "results" in flags:
+        if not flags.get("test"):
+            raise UserError("--results scores an existing file; add --test")
+        flags.setdefault("name", f"pose_{Path(flags['results']).stem}")  # a run's test.json is about its own weights
     return flags

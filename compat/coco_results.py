@@ -1,16 +1,18 @@
 """train_pose.py's --results: anybody's detections, from a file in COCO's form."""
 
+from collections.abc import Callable
 from typing import Any
 
 import common
-from common import Record, UserError
+from common import Args, Record, UserError
+from readers import keypoints
 
 # isort: split
 import numpy as np
 
 
 def as_rows(results: list[Record], joints: int, boxed: bool) -> np.ndarray:
-    """x, y, w, h, score, category id, then the joints. Without boxes, the joints' extent gives their size."""
+    """x, y, w, h, score, category id, then the joints; best first. Without boxes, the joints' extent is the size."""
     rows = np.zeros((len(results), 6 + 3 * joints))
     if results:
         rows[:, 4:6] = [(result["score"], result["category_id"]) for result in results]
@@ -19,11 +21,14 @@ def as_rows(results: list[Record], joints: int, boxed: bool) -> np.ndarray:
             rows[:, :4] = [result["bbox"] for result in results]
         else:
             rows[:, 2:4] = np.ptp(rows[:, 6:].reshape(-1, joints, 3)[..., :2], axis=1)
-    return rows
+    return rows[np.argsort(-rows[:, 4], kind="stable")]
 
 
-def read_rows(path: str, records: list[Record], skeleton: Record) -> list[np.ndarray]:
-    """Each record's detections."""
+def figures(args: Args, read_coco: Callable, choose_sigmas: Callable, score: Callable) -> Record:
+    """The three functions are the script's."""
+    path = args.results
+    *_, labels = keypoints.find_labels(args).values()
+    records, skeleton = keypoints.read_labels(*labels, read_coco)
 
     def compact(item: Record) -> Record:  # an array takes a quarter of a list's memory
         return item | {"keypoints": np.array(item.get("keypoints", []))}
@@ -40,4 +45,5 @@ def read_rows(path: str, records: list[Record], skeleton: Record) -> list[np.nda
 
     if unknown := {int(result["category_id"]) for result in results} - set(skeleton["categories"]):
         common.log(f"warning: {path} has the category ids {sorted(unknown)[:8]}, which match no object")
-    return detections
+    skeleton["sigmas"] = choose_sigmas(args, skeleton["names"])
+    return score(records, detections, skeleton) | {"weights": path}

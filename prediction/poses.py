@@ -15,20 +15,24 @@ import numpy as np
 MAX_INDIVIDUALS = 50  # in a table, where the training data did not tell their number
 
 
-def predict(run: common.Run, predictor: Any, test_window: Callable[..., Any]) -> None:
-    """`predictor` has batch(images), draw(image, found) and a spec. `test_window` refuses what is too large."""
+def predict(run: common.Run, predictor: Any, draw_found: Callable[..., np.ndarray]) -> None:
+    """With a script's Predictor and its `draw`."""
     spec = predictor.spec
-    predictor.precision = run.autocast  # for a typed --amp
     log(f"model: {spec['model']['arch']}, on {run.device}")
 
+    def with_amp(images: Any, rows: Callable = predictor.rows) -> Any:
+        with run.autocast():  # if --amp was typed
+            return rows(images)
+
     def within_limits(image: np.ndarray) -> np.ndarray:
-        test_window(run.args, image, spec["zoom"])
+        predictor.prepare(image)
         return image
 
     def draw(frame: Frame, row: Record) -> np.ndarray:
         shrunk = [resized(found, frame.size, frame.image.shape[:2]) for found in row["detections"]]
-        return predictor.draw(frame.image, shrunk)
+        return draw_found(frame.image, shrunk, spec)
 
+    predictor.rows = with_amp
     with Predictions(run) as out:
         for frames in batches(out.frames(within_limits), run.args.test_batch_size):
             for frame, answer in zip(frames, predictor.batch([frame.image for frame in frames]), strict=True):

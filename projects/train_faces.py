@@ -7,10 +7,7 @@ python projects/train_faces.py --test --data wider_face --checkpoint centerface_
 python projects/train_faces.py --checkpoint best.pth --predict photo.jpg
 """
 
-import functools
-import itertools
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,10 +24,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import train_pose
-from compat import centerface, centernet
+from compat import centerface
 from prediction import poses
 from projects import wider
-from train_pose import JOINTS, SCORE
+from readers import faces
 
 # ---------------------------------------------------------------- recipes
 
@@ -55,12 +52,12 @@ def generate_faces(numbers: range, size: int = 96) -> list[Record]:
     for number in numbers:
         rng = np.random.default_rng(number)
         image = cv2.resize(rng.integers(0, 120, (5, 5, 3), np.uint8), (size, size))
-        faces: list[Record] = []
+        drawn: list[Record] = []
         for place, tallest in zip(rng.permutation([0.25, 0.75]), (64, 32), strict=True):
             sides = rng.uniform(12, tallest) * np.array([rng.uniform(0.65, 0.75), 1])
             centre = np.array([place * size, rng.uniform(sides[1] / 2, size - sides[1] / 2)])
             cv2.ellipse(image, (centre, sides, 0), rng.integers(130, 256, 3).tolist(), -1, cv2.LINE_AA)
-            if faces and rng.random() < 0.5:
+            if drawn and rng.random() < 0.5:
                 continue
 
             points = (centre + (layout + rng.uniform(-0.08, 0.08, 2)) * sides).round().astype(int).tolist()
@@ -68,14 +65,15 @@ def generate_faces(numbers: range, size: int = 96) -> list[Record]:
                 cv2.circle(image, point, round(sides[0] / 14), (0, 0, 0), -1, cv2.LINE_AA)
             cv2.line(image, points[3], points[4], (0, 0, 90), 1 + int(sides[0] / 20), cv2.LINE_AA)
             keypoints = np.c_[points, [1] * 5].flatten().tolist()
-            faces.append({"bbox": [*centre - sides / 2, *sides], "keypoints": keypoints, "category_id": 1})
-        records.append({"id": number, "pixels": image} | train_pose.read_objects(faces, 5))
-    return wider.with_levels_by_height(records)
+            drawn.append({"image_id": number, "bbox": [*centre - sides / 2, *sides], "keypoints": keypoints})
+
+        (record,) = wider.as_records({"images": [{"id": number}], "annotations": drawn}, "the demo")
+        records.append(record | {"pixels": image})
+    return records
 
 
-def make_targets(record: Record, matrix: np.ndarray, size: Sequence[int], slots: int) -> Record:
+def as_face_targets(targets: Record, record: Record) -> Record:
     """CenterNet's targets under its names, but with sizes as logarithms, and no heat maps of the points."""
-    targets = train_pose.make_targets(record, matrix, size, [1], slots)
     del targets["hm_hp"]
     targets["wh"] = np.log(np.where(targets["reg_mask"][:, None], targets["wh"] / 4, 1))
 
@@ -86,51 +84,17 @@ def make_targets(record: Record, matrix: np.ndarray, size: Sequence[int], slots:
 
 def test_input(image: np.ndarray, spec: Record, args: Args) -> tuple[np.ndarray, np.ndarray]:
     """A whole picture as the model takes it, and the 2x3 map that leads there."""
-    matrix, size = train_pose.test_window(args, image, spec["zoom"])
-    if args.keep_res and spec["makers_heads"]:
-        return centerface.stretch(image)
-    return cv2.warpAffine(image, matrix, size[::-1]), matrix
+    usual = train_pose.test_input(image, spec, args)  # which also refuses what is too large
+    return centerface.stretch(image) if args.keep_res and spec["makers_heads"] else usual
 
 
 class Faces(train_pose.Poses):
-    """Samples of image (H, W, 3) uint8; in training with the targets, else with the "matrix" that led there."""
-
     def __getitem__(self, index: int) -> Record:
         record = self.records[index]
-        image = train_pose.read_picture(record)
-        if not self.train:
-            pixels, matrix = test_input(image, self.spec, self.args)
-            return {"image": pixels, "matrix": matrix.astype(np.float32)}
-
-        size = train_pose.input_size(self.args)
-        matrix, mirrored = train_pose.train_window(self.args, record, image, self.spec["zoom"])
-        if mirrored:
-            record["joints"] = record["joints"][:, self.mirror]
-        sample = {"image": cv2.warpAffine(image, matrix, size[::-1]), "colours": train_pose.draw_colours()}
-        return sample | make_targets(record, matrix, size, self.slots)
-
-
-def load_data(args: Args, checkpoint: Record | None, continued: Record | None = None) -> tuple[Faces, Faces, Record]:
-    """The training and validation sets, and the `spec` of a model for them: `continued`, if a saved run goes on."""
-    split = None
-    if args.recipe == "demo" and not any((args.data, args.train_json, args.val_json)):
-        log("the data is generated faces; --data names your own")
-        train = generate_faces(range(0) if args.test else range(200, 2200))
-        val = generate_faces(range(200))
-    else:
-        train, val, split = wider.read_sets(args, checkpoint, bool(continued))
-    train = wider.without_small_faces([record for record in train if len(record["boxes"])], args.min_face)
-    log(f"data: {len(train)} pictures to train on, {len(val)} to score")
-
-    spec = continued or describe(args, checkpoint, training=not args.test)
-    if not (args.test or continued):
-        if not train or not train_pose.usable(train).any():
-            raise UserError(f"no face to train on is {args.min_face:g} px high; add some, or lower --min_face")
-        spec["zoom"] = train_pose.choose_zoom(args, train)
-        spec["has_points"] = bool(train_pose.stacked(train, "joints")[..., 2].any())
-        if not spec["has_points"]:
-            log("no face has points, so this model learns only boxes, and gives its points a confidence of 0")
-    return Faces(train, spec, args, True, split), Faces(val, spec, args, False), spec
+        if self.train:
+            return as_face_targets(super().__getitem__(index), record)
+        pixels, matrix = test_input(train_pose.read_picture(record), self.spec, self.args)
+        return {"image": pixels, "matrix": matrix.astype(np.float32)}
 
 
 # ---------------------------------------------------------------- model
@@ -262,42 +226,6 @@ def build_model(options: Record, model_file: Any = None) -> nn.Module:
     return common.import_model("faces", options["arch"], model_file).build(HEADS, options["head_conv"])
 
 
-def read_checkpoint(source: Any, args: Args | None = None) -> Record:
-    """Ours as it is. The port's, the makers' .onnx or an ImageNet trunk gets our names and a spec."""
-    checkpoint = source if isinstance(source, dict) else centerface.read_checkpoint(source)
-    if checkpoint["ours"]:
-        common.check_task(checkpoint, "faces")
-    if "spec" in checkpoint:
-        return checkpoint
-    return centerface.translate(checkpoint, MODELS, training=bool(args and not (args.test or args.predict)))
-
-
-def describe(args: Args, checkpoint: Record | None, training: bool) -> Record:
-    """`spec`: the model's arguments, the points, and the zoom at which the model sees pictures (None: whole)."""
-    stated = checkpoint["spec"] if checkpoint else {}
-    options = {"head_conv": args.head_conv} | common.choose_model(args, {"arch": args.model}, stated.get("model"))
-    if "head_conv" in args.typed:
-        options["head_conv"] = args.head_conv
-
-    spec = wider.SKELETON | {"zoom": None, "multiple": 32, "makers_heads": False, "has_points": True}
-    if checkpoint and not training:
-        if "object_size" in args.typed and args.object_size != checkpoint.get("settings", {}).get("object_size"):
-            raise UserError("--object_size sets the scale of a new run, and trained weights keep theirs; leave it out")
-        spec |= stated
-    return spec | {"model": options}
-
-
-def probe(model: nn.Module, spec: Record) -> Record:
-    """A checkpoint stores this answer, which tells an edited network from the one that it was trained in."""
-    pixels = torch.from_numpy(255 * common.pattern(1, 3, 64, 64)).to(next(model.parameters()).device)
-    return find_maps(model, train_pose.normalise(pixels), flip_test=False)
-
-
-def load_model(source: str, model_file: Any = None) -> nn.Module:
-    """A checkpoint of ours or of the port's, or the released .onnx, in eval mode."""
-    return Predictor(source, "cpu", model_file).model
-
-
 # ---------------------------------------------------------------- loss and metrics
 
 
@@ -321,34 +249,68 @@ def compute_loss(maps: dict[str, Tensor], batch: Record, args: Args) -> tuple[Te
     return total, {name: term for name, (_, term) in terms.items()}
 
 
-def write_preview(run: common.Run, records: Any, detections: train_pose.Detections) -> None:
-    tiles = []
-    for record, rows in zip(records, itertools.islice(detections, 4), strict=False):
-        image = train_pose.read_picture(record)
-        found = rows[rows[:, SCORE] >= run.args.vis_thresh]
-        tiles.append((draw(image, record["boxes"], record["joints"]), "truth"))
-        tiles.append((draw(image, found[:, :4], found[:, JOINTS:]), "predicted"))
-    run.preview(tiles, width=384)
-
-
 @torch.no_grad()
-def evaluate(run: common.Run, model: nn.Module, dataset: Faces, spec: Record, ending: str = "") -> Record:
-    """WIDER's figures. Also writes preview.png, and in a test or at a run's end results{ending}.json."""
-    run.dir.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=run.dir) as scratch:
-        detections = train_pose.Detections(run, len(dataset), scratch)
-        for batch in run.eval_batches(dataset):
-            images = train_pose.to_input(run, batch["image"])
-            with run.autocast():
-                found = detect(model, images, batch["matrix"].cpu().numpy(), spec, run.args)
-            for index, rows in zip(batch["index"], found, strict=True):
-                detections.add(index, rows)
-
-        write_preview(run, dataset.records, detections)
-        if run.args.test or run.step == run.total_steps:
-            train_pose.write_results(run, dataset.records, detections, f"results{ending}.json")
-        figures = wider.average_precision(dataset.records, map(wider.as_submitted, detections), run.args.iou)
+def evaluate(run: common.Run, model: nn.Module, dataset: Faces, name: str = "val") -> Record:
+    """WIDER's figures."""
+    detections = train_pose.detect_all(run, dataset, lambda images, _: detect(model, images, dataset.spec, run.args))
+    detections = train_pose.recorded(run, dataset, detections, name, draw)
+    figures = wider.average_precision(dataset.records, map(wider.as_submitted, detections), run.args.iou)
     return {"samples": len(dataset), "iou": run.args.iou} | figures
+
+
+# ---------------------------------------------------------------- the spec: what rebuilds a model and its input
+
+
+def load_data(args: Args, checkpoint: Record | None) -> tuple[Faces, Faces, Record]:
+    """The training and validation sets, and the `spec` of a model for them."""
+    split = None
+    if args.recipe == "demo" and not any((args.data, args.train_json, args.val_json)):
+        log("the data is generated faces; --data names your own")
+        train = generate_faces(range(0) if args.test else range(200, 2200))
+        val = generate_faces(range(200))
+    else:
+        train, val, split = wider.read_sets(args, checkpoint)
+    train = wider.without_small_faces([record for record in train if len(record["boxes"])], args.min_face)
+    log(f"data: {common.plural(len(train), 'picture')} to train on, {len(val)} to score")
+
+    if checkpoint and (args.test or args.continues):
+        spec = describe(args, checkpoint, train_pose.trained_spec(args, checkpoint))
+    else:
+        if not wider.usable(train):
+            raise UserError(f"no face to train on is {args.min_face:g} px high; add some, or lower --min_face")
+        spec = describe(args, checkpoint, {"zoom": train_pose.choose_zoom(args, train)})
+        spec["has_points"] = any(record["joints"][..., 2].any() for record in train)
+        if not spec["has_points"]:
+            log("no face has points, so this model learns only boxes, and gives its points a confidence of 0")
+    return Faces(train, spec, args, True, split), Faces(val, spec, args, False), spec
+
+
+def read_checkpoint(source: Any, args: Args | None = None) -> Record:
+    """Ours as it is. The port's, the makers' .onnx or an ImageNet trunk gets our names and a spec."""
+    checkpoint = centerface.read_release(source) or common.read_checkpoint(source, "faces")
+    if "spec" in checkpoint:
+        return checkpoint
+    return centerface.translate(checkpoint, MODELS, training=bool(args and not (args.test or args.predict)))
+
+
+def describe(args: Args, checkpoint: Record | None, known: Record) -> Record:
+    """What is `known` of the spec, with the rest and the model's arguments."""
+    stated = checkpoint and checkpoint["spec"]["model"]
+    options = {"head_conv": args.head_conv} | common.choose_model(args, {"arch": args.model}, stated)
+    if "head_conv" in args.typed:
+        options["head_conv"] = args.head_conv
+    return faces.SKELETON | {"multiple": 32, "makers_heads": False, "has_points": True} | known | {"model": options}
+
+
+def probe(model: nn.Module, spec: Record) -> Record:
+    """A checkpoint stores this answer, which tells an edited network from the one that it was trained in."""
+    pixels = torch.from_numpy(255 * common.pattern(1, 3, 64, 64)).to(next(model.parameters()).device)
+    return find_maps(model, train_pose.normalise(pixels), flip_test=False)
+
+
+def load_model(source: str, model_file: Any = None) -> nn.Module:
+    """A checkpoint of ours or of the port's, or the released .onnx, in eval mode."""
+    return Predictor(source, "cpu", model_file).model
 
 
 # ---------------------------------------------------------------- prediction
@@ -366,82 +328,65 @@ def find_maps(model: nn.Module, images: Tensor, flip_test: bool) -> dict[str, Te
 
 def decode(maps: dict[str, Tensor], k: int, has_points: bool = True) -> Tensor:
     """Maps, `hm` as probabilities -> (N, k, 21) of train_pose.py's detection rows, in cells and best first."""
-    scores, classes, cells, xy = train_pose.best_peaks(maps["hm"], k, 1)  # xy: (N, 1, K, 2)
+    scores, _, cells, xy = train_pose.best_peaks(maps["hm"], k, 1)  # xy: (N, 1, K, 2)
     centres = xy[:, 0] + train_pose.at_cells(maps["hm_offset"], cells)  # (N, K, 2)
     sides = 4 * train_pose.at_cells(maps["wh"], cells).clamp(max=10).exp()  # untrained weights could overflow
-    columns = [centres - sides / 2, sides, scores.mT, classes.mT.float()]
+    scores = scores.transpose(1, 2)
+    columns = [centres - sides / 2, sides, scores, torch.zeros_like(scores)]
 
     # A point is measured from the cell, as it was learnt. Its confidence is its face's score.
     for way in train_pose.at_cells(maps["landmarks"], cells).split(2, 2):
-        columns += [xy[:, 0] + way, scores.mT * float(has_points)]
+        columns += [xy[:, 0] + way, scores * float(has_points)]
     return torch.cat(columns, 2)
 
 
-def detect(model: nn.Module, images: Tensor, matrices: Any, spec: Record, args: Args) -> list[np.ndarray]:
-    """Each input's detection rows."""
+def detect(model: nn.Module, images: Tensor, spec: Record, args: Args) -> Any:
+    """The model's input -> each picture's detections, in cells."""
     maps = find_maps(model, images, args.flip_test)
     if spec["makers_heads"]:
-        arrays = [{name: value[i].cpu().numpy() for name, value in maps.items()} for i in range(len(images))]
-        decoded: Any = [centerface.decode(one, args.K) for one in arrays]
-    else:
-        decoded = decode(maps, args.K, spec.get("has_points", True)).cpu().numpy()
-    return [train_pose.to_picture(rows, matrix, [1]) for rows, matrix in zip(decoded, matrices, strict=True)]
+        return [centerface.decode(maps, picture, args.K) for picture in range(len(images))]
+    return decode(maps, args.K, spec["has_points"])
 
 
-def draw(image: np.ndarray, boxes: Any, points: np.ndarray) -> np.ndarray:
+def draw(image: np.ndarray, found: list[Record], spec: Record) -> np.ndarray:
     """Boxes and points on a copy of the picture, enlarged if it is tiny."""
     scale = max(1, 384 // max(image.shape))
     image = cv2.resize(image, None, fx=scale, fy=scale)
     colours = [(255, 160, 0), (0, 0, 255), (0, 255, 255), (255, 255, 0), (255, 0, 255)]
 
-    for box, joints in zip(boxes, points.reshape(-1, 5, 3), strict=True):
-        x, y, w, h = np.multiply(box, scale).clip(-1e5, 1e5).round().astype(int).tolist()
+    for face in found:
+        x, y, w, h = np.multiply(face["bbox"], scale).clip(-1e5, 1e5).round().astype(int).tolist()
         cv2.rectangle(image, (x, y), (x + w, y + h), (0, 255, 0), 1 + max(image.shape) // 1000)
-        for point, colour in zip(joints, colours, strict=True):
+        for point, colour in zip(np.reshape(face["keypoints"], (5, 3)), colours, strict=True):
             if point[2] > 0:
                 centre = ((point[:2] + 0.5) * scale).clip(-1e5, 1e5).astype(int).tolist()
                 cv2.circle(image, centre, 1 + min(w, h, 400) // 40, colour, -1)
     return image
 
 
-class Predictor:
-    """Predictor("best.pth")("photo.jpg") -> [{"category_id", "bbox", "score", "keypoints"}, ...], best first.
-
-    `settings` overrule the checkpoint's, under the flags' names: vis_thresh=0.5, keep_res=True ...
-    """
+class Predictor(train_pose.Predictor):
+    """As train_pose.py's."""
 
     def __init__(
         self, source: Any, device: Any = "auto", model_file: Any = None, args: Args | None = None, **settings: Any
     ) -> None:
+        self.args = args or parse_args(["--recipe", "wider"])
         checkpoint = read_checkpoint(source)
-        settings |= centerface.released_settings(checkpoint, set(settings))
-        self.args = args or train_pose.settings_of(checkpoint, model_file, settings, parse_args(["-n", "wider"]))
-        self.spec = describe(self.args, checkpoint, training=False)
+        settings |= centerface.released_settings(checkpoint, self.args.explicit | settings.keys())
+        train_pose.take_settings(self.args, checkpoint, settings)
+
+        self.spec = describe(self.args, checkpoint, train_pose.trained_spec(self.args, checkpoint))
         self.device = common.choose_device(device)
-        self.precision: Callable[[], Any] = functools.partial(common.full_float32, self.device)
-        self.model = build_model(self.spec["model"], self.args.model_file)
+        self.model = build_model(self.spec["model"], model_file or self.args.model_file).eval()
         common.load_weights(self.model, checkpoint)
         common.check_answer(self.model, checkpoint, probe)
-        common.to_device(self.model, self.device).eval()
+        common.to_device(self.model, self.device)
 
-    def __call__(self, picture: Any) -> list[Record]:
-        """`picture` is a path, or a BGR uint8 array."""
-        return self.batch([picture])[0]
+    def prepare(self, picture: Any) -> tuple[np.ndarray, np.ndarray]:
+        return test_input(common.as_picture(picture), self.spec, self.args)
 
-    @torch.no_grad()
-    def batch(self, pictures: Sequence[Any]) -> list[list[Record]]:
-        """Each picture's answer. Neighbours whose inputs have the same size go through the model together."""
-        inputs = [test_input(common.as_picture(picture), self.spec, self.args) for picture in pictures]
-        found = []
-        for _, group in itertools.groupby(inputs, lambda pair: pair[0].shape):
-            pixels, matrices = zip(*group, strict=True)
-            images = train_pose.normalise(common.to_images(torch.from_numpy(np.stack(pixels)), self.device))
-            with self.precision():
-                found += detect(self.model, images, matrices, self.spec, self.args)
-        return [[train_pose.as_result(row) for row in rows if row[SCORE] >= self.args.vis_thresh] for rows in found]
-
-    def draw(self, image: np.ndarray, found: list[Record]) -> np.ndarray:
-        return draw(image, [face["bbox"] for face in found], np.array([face["keypoints"] for face in found]))
+    def rows(self, images: Tensor) -> Any:
+        return detect(self.model, images, self.spec, self.args)
 
 
 # ---------------------------------------------------------------- flags
@@ -459,9 +404,9 @@ def make_parser() -> common.Parser:
 
     add = parser.group("model")
     add("--head_conv", "width of the neck", 64, common.number(int, -1, 4096))
-    add("--input_res", "side of the input, a multiple of 32", 800, train_pose.input_side)
-    add("--input_h", "its height, if that differs", None, train_pose.input_side)
-    add("--input_w", "its width, if that differs", None, train_pose.input_side)
+    add("--input_res", "side of the input, a multiple of 32", 800, int)
+    add("--input_h", "its height, if that differs", None, int)
+    add("--input_w", "its width, if that differs", None, int)
     add("--keep_res", "evaluate pictures at their own size", False)
     add("--object_size", "train on crops in which the median face spans N pixels; 0 is off", None, common.NATURAL)
 
@@ -478,7 +423,7 @@ def make_parser() -> common.Parser:
 
     add = parser.group("testing")
     add("--iou", "overlap at which a face is found; the port's figures use 0.4", 0.5, common.number(float, 0.01, 1))
-    add("--K", "faces a picture, at most", 200, common.number(int, 1, train_pose.MAX_OBJECTS))
+    add("--K", "faces a picture, at most", 200, common.number(int, 1, 10_000))
     add("--flip_test", "average with the mirror image", False)
     add("--vis_thresh", "lowest score that is drawn, and kept by --predict", 0.4, common.SHARE)
     parser.add_video_flags()
@@ -486,7 +431,6 @@ def make_parser() -> common.Parser:
     add = parser.group("CenterNet and its Ascend port")
     add("--dataset", "the recipe wider", None, ["facehp"])
     add("--pretrained", "start the trunk from torchvision's ImageNet weights", False)
-    centernet.add_flags(parser, centerface.LEFT_OUT)
 
     parser.show("train_json", "val_json", "input_res", "pretrained", "iou", "vis_thresh")
     return parser
@@ -495,8 +439,6 @@ def make_parser() -> common.Parser:
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     parser = make_parser()
     typed = centerface.read_flags(parser, argv)
-    if typed.get("head_conv") == 0:
-        parser.error("--head_conv 0: the neck needs a width of 1 or more")
     if typed.get("object_size"):  # crops at one scale need a test at that scale
         typed.setdefault("keep_res", True)
     args = parser.resolve(typed, "wider")
@@ -504,8 +446,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 
     if args.pretrained and not any((args.checkpoint, args.resume, args.test, args.predict)):
         args.checkpoint = centerface.imagenet_weights(args)
-    if args.save_all:
-        args.keep_every = args.keep_every or args.eval_every
     return args
 
 
@@ -519,26 +459,26 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not run.training:
             run.adopt(centerface.released_settings(run.checkpoint, args.explicit))
         if args.predict:
-            return poses.predict(run, Predictor(run.checkpoint, run.device, args=args), train_pose.test_window)
+            return poses.predict(run, Predictor(run.checkpoint, run.device, args=args), draw)
 
-        train_set, val_set, spec = load_data(args, run.checkpoint, run.spec if run.continues else None)
+        train_set, val_set, spec = load_data(args, run.checkpoint)
         model = build_model(spec["model"], args.model_file)
         if not run.checkpoint and args.recipe != "demo":
             log("warning: the trunk starts from random weights, and this recipe expects --checkpoint or --pretrained")
         net = run.prepare(model, spec, fresh=NECK_AND_HEADS, probe=probe)
         if args.test:
-            return run.write_test({"val": evaluate(run, model, val_set, spec)})
+            return run.write_test({"val": evaluate(run, model, val_set)})
 
         optimizer = run.optimizer(torch.optim.Adam, model.parameters())
         for batches in run.rounds(train_set, optimizer, score_start=True):
             for batch in map(train_set.trimmed, batches):
-                images = train_pose.to_input(run, batch["image"], batch["colours"])
+                images = train_pose.normalise(run.images(batch["image"]), batch["colours"])
                 with run.autocast():
                     maps = net(images)
                 loss, terms = compute_loss(maps, batch, args)
                 run.update(loss, **terms)
 
-            results = {"val" + end: evaluate(run, scored, val_set, spec, end) for end, scored in run.models.items()}
+            results = {"val" + end: evaluate(run, scored, val_set, "val" + end) for end, scored in run.models.items()}
             run.report(results, "hard", lower=False)
 
 

@@ -14,10 +14,9 @@ from common import Args, Record, UserError, log
 import numpy as np
 
 import train_pose
-from readers import faces, keypoints
+from readers import coco_labels, faces, keypoints
+from readers.splits import split_of
 
-POINTS = ["left_eye", "right_eye", "nose", "left_mouth", "right_mouth"]  # the picture's left
-SKELETON = {"names": POINTS, "edges": [], "categories": [1], "mirror": [1, 0, 2, 4, 3]}
 HEIGHTS = {"easy": 50, "medium": 30, "hard": 10}  # from which a face counts, where there is no truth to tell
 BENCHMARK_PICTURES = 3226  # for validation. The benchmark's own split stands as it is
 
@@ -27,37 +26,38 @@ BENCHMARK_PICTURES = 3226  # for validation. The benchmark's own split stands as
 def as_records(coco: Record, source: Path) -> list[Record]:
     try:
         coco = coco | {"annotations": faces.faces_in(coco, source)}
-        keypoints.check_annotations(coco, SKELETON, source, train_pose.MAX_OBJECTS)
-        records = train_pose.read_records(coco, SKELETON, source)
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        coco = coco_labels.with_skeleton(coco, {"keypoints": faces.POINTS, "skeleton": []}, {1}, source)
+        records, _ = train_pose.read_coco(coco)
+    except coco_labels.MISREAD as error:
         raise UserError(f"{source}: not COCO faces with five points ({error!r:.100}); see docs/faces.md") from None
 
     for record in records:
         record["boxes"][:, 2:] = record["boxes"][:, 2:].clip(0)  # a few of WIDER's sides are negative
         record["ignored"] = record["crowd"]  # unlike a person, a face without points is learnt
+        record["levels"] = (record["boxes"][:, 3:] >= list(HEIGHTS.values())) & ~record["crowd"][:, None]
     return records
+
+
+def usable(records: list[Record]) -> bool:
+    return any((~record["ignored"] & record["boxes"][:, 2:].all(1)).any() for record in records)
 
 
 def read_list(path: Path, args: Args) -> tuple[list[Record], Path]:
     """The records of any of the three kinds of list, and the folder of their pictures."""
-    records = with_levels_by_height(as_records(faces.read_list(path), path))
-    if not train_pose.usable(records).any():
+    records = as_records(faces.read_list(path), path)
+    if not usable(records):
         raise UserError(f"{path} has no usable face: each is invalid or has a side of 0; mend the labels")
-    if (train_pose.stacked(records, "boxes") <= 1).all():
+    if (keypoints.stacked(records, "boxes") <= 1).all():
         raise UserError(f"{path}: all boxes lie within the first pixel; give coordinates in pixels")
 
-    folder = faces.find_pictures(records, path)
-    faces.locate(records, folder, path, args.exif)
+    split = split_of(path.stem) or split_of(path.absolute().parent.name) or "train"
+    names = f"WIDER_{split}/images", f"{split}/images", f"images/{split}", split
+    folder = keypoints.picture_folder(records, path, names)
+    keypoints.find_pictures(records, folder, path, args.exif)
     return records, folder
 
 
 # ---------------------------------------------------------------- which faces count
-
-
-def with_levels_by_height(records: list[Record]) -> list[Record]:
-    for record in records:
-        record["levels"] = (record["boxes"][:, 3:] >= list(HEIGHTS.values())) & ~record["ignored"][:, None]
-    return records
 
 
 def read_truth(folder: Path) -> list[Record]:
@@ -67,11 +67,14 @@ def read_truth(folder: Path) -> list[Record]:
     if not counts[0] == counts[1] == counts[2]:
         raise UserError(f"{folder}: the easy, medium and hard files hold different faces; copy all three again")
 
-    records: list[Record] = []
-    for name, (boxes, _) in levels[0].items():
-        record = train_pose.read_objects([{"bbox": box} for box in boxes.tolist()], len(POINTS))
-        record["levels"] = np.column_stack([level[name][1] for level in levels])
-        records.append(record | {"id": len(records) + 1, "file": name, "size": (0, 0)})
+    coco: Record = {"images": [], "annotations": []}
+    for number, (name, (boxes, _)) in enumerate(levels[0].items()):
+        coco["images"].append({"id": number, "file_name": name})
+        coco["annotations"] += [{"image_id": number, "bbox": box} for box in boxes.tolist()]
+
+    records = as_records(coco, folder)
+    for record in records:
+        record["levels"] = np.column_stack([level[record["file"]][1] for level in levels])
     return records
 
 
@@ -87,7 +90,7 @@ def read_validation(path: Path, truth: Path | None, args: Args) -> list[Record]:
         return records
 
     log(f"the faces that count are those in {truth}; --ground_truth overrules that")
-    faces.locate(official, folder, path, args.exif)
+    keypoints.find_pictures(official, folder, path, args.exif)
     for record in official:
         own = listed.get(record["file"], record | {"id": Path(record["file"]).stem})
         record["id"] = own["id"]
@@ -101,7 +104,7 @@ def without_small_faces(records: list[Record], height: float) -> list[Record]:
     return [record | {"ignored": record["ignored"] | (record["boxes"][:, 3] < height)} for record in records]
 
 
-def read_sets(args: Args, checkpoint: Record | None, continues: bool = False) -> tuple[list[Record], list[Record], Any]:
+def read_sets(args: Args, checkpoint: Record | None) -> tuple[list[Record], list[Record], Any]:
     """The pictures to train on, of which a test has none; those to score; and the record of that split."""
     train, val, truth = faces.find_lists(args)
     if args.ground_truth and not val:
@@ -122,8 +125,7 @@ def read_sets(args: Args, checkpoint: Record | None, continues: bool = False) ->
     def checksum_of(records: list[Record]) -> str:  # as the checkpoint's run had it
         return train_pose.checksum_of(without_small_faces(records, (checkpoint or {})["settings"]["min_face"]))
 
-    paths: Record = {"val": val or train}
-    sets, split = keypoints.divide(args, sets, paths, checkpoint, continues, checksum_of)
+    sets, split = keypoints.hold_out(args, sets, checkpoint, checksum_of, val or train)
     return sets["train"], sets["val"], split
 
 

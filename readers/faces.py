@@ -6,11 +6,14 @@ from pathlib import Path
 
 import common
 from common import Args, Record, UserError, log
-from readers import files, keypoints
+from readers import files
 from readers.splits import split_of
 
 # isort: split
 import numpy as np
+
+POINTS = ["left_eye", "right_eye", "nose", "left_mouth", "right_mouth"]  # the picture's left
+SKELETON = {"names": POINTS, "edges": [], "categories": [1], "mirror": [1, 0, 2, 4, 3]}
 
 
 def read_face(line: str) -> Record:
@@ -67,21 +70,6 @@ def faces_in(coco: Record, source: Path) -> list[Record]:
     if len({str(face.get("category_id")) for face in coco["annotations"]}) > 1:
         log(f"{source} has several categories; by their names, {len(faces)} of {len(coco['annotations'])} are faces")
     return [face | {"category_id": 1} for face in faces]
-
-
-def find_pictures(records: list[Record], path: Path) -> Path:
-    """The folder that the file names start from: near the list, in the port's, RetinaFace's or WIDER's layout."""
-    split = split_of(path.stem) or split_of(path.absolute().parent.name) or "train"
-    names = ("images", "image", f"WIDER_{split}/images", f"{split}/images", f"images/{split}", split, "")
-    folders = [top / name for top in path.absolute().parents[:3] for name in names]
-    return max(folders, key=lambda folder: sum((folder / record["file"]).is_file() for record in records[:20]))
-
-
-def locate(records: list[Record], folder: Path, source: Path, exif: str | None) -> None:
-    for record in records:
-        record["file"] = str(folder / record["file"])
-    keypoints.find_strays(records, source)
-    keypoints.measure(records, source, exif)
 
 
 def find_list(paths: list[Path], split: str) -> Path | None:

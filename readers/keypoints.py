@@ -8,13 +8,13 @@ import os
 import re
 import struct
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import common
 from common import Args, Record, UserError, log
-from readers import files, holdout, sides, splits
+from readers import coco_labels, files, holdout, sides, splits
 
 # isort: split
 import cv2
@@ -22,6 +22,64 @@ import numpy as np
 
 AS_STORED = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
 EXIF_TURN = rb"\x01\x12\0\x03\0\0\0\x01\0[\x05-\x08]|\x12\x01\x03\0\x01\0\0\0[\x05-\x08]\0"  # in either byte order
+
+
+def read_sets(args: Args, checkpoint: Record | None, read_coco: Callable, checksum: Callable) -> tuple:
+    """As train_pose.py's, whose functions `read_coco` and `checksum` are."""
+    labels = find_labels(args)
+    parts = {split: read_labels(*labels[split], read_coco) for split in labels}
+    first = next(iter(labels))
+    source = labels[first][0]
+    skeleton = parts[first][1]
+    log(f"skeleton: {common.plural(len(skeleton['names']), 'joint')}, category ids {skeleton['categories']!s:.60}")
+
+    sets = {}
+    for split, (path, _) in labels.items():
+        sets[split], own = parts[split]
+        if own["names"] != skeleton["names"]:
+            raise UserError(f"{source} and {path} name different joints; give both the same skeleton")
+        unknown = sorted({*own["categories"]} - {*skeleton["categories"]})
+        if unknown == own["categories"]:
+            raise UserError(f"{source} and {path} have no category id in common; number them alike")
+        if unknown:
+            log(f"warning: {path} has the category ids {unknown[:8]}, which {source} lacks")
+
+        find_pictures(sets[split], picture_folder(sets[split], path), path, args.exif)
+        check_objects(sets[split], skeleton["names"], path)
+
+    record = None
+    is_benchmark = args.recipe == "coco" and skeleton["names"] == sides.COCO_NAMES and len(sets.get("val", [])) == 5000
+    if not is_benchmark:
+        sets, record = hold_out(args, sets, checkpoint, checksum, source)
+    if not (args.test or args.continues):
+        labelled = [one for one in sets["train"] if len(one["joints"])]
+        skeleton["mirror"] = sides.choose_mirror(args, skeleton, stacked(labelled[:2000], "joints"))
+    return sets, skeleton, record
+
+
+def read_labels(path: Path, coco: Record | None, read_coco: Callable) -> tuple[list[Record], Record]:
+    """The records and the skeleton of what `find_labels` has found."""
+    coco = coco or common.read_json(path)
+    records, skeleton = read_coco(coco_labels.completed(coco, path))
+    return records, skeleton | coco.get("of_the_skeleton", {})
+
+
+def hold_out(args: Args, sets: Record, checkpoint: Record | None, checksum: Callable, source: Path) -> tuple:
+    """The records to train on and to score, by split, and what the checkpoint is to store of that."""
+    samples = []
+    for split, records in sets.items():
+        for record in records:
+            file = record["file"]
+            folder = Path(file).parent
+            video = folder.name if folder.parent.name == "labeled-data" else None  # DeepLabCut's frames
+            samples.append(holdout.Sample(file, [file], record["ignored"].all(), split, video=video, item=record))
+
+    def count_and_checksum(records: list[Record]) -> tuple[int, str]:
+        learnt = [record for record in records if len(record["boxes"])]
+        return len(learnt), checksum(learnt)
+
+    return holdout.make_sets(args, samples, checkpoint, count_and_checksum, args.data or source)
+
 
 # ---------------------------------------------------------------- which file is which
 
@@ -67,6 +125,10 @@ def find_in(root: Path, args: Args) -> Record:
 
 def choose_json(root: Path, args: Args) -> dict[str, Path]:
     """Among the json files in a folder and one level down, by their names or else their folders'."""
+    standard = {split: root / f"annotations/person_keypoints_{split}2017.json" for split in ("train", "val")}
+    if all(path.is_file() for path in standard.values()):
+        return standard
+
     paths = sorted([*root.glob("[!.]*.[jJ][sS][oO][nN]"), *root.glob("[!._]*/[!.]*.[jJ][sS][oO][nN]")])
     if any("keypoint" in path.name for path in paths):  # COCO's folder holds other annotations too
         paths = [path for path in paths if not re.match("captions_|instances_|image_info_", path.name)]
@@ -113,41 +175,13 @@ def read_yaml(path: Path) -> Record:
 # ---------------------------------------------------------------- the labels
 
 
-def check_annotations(coco: Record, skeleton: Record, source: Any, max_objects: int) -> None:
-    """What shows in the file, before it becomes records."""
-    annotations = coco["annotations"]
-    in_image = collections.Counter(annotation["image_id"] for annotation in annotations)
-    if unlisted := in_image.keys() - {image["id"] for image in coco["images"]}:
-        raise UserError(f"{source}: image {min(unlisted)} is annotated but not listed; add it")
-
-    limits = {
-        "joints": (len(skeleton["names"]), common.MAX_JOINTS),
-        "categories": (len(skeleton["categories"]), common.MAX_CLASSES),
-        "as a category id": (max(map(abs, skeleton["categories"])), 2**53),  # detections hold ids as floats
-        "objects in one image": (max(in_image.values()), max_objects),
-    }
-    for what, (count, limit) in limits.items():
-        if count > limit:
-            raise UserError(f"{source} has {count:,} {what}, over the limit of {limit:,}; reduce that")
-
-    wanted = set(skeleton["categories"])
-    faults: collections.Counter[str] = collections.Counter()
-    for annotation in annotations:
-        joints = np.array(annotation.get("keypoints") or [], float).reshape(-1, 3)
-        points = joints[joints[:, 2] > 0, :2]
-        if (category := int(annotation["category_id"])) not in wanted:
-            faults[f"count as background, since category {category} has no joints; give each box its joints"] += 1
-        elif not np.isfinite(joints).all():
-            faults["have NaN or infinite joints, which count as unlabelled"] += 1
-        elif len(points) and not any((annotation.get("bbox") or [])[2:]) and not np.ptp(points, axis=0).all():
-            faults["have no box and joints in one point or line, so AP forgives no error; see pixel_error"] += 1
-    for fault, count in faults.most_common(8):
-        log(f"warning: {source}: {count} of {len(annotations)} objects {fault}")
+def stacked(records: Sequence[Record], key: str) -> np.ndarray:
+    return np.concatenate([record[key] for record in records])
 
 
 def check_objects(records: list[Record], names: list[str], source: Path) -> None:
     """Count what will teach nothing, and say so."""
-    joints, boxes, ignored = (np.concatenate([one[key] for one in records]) for key in ("joints", "boxes", "ignored"))
+    joints, boxes, ignored = (stacked(records, key) for key in ("joints", "boxes", "ignored"))
     flat = ~ignored & ~boxes[:, 2:].all(1)
     if (ignored | flat).all():
         causes = "each is a crowd, has v = 0 or NaN in all joints, or has a box with a side of 0"
@@ -175,24 +209,6 @@ def outside(record: Record, size: Any) -> np.ndarray:
     return (((points < 0) | (points > size[::-1])).any(2) & (record["joints"][..., 2] > 0)).any(1)
 
 
-def check_sets(args: Args, sets: Record, skeletons: Record, paths: dict[str, Path]) -> None:
-    """Also completes the records: each gets a "file" that exists, its "size", and how to turn it."""
-    first = next(iter(sets))
-    for split, records in sets.items():
-        both = f"{paths[first]} and {paths[split]}"
-        if skeletons[split]["names"] != skeletons[first]["names"]:
-            raise UserError(f"{both} name different joints; give both the same skeleton")
-        ids = set(skeletons[split]["categories"])
-        if not ids & set(skeletons[first]["categories"]):
-            raise UserError(f"{both} have no category id in common; number them alike")
-        if unknown := ids - set(skeletons[first]["categories"]):
-            log(f"warning: {paths[split]} has the category ids {sorted(unknown)[:8]}, which {paths[first]} lacks")
-
-        find_strays(records, paths[split])
-        measure(records, paths[split], args.exif)
-        check_objects(records, skeletons[split]["names"], paths[split])
-
-
 def in_terms_of(labelled: Record, spec: Record, is_named: bool) -> Record:
     """A checkpoint's `spec` for a test on data with another skeleton. CenterNet's checkpoints hold no names."""
     names, ours, theirs = spec["names"], spec["categories"], labelled["categories"]
@@ -216,6 +232,22 @@ def in_terms_of(labelled: Record, spec: Record, is_named: bool) -> Record:
 
 
 # ---------------------------------------------------------------- the pictures
+
+
+def picture_folder(records: list[Record], path: Path, more: Sequence[str] = ()) -> Path:
+    """Where the file names start from: beside the labels or above them, perhaps in a folder of their own."""
+    split = path.stem.split("_")[-1]
+    names = split, f"images/{split}", "images", "image", *more, ""
+    folders = [top / name for top in (path.parent, *path.absolute().parents[1:3]) for name in names]
+    return max(folders, key=lambda folder: sum((folder / record["file"]).is_file() for record in records[:20]))
+
+
+def find_pictures(records: list[Record], folder: Path, source: Path, exif: str | None) -> None:
+    """Give each record a "file" that exists, its "size", and how to turn it."""
+    for record in records:
+        record["file"] = str(folder / record["file"])
+    find_strays(records, source)
+    measure(records, source, exif)
 
 
 def find_strays(records: list[Record], source: Path) -> None:
@@ -308,36 +340,3 @@ def measure(records: list[Record], source: Path, exif: str | None) -> None:
 
     for record in turned:
         record |= {"size": record["size"][::-1]} if exif == "upright" else {"flags": AS_STORED}
-
-
-# ---------------------------------------------------------------- the hold-out
-
-
-def divide(
-    args: Args, sets: Record, paths: dict[str, Path], checkpoint: Record | None, continues: bool, checksum: Callable
-) -> tuple[Record, Record]:
-    """The records to train on and to score, by split, and what the checkpoint is to store of that."""
-    records = [record for part in sets.values() for record in part]
-    samples = []
-    for split, part in sets.items():
-        for record in part:
-            folder = Path(record["file"]).parent
-            video = folder.name if folder.parent.name == "labeled-data" else None  # DeepLabCut's frames
-            samples.append(
-                holdout.Sample(record["file"], [record["file"]], record["ignored"].all(), split, video=video)
-            )
-
-    # An earlier release's count and checksum leave out the images with no object.
-    if checkpoint and checkpoint.get("split") == "unrecorded" and "train" in sets:
-        held = holdout.earlier_fifth(samples, "pose") & (len(sets) == 1)
-        empty = sum(not len(record["boxes"]) and not held[i] for i, record in enumerate(sets["train"]))
-        count, stored = checkpoint["checksums"]["data"]
-        checkpoint = checkpoint | {"checksums": {"data": [count + empty, stored]}}
-
-    def checksum_of(indices: list[int]) -> str:
-        return checksum([records[i] for i in indices if len(records[i]["boxes"])])
-
-    source = args.data or next(iter(paths.values()))
-    parts = holdout.divide(args, samples, checkpoint, continues, source, "pose", checksum_of, "--val_json")
-    divided = {"train": parts.train} | parts.scored
-    return {split: [records[i] for i in indices] for split, indices in divided.items()}, parts.split

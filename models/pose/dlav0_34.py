@@ -36,19 +36,19 @@ class Block(nn.Module):
 class Tree(nn.Module):
     """A stage: two blocks, or two such trees, whose outputs are merged with `extra` more channels."""
 
-    def __init__(self, depth: int, c_in: int, c_out: int, stride: int, extra: int = 0, with_input: int = 0) -> None:
+    def __init__(self, depth: int, c_in: int, c_out: int, extra: int = 0, with_input: bool = False) -> None:
         super().__init__()
         self.depth = depth
-        self.stride = stride
+        self.stride = c_out // c_in  # the stages that double the width halve the size
         self.with_input = with_input  # whether the pooled input is merged too
         if with_input:
             extra += c_in
 
         if depth > 1:
-            self.tree1: nn.Module = Tree(1, c_in, c_out, stride)
-            self.tree2: nn.Module = Tree(1, c_out, c_out, 1, extra + c_out)
+            self.tree1: nn.Module = Tree(1, c_in, c_out)
+            self.tree2: nn.Module = Tree(1, c_out, c_out, extra + c_out)
         else:
-            self.tree1 = Block(c_in, c_out, stride)
+            self.tree1 = Block(c_in, c_out, self.stride)
             self.tree2 = Block(c_out, c_out, 1)
             conv, bn = conv_bn(2 * c_out + extra, c_out, 1)
             self.root = nn.ModuleDict({"conv": conv, "bn": bn})
@@ -77,10 +77,10 @@ class Trunk(nn.Module):
         self.base_layer = unit(3, 16, 7)
         self.level0 = unit(16, 16, 3)
         self.level1 = unit(16, 32, 3, 2)
-        self.level2 = Tree(1, 32, 64, 2)
-        self.level3 = Tree(2, 64, 128, 2, with_input=True)
-        self.level4 = Tree(2, 128, 256, 2, with_input=True)
-        self.level5 = Tree(1, 256, 512, 2, with_input=True)
+        self.level2 = Tree(1, 32, 64)
+        self.level3 = Tree(2, 64, 128, with_input=True)
+        self.level4 = Tree(2, 128, 256, with_input=True)
+        self.level5 = Tree(1, 256, 512, with_input=True)
         self.fc = nn.Conv2d(512, 1000, 1).requires_grad_(False)  # unused, but in CenterNet's checkpoints
         nn.init.kaiming_normal_(self.fc.weight, mode="fan_out")
 
@@ -180,19 +180,13 @@ class PlainDLA(nn.Module):
         if only_at is None:
             return {name: getattr(self, name)(features) for name in self.heads}
 
-        centre_cells, joint_cells = only_at
         maps = {name: getattr(self, name)(features) for name in ("hm", "hm_hp")}
-        maps |= self.maps_at(features, centre_cells, ["wh", "hps", "reg"])
-        maps |= self.maps_at(features, joint_cells, ["hp_offset"])
-        return maps
-
-    def maps_at(self, features: Tensor, cells: Tensor, names: list[str]) -> dict[str, Tensor]:
-        windows = windows_at(features, cells)
-        maps = {}
-        for name in names:
-            first, relu, last = getattr(self, name)
-            hidden = F.conv2d(windows, first.weight, first.bias)  # unpadded: a window gives one cell
-            maps[name] = last(relu(hidden)).reshape(*cells.shape, -1)  # (N, P, C)
+        for cells, names in zip(only_at, [("wh", "hps", "reg"), ("hp_offset",)], strict=True):
+            windows = windows_at(features, cells)
+            for name in names:
+                first, relu, last = getattr(self, name)
+                hidden = F.conv2d(windows, first.weight, first.bias)  # unpadded: a window gives one cell
+                maps[name] = last(relu(hidden)).reshape(*cells.shape, -1)  # (N, P, C)
         return maps
 
 

@@ -111,34 +111,25 @@ class Hourglass(nn.Module):
         outputs = []
         for stack in range(STACKS):
             features = self.cnvs[stack](self.kps[stack](x))
-            if only_at is None:
-                maps = self.whole_maps(stack, features, self.heads)
-            else:
-                centre_cells, joint_cells = only_at
-                maps = self.whole_maps(stack, features, ["hm", "hm_hp"])
-                maps |= self.maps_at(stack, features, centre_cells, ["wh", "hps", "reg"])
-                maps |= self.maps_at(stack, features, joint_cells, ["hp_offset"])
-            outputs.append(maps)
+            outputs.append(self.maps_of(stack, features, only_at))
 
             if stack < STACKS - 1:
                 x = self.inters_[stack](x) + self.cnvs_[stack](features)
                 x = self.inters[stack](x.relu_())
         return outputs
 
-    def whole_maps(self, stack: int, features: Tensor, names: list[str]) -> dict[str, Tensor]:
+    def maps_of(self, stack: int, features: Tensor, only_at: Any) -> dict[str, Tensor]:
         maps = {}
-        for name in names:
+        for name in ("hm", "hm_hp") if only_at else self.heads:
             first, last = getattr(self, name)[stack]
             maps[name] = last(first.conv(features).relu_())
-        return maps
 
-    def maps_at(self, stack: int, features: Tensor, cells: Tensor, names: list[str]) -> dict[str, Tensor]:
-        windows = windows_at(features, cells)
-        maps = {}
-        for name in names:
-            first, last = getattr(self, name)[stack]
-            hidden = F.conv2d(windows, first.conv.weight, first.conv.bias)  # unpadded: a window gives one cell
-            maps[name] = last(hidden.relu_()).reshape(*cells.shape, -1)  # (N, P, C)
+        for cells, names in zip(only_at or (), [("wh", "hps", "reg"), ("hp_offset",)], strict=False):
+            windows = windows_at(features, cells)
+            for name in names:
+                first, last = getattr(self, name)[stack]
+                hidden = F.conv2d(windows, first.conv.weight, first.conv.bias)  # unpadded: a window gives one cell
+                maps[name] = last(hidden.relu_()).reshape(*cells.shape, -1)  # (N, P, C)
         return maps
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import call, load, read_json, refused
 
 import train_pose as tp
-from readers import sides
+from readers import keypoints, sides
 
 QUICK = ["-n", "demo", "--total_iter", 1, "--batch_size", 2, "--input_res", 32, "--seed", 0, "--work_dir", "run"]
 BODY = [70, 30, 2, 40, 30, 2, 75, 70, 2, 35, 70, 2]  # two pairs: hips and knees
@@ -77,7 +77,7 @@ def touch(files):
 )
 def test_which_json_is_which(train, val, others, capsys):
     touch(f"{train} {val or ''} {others}")
-    chosen = [path for path, _ in tp.find_labels(tp.parse_args(["--data", "set"])).values()]
+    chosen = [path for path, _ in keypoints.find_labels(tp.parse_args(["--data", "set"])).values()]
     assert chosen == [Path("set", name) for name in (train, val) if name]
     said = capsys.readouterr().out
     assert "--val_json" in said and all(f"{name} (unused)" in said for name in others.split() if "cap" not in name)
@@ -146,7 +146,9 @@ def test_a_run_that_recorded_no_split_is_scored_on_what_its_release_held_out(hel
     call("pose", *QUICK, "--train_json", path, *val)
 
     fifth = set(np.random.default_rng(0).permutation(10)[:2].tolist()) if held_out_itself else set()
-    records = [record | {"file": f"set{record['id']}.png"} for record in tp.read_coco(path)[0][2:]]
+    records = [
+        record | {"file": f"set{record['id']}.png"} for record in keypoints.read_labels(path, None, tp.read_coco)[0][2:]
+    ]
     learnt = [record for record in records if record["id"] not in fifth]
     old = load("run/latest.pth") | {"checksums": {"data": [len(learnt), tp.checksum_of(learnt)]}}
     torch.save({name: value for name, value in old.items() if name not in ("split", "answer")}, "old.pth")
@@ -330,13 +332,13 @@ def test_a_size_past_its_limit_is_refused(flag, capsys):
 
 def test_an_image_too_large_to_keep_its_size_is_refused():
     with pytest.raises(tp.UserError, match="9,000"):
-        tp.test_window(tp.parse_args(["--keep_res"]), np.zeros((2, 9000, 3)), None)
+        tp.test_input(np.zeros((2, 9000, 3)), {"zoom": None}, tp.parse_args(["--keep_res"]))
 
 
 def test_only_the_step_with_a_crowded_image_pays_for_it_and_learns_the_same(monkeypatch):
-    def spy(features, cells, kernel, real=tp.neighbourhoods):
+    def spy(features, cells, real=tp.neighbourhoods):
         windows.append(cells.shape[1])
-        return real(features, cells, kernel)
+        return real(features, cells)
 
     path = write_set(lambda i: bodies(i) * (1000 if i == 4 else 1))
     flags = [

@@ -11,9 +11,13 @@ from pycocotools.coco import COCO
 from support import call, load, metrics, read_json, real_data, refused, write_coco
 
 import train_pose as tp
-from readers import sides
+from readers import keypoints, sides
 
 QUICK = ["-n", "demo", "--total_iter", 1, "--batch_size", 2, "--input_res", 64, "--seed", 0, "--work_dir", "run"]
+
+
+def read(path):
+    return keypoints.read_labels(Path(path), None, tp.read_coco)
 
 
 def edited(change=lambda coco: None):
@@ -39,7 +43,7 @@ def test_real_dialects_train_and_keep_their_category_ids(name):
 
 @pytest.mark.parametrize("name", ["cvat_excerpt", "datumaro", "no_bbox"])
 def test_real_exports_give_boxes_and_areas(name):
-    records, _ = tp.read_coco(real_data(f"pose/dialects/{name}.json"))
+    records, _ = read(real_data(f"pose/dialects/{name}.json"))
     areas = np.concatenate([record["areas"][~record["ignored"]] for record in records])
     assert len(areas) and (areas > 0).all()
 
@@ -66,7 +70,7 @@ def test_what_a_file_leaves_out_is_derived_and_results_score_the_same_again(caps
     Path("set/val.json").write_text(json.dumps(val))
     files = ["--train_json", "set/train.json", "--val_json", "set/val.json"]
     call("pose", *QUICK, *files, "--input_h", 32, "--total_iter", 3, "--flip_test")
-    assert all(record["boxes"].min() >= 0 for record in tp.read_coco("set/train.json")[0])
+    assert all(record["boxes"].min() >= 0 for record in read("set/train.json")[0])
     assert {result["category_id"] for result in read_json(Path("run/results.json"))} <= {0, 7}
     assert COCO("set/val.json").loadRes("run/results.json").anns
     call("pose", "--test", "--results", "run/results.json", *files[2:], "--sigmas", 0.1)
@@ -95,10 +99,12 @@ def test_numbers_written_as_text_and_a_box_of_nan():
     edited()
     text = Path("set/train.json").read_text()
     Path("quoted.json").write_text(json.dumps(json.loads(text, parse_int=str, parse_float=str)))
-    (clean, skeleton), (quoted, same) = map(tp.read_coco, ("set/train.json", "quoted.json"))
+    (clean, skeleton), (quoted, same) = map(read, ("set/train.json", "quoted.json"))
     np.testing.assert_equal(([record | {"id": int(record["id"])} for record in quoted], same), (clean, skeleton))
-    annotation = {"keypoints": [1, 2, 2, 4, 7, 2], "category_id": 1, "bbox": [None, 0, 9, float("nan")], "area": None}
-    assert tp.read_objects([annotation, annotation | {"area": float("inf")}], 2)["areas"].tolist() == [15, 15]
+
+    one = dict(image_id=0, category_id=1, keypoints=[1, 2, 2, 4, 7, 2], bbox=[None, 0, 9, float("nan")], area=None)
+    Path("nan.json").write_text(json.dumps({"images": [{"id": 0}], "annotations": [one, one | {"area": float("inf")}]}))
+    assert read("nan.json")[0][0]["areas"].tolist() == [15, 15]
 
 
 def test_every_one_of_40_people_is_a_target():

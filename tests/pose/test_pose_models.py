@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from support import GOLDEN, assert_same_gradients, with_golden_weights
 
 import train_pose as tp
-from readers import sides
+from prediction import flip_test
+from readers import keypoints, sides
 
 HEADS = ["hm", "wh", "hps", "reg", "hm_hp", "hp_offset"]
 LOSS, DECODE = np.load(GOLDEN / "pose/loss.npz"), np.load(GOLDEN / "pose/decode.npz")
@@ -41,7 +42,7 @@ def test_architecture_is_read_from_the_shapes(options):
 
 def golden_samples():
     Path("coco.json").write_text(json.dumps({"categories": [{"id": 1}]} | json.loads(str(LOSS["coco_json"]))))
-    records, skeleton = tp.read_coco("coco.json")
+    records, skeleton = keypoints.read_labels(Path("coco.json"), None, tp.read_coco)
     records = [record | {"pixels": LOSS[f"image_{i}"]} for i, record in enumerate(records)]
     dataset = tp.Poses(records, skeleton | {"zoom": None, "mirror": [], "multiple": 32}, ARGS, train=False)
     return torch.utils.data.default_collate([dataset[0], dataset[1]])
@@ -50,7 +51,7 @@ def golden_samples():
 def test_input_and_targets():
     batch = golden_samples()
     with tp.common.Run(tp.parse_args(["--test"]), needs_weights=False) as run:
-        assert (tp.to_input(run, batch["image"]) - torch.from_numpy(LOSS["input"])).abs().mean() < 0.01
+        assert (tp.normalise(run.images(batch["image"])) - torch.from_numpy(LOSS["input"])).abs().mean() < 0.01
     slots = batch["ind"].shape[1]
     golden = {
         name: LOSS[f"target_{name}"].reshape(2, 32, *batch[name].shape[2:])[:, :slots]
@@ -116,10 +117,11 @@ def test_decoding_and_the_way_back_to_the_picture():
     rows, found = decoded(golden_maps())
     np.testing.assert_allclose(found, DECODE["dets"][..., :39], atol=1e-4)
     for mode, flags in {"keep_res": ["--keep_res"], "fix_res": ["--input_h", "96", "--input_w", "128"]}.items():
-        matrix, size = tp.test_window(tp.parse_args(flags), np.zeros(DECODE[f"{mode}_image_hw"]), None)
-        assert tuple(size) == (96, 128)
+        image = np.zeros(DECODE[f"{mode}_image_hw"])
+        pixels, matrix = tp.test_input(image, {"zoom": None, "multiple": 32}, tp.parse_args(flags))
+        assert pixels.shape == (96, 128)
         np.testing.assert_allclose(
-            in_golden_form(tp.to_picture(rows[0], matrix, [1])), DECODE[f"{mode}_dets"], atol=0.02
+            in_golden_form(tp.to_picture(torch.tensor(rows[0]), matrix, [1])), DECODE[f"{mode}_dets"], atol=0.02
         )
 
 
@@ -168,20 +170,9 @@ def test_a_peak_between_two_cells_lies_between_them():
     assert scene([(8, 8, 0.5)], [(0, 6, 8, 0.6), (0, 7, 8, 0.599)])[1][0][0] == pytest.approx([7, 8.5], abs=0.01)
 
 
-def test_lazy_maps_decode_as_whole_ones():
-    model = tp.CenterNet("res_18", joints=3, stages=2, width=8, up_width=8, head_conv=8)
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.5)
-    images = torch.randn(2, 3, 32, 64)
-    spec, matrices, args = {"categories": [1]}, [np.eye(2, 3)] * 2, tp.parse_args(["--K", "5"])
-    with torch.no_grad():
-        whole, lazy = (tp.detect(model, images, matrices, spec, args, lazy)[0] for lazy in (False, True))
-    np.testing.assert_allclose(lazy, whole, atol=0.011)
-
-
 def test_flip_test_is_the_originals_less_its_bias():
     one, other = ({name: value[i : i + 1] for name, value in golden_maps().items()} for i in (0, 1))
-    maps = tp.average_mirrored(one, other, sides.mirror_order(tp.COCO_NAMES))
+    maps = flip_test.average(one, other, sides.mirror_order(tp.COCO_NAMES), tp.STRIDE)
     maps["hps"][:, 0::2] -= 0.375
     np.testing.assert_allclose(decoded(maps)[1], DECODE["dets_flip"][..., :39], atol=1e-4)
 
@@ -191,7 +182,7 @@ def test_flip_test_leaves_a_perfect_network_perfect():
         hps = torch.stack([x / 4 - torch.arange(8.0), torch.zeros(8)]).view(1, 2, 1, 8)
         return {"hps": hps, "hm": hps[:, :1], "hm_hp": hps[:, :1], "wh": hps}
 
-    torch.testing.assert_close(tp.average_mirrored(perfect(9), perfect(31 - 9), [0])["hps"], perfect(9)["hps"])
+    torch.testing.assert_close(flip_test.average(perfect(9), perfect(31 - 9), [0], 4)["hps"], perfect(9)["hps"])
 
 
 @pytest.mark.parametrize("head_conv", [0, 8])
@@ -224,7 +215,8 @@ def test_targets_follow_the_picture_through_rotation_and_mirror(seed):
     joints = np.array([[[60, 40, 2], [100, 70, 2]]], float)
     pixels = np.zeros((120, 160, 3), np.uint8)
     pixels[32:49, 52:69, 0] = pixels[62:79, 92:109, 1] = 255
-    record = tp.read_objects([{"keypoints": joints.flatten().tolist(), "category_id": 5}], 2) | {"pixels": pixels}
+    labels = dict(keypoints=joints, num_keypoints=2, bbox=[60, 40, 40, 30], area=1200, iscrowd=0, category_id=5)
+    record = tp.read_objects([labels], 2) | {"pixels": pixels}
     args = tp.parse_args("--input_h 96 --input_w 160 --rotate 60 --flip 0.5".split())
     np.random.seed(seed)
     sample = tp.Poses([record], dict(mirror=[1, 0], categories=[5], zoom=0.3), args, train=True)[0]

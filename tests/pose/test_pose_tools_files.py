@@ -13,6 +13,7 @@ from test_pose_annotations import QUICK, noise
 
 import train_pose as tp
 from prediction import videos
+from readers import deeplabcut, keypoints
 
 
 def loaded(data, *flags):
@@ -110,8 +111,14 @@ def test_the_reaching_mouse_trains_is_scored_on_its_last_frames_and_follows_the_
     assert load("run/best.pth")["score"] == -figures["pixel_error"]
     assert {result["image_id"] for result in read_json(Path("run/results.json"))} == set(range(45, 56))
 
-    records, _ = tp.read_coco(*tp.find_labels(tp.parse_args(["--data", str(root)]))["train"])
-    assert (tp.stacked(records, "joints")[..., 2] > 0).sum(0).tolist() == [54, 54, 15, 55, 55]  # as SOURCE.md counts
+    records, _ = keypoints.read_labels(root, deeplabcut.read_project(root), tp.read_coco)
+    assert (keypoints.stacked(records, "joints")[..., 2] > 0).sum(0).tolist() == [
+        54,
+        54,
+        15,
+        55,
+        55,
+    ]  # as SOURCE.md counts
 
 
 # ---- YOLO

@@ -124,29 +124,27 @@ def test_a_test_that_could_not_be_right_is_refused(change, flags, said, finished
 
 
 def test_detections_do_not_pile_up_in_memory(monkeypatch):
-    def infer(run, model, pixels, matrices, spec):
-        rows = np.ones((40, 6 + 3 * 133))  # as for COCO-WholeBody
-        return [rows.copy() for _ in pixels], {}
+    def detect(model, images, spec, args):
+        return torch.ones(len(images), 40, 6 + 3 * 133)  # as for COCO-WholeBody
 
     def peak(images):
-        person = tp.read_objects([{"keypoints": [5, 5, 2] * 133, "category_id": 1}], 133)
+        labels = dict(keypoints=[5, 5, 2] * 133, num_keypoints=133, bbox=[5, 5, 1, 1], area=1, iscrowd=0, category_id=1)
+        person = tp.read_objects([labels], 133)
         records = [person | {"id": i, "pixels": np.zeros((32, 32, 3), np.uint8)} for i in range(images)]
-        spec = dict(
-            names=list(map(str, range(133))), mirror=[], categories=[1], zoom=None, multiple=32, sigmas=[0.1] * 133
-        )
+        spec = dict(names=list(map(str, range(133))), edges=[], categories=[0, 1], sigmas=[0.1] * 133)
         with common.Run(tp.parse_args("--test --vis_thresh 1 --input_res 32".split()), needs_weights=False) as run:
             run.prepare(model := torch.nn.Linear(1, 1))
             tracemalloc.start()
-            tp.evaluate(run, model, tp.Poses(records, spec, run.args, False), spec)
+            tp.evaluate(run, model, tp.Poses(records, spec, run.args, False))
             size = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
         assert len(read_json(run.dir / "results.json")) == images * 40
         return size
 
-    monkeypatch.setattr(tp, "write_preview", lambda *_: None)
-    monkeypatch.setattr(tp, "infer", infer)
-    monkeypatch.setattr(tp, "as_result", lambda row: {})
-    assert peak(384) - peak(256) < 0.1 * 128 * 40 * 405 * 8  # a tenth of the further rows
+    monkeypatch.setattr(tp, "detect", detect)
+    monkeypatch.setattr(tp, "as_results", lambda rows, lowest=0: [] if lowest else [{}] * len(rows))
+    monkeypatch.setattr(common.Run, "preview", lambda *_, **__: None)
+    assert peak(96) - peak(32) < 0.1 * 64 * 40 * 405 * 8  # a tenth of the further rows
 
 
 @pytest.mark.slow
@@ -361,7 +359,7 @@ def test_a_bad_picture_is_named_and_the_others_are_kept(fault, finished, photos,
 
 def test_joints_and_edges_are_drawn_where_they_are():
     spec = {"names": ["a", "b", "unsure"], "edges": [[0, 1], [1, 2]]}
-    drawn = tp.draw(np.zeros((400, 400, 3), np.uint8), np.array([100, 200, 1, 300, 200, 1, 50, 350, 0]), spec)
+    drawn = tp.draw(np.zeros((400, 400, 3), np.uint8), [{"keypoints": [100, 200, 1, 300, 200, 1, 50, 350, 0]}], spec)
     ys, xs = np.nonzero(drawn.any(2))
     assert 95 <= xs.min() < 100 and 300 < xs.max() <= 305 and 195 <= ys.min() <= ys.max() <= 205
     assert drawn[200, 200].argmax() == 1 and drawn[200, 100].tolist() != drawn[200, 300].tolist()

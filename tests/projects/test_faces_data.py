@@ -10,9 +10,9 @@ import pytest
 import scipy.io
 from support import call, read_json, real_data, refused
 
-import train_pose
 from projects import train_faces, wider
 from readers import faces
+from readers.keypoints import stacked
 
 SPLITS = {"train": train_faces.generate_faces(range(8)), "val": train_faces.generate_faces(range(8, 12))}
 LAYOUTS = {  # where the list and the pictures lie
@@ -83,10 +83,10 @@ def test_each_layout_gives_the_same_faces(layout, encoding):
 
     for found, expected in zip(read("--data", "set"), SPLITS.values(), strict=True):
         assert [Path(record["file"]).stem for record in found] == [str(record["id"]) for record in expected]
-        np.testing.assert_allclose(train_pose.stacked(found, "boxes"), train_pose.stacked(expected, "boxes"))
-        joints = train_pose.stacked(expected, "joints")
-        np.testing.assert_allclose(train_pose.stacked(found, "joints"), 0 * joints if layout == "wider" else joints)
-        assert not train_pose.stacked(found, "ignored").any()
+        np.testing.assert_allclose(stacked(found, "boxes"), stacked(expected, "boxes"))
+        joints = stacked(expected, "joints")
+        np.testing.assert_allclose(stacked(found, "joints"), 0 * joints if layout == "wider" else joints)
+        assert not stacked(found, "ignored").any()
 
 
 def records_of(text):
@@ -111,21 +111,21 @@ def test_retinafaces_own_lines():
 
 def test_the_truth_says_which_faces_count_and_a_picture_left_out_of_the_list_still_does(capsys):
     path = write_set("set")
-    by_height = train_pose.stacked(read("--data", "set")[1], "levels")
-    assert by_height.tolist() == [[h >= 50, h >= 30, True] for h in train_pose.stacked(SPLITS["val"], "boxes")[:, 3]]
+    by_height = stacked(read("--data", "set")[1], "levels")
+    assert by_height.tolist() == [[h >= 50, h >= 30, True] for h in stacked(SPLITS["val"], "boxes")[:, 3]]
     assert "count by height" in capsys.readouterr().out
 
     write_truth("set/truth", SPLITS["val"])
     path.write_text(as_text("port", SPLITS["val"][1:]))
     val = read("--data", "set")[1]
-    assert len(val) == 4 and train_pose.stacked(val, "levels").sum(0).tolist() == [0, 0, 4]
+    assert len(val) == 4 and stacked(val, "levels").sum(0).tolist() == [0, 0, 4]
     assert all(record["levels"][0, 2] for record in val)
 
 
 @pytest.mark.slow
 def test_the_benchmarks_whole_truth():
     records = wider.read_truth(real_data("face/wider_truth"))
-    levels = train_pose.stacked(records, "levels")
+    levels = stacked(records, "levels")
     assert (len(records), len(levels), levels.sum(0).tolist()) == (3226, 39708, [7211, 13319, 31958])
 
 
@@ -162,7 +162,7 @@ def test_boxes_of_other_categories_than_faces_are_no_faces():
     people = [face | {"category_id": 2} for face in coco["annotations"]]
     kinds = [{"id": 1, "name": "Face"}, {"id": 2, "name": "person"}]
     records = wider.as_records(coco | {"annotations": people + coco["annotations"], "categories": kinds}, "set")
-    assert len(train_pose.stacked(records, "boxes")) == len(people)
+    assert len(stacked(records, "boxes")) == len(people)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ import common
 import train_pose
 from compat import centerface
 from projects import train_faces, wider
+from readers.faces import SKELETON
 
 ARGS = train_faces.parse_args(["-n", "wider", "--input_res", "128"])
 WHOLE = {"zoom": None, "makers_heads": False}
@@ -25,6 +26,12 @@ POINTS = [column for column in range(6, 21) if column % 3 != 2]  # of a detectio
 
 def golden(name):
     return np.load(GOLDEN / f"face/{name}.npz")
+
+
+def record_of(faces):
+    """A picture with these faces. Another has one more, as a list must."""
+    annotations = [face | {"image_id": 0} for face in faces] + [{"image_id": 1, "bbox": [0, 0, 9, 9]}]
+    return wider.as_records({"images": [{"id": 0}, {"id": 1}], "annotations": annotations}, "list")[0]
 
 
 def as_theirs(rows):
@@ -50,7 +57,8 @@ def golden_batch():
     samples = []
     for number, record in enumerate(wider.as_records(json.loads(str(expected["coco_json"])), "golden")):
         pixels, matrix = train_faces.test_input(expected[f"image_{number}"], WHOLE, ARGS)
-        samples.append(train_faces.make_targets(record, matrix, (128, 128), 32) | {"image": pixels})
+        targets = train_pose.make_targets(record, matrix, (128, 128), [1], 32)
+        samples.append(train_faces.as_face_targets(targets, record) | {"image": pixels})
     return torch.utils.data.default_collate(samples), expected
 
 
@@ -100,12 +108,12 @@ def test_a_perfect_network_finds_all_of_a_crowd_in_every_augmentation():
     for corner in corners:
         cv2.circle(image, (layout[0] + corner).tolist(), 3, (255, 255, 255), -1)
         faces.append({"bbox": [*corner, 14, 18], "keypoints": np.c_[layout + corner, [1] * 5].flatten().tolist()})
-    record = train_pose.read_objects([face | {"category_id": 1} for face in faces], 5) | {"pixels": image}
+    record = record_of(faces) | {"pixels": image}
 
     most = 0
     for flip, bright in ((0, 0), (1, 1)):  # in a mirror, the bright eye is on the right
         args = Namespace(**vars(ARGS) | {"input_res": 256, "flip": flip})
-        dataset = train_faces.Faces([record], wider.SKELETON | {"zoom": None}, args, train=True)
+        dataset = train_faces.Faces([record], SKELETON | {"zoom": None}, args, train=True)
         for seed in range(6):
             common.seed_everything(seed, 0)
             sample = dataset[0]
@@ -146,7 +154,7 @@ def test_decoding_is_the_ports_without_its_shift_of_the_points():
 
     picture = np.zeros((*expected["fix_res_image_hw"], 3), np.uint8)
     _, matrix = train_faces.test_input(picture, WHOLE, Namespace(**vars(ARGS) | {"input_h": 96}))
-    found = as_theirs(train_pose.to_picture(rows[0], matrix, [1]))
+    found = as_theirs(train_pose.to_picture(torch.tensor(rows[0]), matrix, [1]))
     np.testing.assert_allclose(found, expected["fix_res_dets"], atol=0.02)
 
 
@@ -154,12 +162,12 @@ def test_the_release_is_decoded_as_by_its_makers():
     maps, expected = golden_maps()
     maps["wh"] += 1.5
     pixels, matrix = centerface.stretch(np.zeros((*expected["released_image_hw"], 3), np.uint8))
-    rows = centerface.decode({name: value[0].numpy() for name, value in maps.items()}, 1000)
+    rows = centerface.decode(maps, 0, 1000)
     found = as_theirs(train_pose.to_picture(rows[rows[:, 4] > 0.3], matrix, [1]))
     assert pixels.shape == (96, 128, 3)
     np.testing.assert_allclose(found, expected["released_dets"], atol=0.02)
 
-    assert centerface.decode({name: 0 * value[0].numpy() for name, value in maps.items()}, 1000).shape == (0, 21)
+    assert centerface.decode({name: 0 * value for name, value in maps.items()}, 0, 1000).shape == (0, 21)
 
 
 def test_the_flip_test_averages_with_the_mirror_image():
@@ -193,7 +201,7 @@ def test_with_exact_boxes_ap_is_the_share_of_faces_found(pictures):
     records, detections = [], []
     for count, found in pictures:
         boxes = np.array([[50.0 * face, 0, 30, 35] for face in range(count)]).reshape(-1, 4)
-        records += wider.with_levels_by_height([{"boxes": boxes, "ignored": np.zeros(count, bool)}])
+        records.append(record_of({"bbox": box} for box in boxes.tolist()))
         detections.append(np.c_[boxes, np.full(count, 0.7)][: count if found else 0])
 
     faces = sum(count for count, _ in pictures)
@@ -202,8 +210,7 @@ def test_with_exact_boxes_ap_is_the_share_of_faces_found(pictures):
 
 
 def test_a_detection_in_a_picture_without_faces_is_false():
-    boxes = [np.zeros((0, 4)), np.array([[0.0, 0, 60, 60]])]
-    records = wider.with_levels_by_height([{"boxes": some, "ignored": np.zeros(len(some), bool)} for some in boxes])
+    records = [record_of([]), record_of([{"bbox": [0, 0, 60, 60]}])]
     detections = [np.array([[0, 0, 60, 60, score]]) for score in (0.9, 0.8)]
     assert wider.average_precision(records, detections, 0.5)["easy"] == 50
 
