@@ -1,99 +1,57 @@
-"""Flow learnt from generated pairs alone, beside OpenCV's DIS: the end-point error on real pairs.
+"""Flow learnt from generated pairs alone, beside OpenCV's DIS: the end-point error on real pairs."""
 
-python benchmarks/peers_flow.py DATA     # DATA/flow holds Middlebury, Sintel, KITTI and KITTI2012
-"""
-
-import functools
 import statistics
-import sys
 import time
-from collections.abc import Callable, Sequence
+import timeit
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-import common
-from common import Record
-
-# isort: split
 import numpy as np
 import torch
 
+import common
 import train_flow
-from benchmarks import measuring
-
-Method = Callable[[list[np.ndarray]], np.ndarray]  # two BGR frames -> flow
+from benchmarks import peers
 
 
-def list_columns(root: Path) -> dict[str, list[train_flow.Pair]]:
-    """Middlebury as a whole, each scene and pass of Sintel, and both of KITTI's sets."""
-    sets = train_flow.find_sets(str(root))
-    columns: dict[str, list[train_flow.Pair]] = {}
+def score(method: Any, data: Path) -> dict[str, float]:
+    """Middlebury as a whole, each scene and pass of Sintel, and both of KITTI's sets. `method` takes two BGR frames."""
+    sets = train_flow.find_sets(str(data))
+    errors = defaultdict(list)
     for kind in ("middlebury", "sintel", "kitti", "kitti2012"):
         for name, pairs in train_flow.list_sources(sets, kind, "val").items():
             for pair in pairs:
+                frames, truth, valid = train_flow.read_pair(pair)
                 column = " ".join(Path(pair[0]).parts[-3:-1]) if kind == "sintel" else name
-                columns.setdefault(column, []).append(pair)
-    return columns
+                errors[column].append(train_flow.score_pair(method(*frames), truth, valid)["epe"])
+    return {column: statistics.fmean(values) for column, values in errors.items()}
 
 
-def seconds_a_pair(methods: dict[str, Method]) -> Record:
-    """The median of five rounds, in which the methods take turns."""
-    frames = list(train_flow.GeneratedPairs(range(1), (388, 584))[0]["frames"])
-    times: dict[str, list[float]] = {name: [] for name in methods}
-    for name, method in 5 * list(methods.items()):
-        start = time.process_time()
-        method(frames)
-        times[name].append(time.process_time() - start)
-    return {name: statistics.median(values) for name, values in times.items()}
-
-
-def score(method: Method, columns: dict[str, list[train_flow.Pair]]) -> Record:
-    figures = {}
-    for column, pairs in columns.items():
-        samples = map(train_flow.read_pair, pairs)
-        errors = [train_flow.score_pair(method(frames), truth, valid)["epe"] for frames, truth, valid in samples]
-        figures[column] = float(np.mean(errors))
-    return figures
-
-
-def dis(frames: list[np.ndarray]) -> np.ndarray:
+def dis(*frames: np.ndarray) -> np.ndarray:
     return train_flow.dis_flow(torch.from_numpy(np.stack(frames)).flip(3))
 
 
-def train_and_score(recipe: str, seed: int, columns: Record, folder: Path) -> Record:
-    seconds = measuring.run_script("flow", folder, "-n", recipe, "--seed", seed)
-    predict = train_flow.Predictor(folder / "latest.pth", "cpu")
-    return score(lambda frames: predict(*frames), columns) | {"CPU s, training": seconds}
+def measure(data: Path, out: Path, seed: int) -> Iterator[Any]:
+    cpu = torch.device("cpu")
+    common.tune_device(train_flow.parse_args([]), cpu)
+    methods: dict[str, Any] = {"DIS, full size": dis}
+    yield "DIS, full size", score(dis, data)
 
+    for recipe in ("small", "demo"):
+        seconds = peers.train("flow", out / recipe, "-n", recipe, "--seed", seed)
+        methods[f"`-n {recipe}`"] = predictor = train_flow.Predictor(out / recipe / "latest.pth", "cpu")
+        yield f"`-n {recipe}`", score(predictor, data) | {"CPU s, training": seconds}
 
-@common.command()
-def main(argv: Sequence[str] | None = None) -> None:
-    args = measuring.parse_args(__doc__, argv)
-    torch.set_num_threads(1)
-    common.tune_device(train_flow.parse_args([]), torch.device("cpu"))
-    columns = list_columns(args.data / "flow")
+    raft = common.to_device(train_flow.RAFT(small=True), cpu).eval()
+    methods["RAFT-small"] = lambda *frames: train_flow.estimate(raft, torch.tensor(np.stack([frames])), 12)
 
-    methods = {"DIS, full size": [score(dis, columns)]}
-    for recipe, seeds in {"small": args.seeds, "demo": args.seeds[:1]}.items():
-        methods[f"`-n {recipe}`"] = [
-            measuring.kept(
-                args.out / f"flow_{recipe}_{seed}", functools.partial(train_and_score, recipe, seed, columns)
-            )
-            for seed in seeds
-        ]
-
-    raft = common.to_device(train_flow.RAFT(small=True), torch.device("cpu")).eval()
-    predict = train_flow.Predictor(args.out / f"flow_small_{args.seeds[0]}/latest.pth", "cpu")
-    timed: dict[str, Method] = {
-        "DIS, full size": dis,
-        "`-n small`": lambda frames: predict(*frames),
-        "RAFT-small": lambda frames: train_flow.estimate(raft, torch.tensor(np.stack([frames])), 12).numpy(),
-    }
-    for name, seconds in seconds_a_pair(timed).items():
-        methods.setdefault(name, [{}])[0]["CPU s, a pair"] = seconds
-    measuring.print_table(methods)
-
-
-if __name__ == "__main__":
-    main()
+    # The median of five rounds, in which the methods take turns.
+    frames = train_flow.GeneratedPairs(range(1), (388, 584))[0]["frames"]
+    times = defaultdict(list)
+    for name, method in 5 * list(methods.items()):
+        times[name].append(timeit.timeit(partial(method, *frames), timer=time.process_time, number=1))
+    for name, values in times.items():
+        yield name, {"CPU s, a pair": statistics.median(values)}

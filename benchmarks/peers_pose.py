@@ -1,22 +1,17 @@
-"""`train_pose.py -n small --pretrained` beside what needs no training: the labels of the most similar training picture.
+"""`train_pose.py -n small --pretrained` beside what needs no training: the labels of the most similar picture."""
 
-python benchmarks/peers_pose.py DATA
-"""
-
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import common
-import train_pose
-from benchmarks import measuring
-from common import Record
-
-# isort: split
 import cv2
 import numpy as np
+
+import common
+import train_pose
+from benchmarks import peers
+from common import Record
 
 SETS = {"glue_tubes": ["--sigmas", "0.1"], "dlc_reaching": []}
 
@@ -27,9 +22,8 @@ def thumbnail(record: Record) -> np.ndarray:
 
 def nearest_picture(flags: list[str]) -> Record:
     """A joint that this picture has no label for is put at its mean place."""
-    start = time.process_time()
     train, sets, spec = train_pose.load_data(train_pose.parse_args(flags), None)
-    thumbnails = np.stack([thumbnail(record) for record in train.records])
+    thumbnails = np.stack(list(map(thumbnail, train.records)))
     known = train_pose.stacked(train.records, "joints")
     mean = known.mean(0, where=known[..., 2:] > 0)
 
@@ -40,36 +34,19 @@ def nearest_picture(flags: list[str]) -> Record:
         joints[..., :2] *= np.divide(record["size"], nearest["size"])[::-1]
         columns = nearest["boxes"], np.ones(len(joints)), nearest["categories"], joints.reshape(len(joints), -1)
         detections.append(np.column_stack(columns))
-
-    figures = train_pose.score(sets["val"].records, detections, spec)
-    return {"pixel error": figures["pixel_error"], "AP": figures["AP"], "CPU s": time.process_time() - start}
+    return train_pose.score(sets["val"].records, detections, spec)
 
 
-def trained(folder: Path, flags: list[str], seed: int) -> Record:
-    training = ["-n", "small", "--pretrained", "--fresh", "--seed", seed, *flags]
-    return measuring.kept(folder, lambda _: {"CPU s": measuring.run_script("pose", folder, *training)})
+def as_row(figures: Record, seconds: float) -> Record:
+    return {"pixel error": figures["pixel_error"], "AP": figures["AP"], "CPU s": seconds}
 
 
-def scored(weights: Path, folder: Path, *flags: object) -> Record:
-    measuring.run_script("pose", folder, "--test", "--checkpoint", weights, *flags)
-    figures = common.read_json(folder / "test.json")["val"]
-    return {"pixel error": figures["pixel_error"], "AP": figures["AP"]}
-
-
-@common.command()
-def main(argv: Sequence[str] | None = None) -> None:
-    args = measuring.parse_args(__doc__, argv)
-    methods: dict[str, list[Record]] = {}
+def measure(data: Path, out: Path, seed: int) -> Iterator[Any]:
     for name, further in SETS.items():
-        flags = ["--data", str(args.data.absolute() / "pose" / name), *further]
-        methods[f"{name}: nearest training picture"] = [nearest_picture(flags)]
-        for seed in args.seeds:
-            run = args.out / f"pose_{name}_{seed}"
-            seconds = trained(run, flags, seed)
-            figures = scored(run / "latest.pth", run.with_name(f"{run.name}_scored"))
-            methods.setdefault(f"{name}: `small`", []).append(figures | seconds)
-    measuring.print_table(methods)
+        flags = [f"--data={data / name}", *further]
+        began = time.process_time()
+        figures = nearest_picture(flags)
+        yield f"{name}: nearest picture", as_row(figures, time.process_time() - began)
 
-
-if __name__ == "__main__":
-    main()
+        seconds = peers.train("pose", out / name, "-n", "small", "--pretrained", "--seed", seed, *flags)
+        yield f"{name}: `small`", as_row(common.read_json(out / name / "test.json")["val"], seconds)

@@ -1,31 +1,20 @@
-"""train_skeleton.py's recipe small beside classical models on statistics of the joints, and what gaps cost it.
+"""train_skeleton.py's recipe small beside classical models on statistics of the joints, and what gaps cost it."""
 
-python benchmarks/peers_skeleton.py DATA
-"""
-
-import functools
-import sys
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import numpy as np
+from sklearn import ensemble, linear_model, pipeline, preprocessing
 
 import common
+import train_skeleton
+from benchmarks import peers
 from common import Record
 
-# isort: split
-import numpy as np
-import torch
-from sklearn import ensemble, linear_model, pipeline, preprocessing
-from threadpoolctl import threadpool_limits
-
-import train_skeleton
-from benchmarks import measuring
-
-SETS = {"JHMDB": "skeleton/jhmdb14/jhmdb14.pkl", "NW-UCLA": "skeleton/nwucla/nwucla.pkl"}
-PEERS = ("logistic regression", "extra trees")
+SETS = {"JHMDB": "jhmdb14/jhmdb14.pkl", "NW-UCLA": "nwucla/nwucla.pkl"}
 LIMBS = [(7, 9), (8, 10), (13, 15), (14, 16)]  # the last two joints of each, in COCO's layout
 
 
@@ -59,20 +48,11 @@ def statistics(clip: Record) -> np.ndarray:
     return np.hstack([*quarters, signals.std(0), signals.min(0), signals.max(0), abs(np.diff(signals.T)).mean(1)])
 
 
-def classical(name: str, seed: int, train: list[Record], val: list[Record], _: Path) -> Record:
-    model: Any = ensemble.ExtraTreesClassifier(300, random_state=seed)
-    if name == "logistic regression":
-        model = pipeline.make_pipeline(preprocessing.StandardScaler(), linear_model.LogisticRegression(max_iter=1000))
-
+def classical(model: Any, train: list[Record], val: list[Record]) -> Record:
     began = time.process_time()
     model.fit(list(map(statistics, train)), [clip["label"] for clip in train])
     top1 = 100 * model.score(list(map(statistics, val)), [clip["label"] for clip in val])
     return {"top1": top1, "CPU s": time.process_time() - began}
-
-
-def ours(path: Path, seed: int, folder: Path) -> Record:
-    seconds = measuring.run_script("skeleton", folder, "-n", "small", "--data", path, "--seed", seed, "--fresh")
-    return {"top1": common.read_json(folder / "test.json")["val"]["top1"], "CPU s": seconds}
 
 
 def spoilt(keypoint: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -94,45 +74,24 @@ def spoilt(keypoint: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarr
     return {"clean": keypoint, "coordinates in 0..1 of a 16:9 picture": keypoint / (1920, 1080)} | gaps
 
 
-def with_gaps(weights: Path, val: list[Record], _: Path) -> Record:
-    predict = train_skeleton.Predictor(weights, "cpu")
+def measure(data: Path, out: Path, seed: int) -> Iterator[Any]:
+    for name, file in SETS.items():
+        seconds = peers.train("skeleton", out / name, "-n", "small", "--data", data / file, "--seed", seed)
+        top1 = common.read_json(out / name / "test.json")["val"]["top1"]
+        yield f"{name}: `-n small`", {"top1": top1, "CPU s": seconds}
+
+        splits = read_splits(data / file)
+        linear = pipeline.make_pipeline(preprocessing.StandardScaler(), linear_model.LogisticRegression(max_iter=1000))
+        yield f"{name}: logistic regression", classical(linear, *splits)
+        yield f"{name}: extra trees", classical(ensemble.ExtraTreesClassifier(300, random_state=seed), *splits)
+
+    predictor = train_skeleton.Predictor(out / "JHMDB/latest.pth", "cpu")
+    _, val = read_splits(data / SETS["JHMDB"])
     rng = np.random.default_rng(0)
-    hits: dict[str, list[bool]] = {}
+    hits: Counter[str] = Counter()
     for clip in val:
         kinds = spoilt(clip["keypoint"].astype(np.float32), rng)
-        for name, top in zip(kinds, predict.batch(list(kinds.values())), strict=True):
-            hits.setdefault(name, []).append(top[0]["label"] == clip["label"])
-    return {name: 100 * float(np.mean(found)) for name, found in hits.items()}
-
-
-@common.command()
-def main(argv: Sequence[str] | None = None) -> None:
-    args = measuring.parse_args(__doc__, argv)
-    threadpool_limits(1)
-    torch.set_num_threads(1)
-
-    rows: dict[str, list[Record]] = {}
-    gaps: dict[str, list[Record]] = {}
-    for name, file in SETS.items():
-        train, val = read_splits(args.data / file)
-        for seed in args.seeds:
-            folder = args.out / f"skeleton/{name}_{seed}"
-            methods = {"`-n small`": measuring.kept(folder, functools.partial(ours, args.data / file, seed))}
-            for peer in PEERS if seed == args.seeds[0] else PEERS[1:]:  # the regression has no seed
-                measure = functools.partial(classical, peer, seed, train, val)
-                methods[peer] = measuring.kept(Path(f"{folder} {peer}"), measure)
-            for method, figures in methods.items():
-                rows.setdefault(f"{name}: {method}", []).append(figures)
-
-            if name == "JHMDB":
-                measure = functools.partial(with_gaps, folder / "latest.pth", val)
-                for kind, top1 in measuring.kept(Path(f"{folder} gaps"), measure).items():
-                    gaps.setdefault(kind, []).append({"top1": top1})
-
-    measuring.print_table(rows)
-    print()
-    measuring.print_table(gaps)
-
-
-if __name__ == "__main__":
-    main()
+        for kind, top in zip(kinds, predictor.batch(list(kinds.values())), strict=True):
+            hits[kind] += top[0]["label"] == clip["label"]
+    for kind, count in hits.items():
+        yield f"JHMDB: {kind}", {"top1": 100 * count / len(val)}

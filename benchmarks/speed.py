@@ -6,11 +6,10 @@ python benchmarks/speed.py raft_step ap --device cpu --rounds 7
 
 import argparse
 import contextlib
-import io
+import importlib.util
 import multiprocessing
 import os
 import re
-import statistics
 import sys
 import tempfile
 import time
@@ -21,8 +20,10 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
 from benchmarks import workloads
+from common import Record
 
 # isort: split
+import numpy as np
 import torch
 
 
@@ -43,38 +44,35 @@ def serve(pipe: Any, workload: Callable[..., None], device: str) -> None:
             torch.get_device_module(device).synchronize()
             pipe.send((time.perf_counter() - began, peak_megabytes(device)))
 
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            workload(device, turns())
-    except ImportError as error:
-        pipe.send(f"skipped: {error}")
+    with contextlib.redirect_stdout(None):
+        workload(device, turns())
 
 
-def compare(title: str, contenders: dict[str, Callable[..., None]], device: str, rounds: int) -> None:
-    """The contenders take turns, so that all meet the same noise. The first is ours; the first round is not counted."""
-    pipes, context = {}, multiprocessing.get_context("spawn")
+def compare(title: str, contenders: Record, device: str, rounds: int) -> None:
+    """The contenders take turns, so that all meet the same noise. Each but "ours" is named after its package."""
+    context = multiprocessing.get_context("spawn")
+    pipes = {}
     for name, workload in contenders.items():
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, workload, device)).start()
-        theirs.close()
-    found: dict[str, list[Any]] = {name: [] for name in pipes}
-    for _ in range(rounds + 1):
-        for name, pipe in list(pipes.items()):
-            try:
-                pipe.send(True)
-            except BrokenPipeError:  # it has gone, and left the reason
-                del pipes[name]
-            found[name].append(reply := pipe.recv())
-            if isinstance(reply, str):
-                pipes.pop(name, None)
-                print(f"{title:20} {name:18} {reply}")
-    for name, pipe in pipes.items():
+        if name == "ours" or importlib.util.find_spec(name):
+            pipes[name], theirs = context.Pipe()
+            context.Process(target=serve, args=(theirs, workload, device), daemon=True).start()
+            theirs.close()
+        else:
+            print(f"{title:20} {name:18} is not installed")
+
+    def turn(pipe: Any) -> tuple[float, float]:
+        pipe.send(True)
+        return pipe.recv()
+
+    found = np.array([list(map(turn, pipes.values())) for _ in range(rounds + 1)])
+    seconds, megabytes = found[1:].T  # each (contenders, rounds); the first round is not counted
+    for place, (name, pipe) in enumerate(pipes.items()):
         pipe.send(False)
-        seconds = [reply[0] for reply in found[name][1:]]
-        ratios = [theirs / ours[0] for theirs, ours in zip(seconds, found["ours"][1:], strict=True)]
-        ratio = f"ours is {statistics.median(ratios):.2f}x as fast ({min(ratios):.2f} to {max(ratios):.2f})"
-        spent = f"{statistics.median(seconds):7.3f} s {found[name][-1][1]:6.0f} MB"
-        print(f"{title:20} {name:18} {spent}  {ratio if name != 'ours' else ''}", flush=True)
+        line = f"{title:20} {name:18} {np.median(seconds[place]):7.3f} s {megabytes[place, -1]:6.0f} MB"
+        if name != "ours":
+            ratios = seconds[place] / seconds[0]
+            line += f"  ours is {np.median(ratios):.2f}x as fast ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(line, flush=True)
 
 
 @common.command()
@@ -86,9 +84,12 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if unknown := set(args.names) - set(workloads.ALL):
         raise common.UserError(f"{min(unknown)} is no benchmark; choose among {' '.join(workloads.ALL)}")
+
     device = common.choose_device(args.device).type
-    threads = torch.get_num_threads()
-    print(f"torch {torch.__version__} on {device}, {threads} threads, float32; median time, peak memory")
+    print(
+        f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads, float32; median time, peak memory"
+    )
+
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as exits:
         exits.callback(os.chdir, Path.cwd())
         os.chdir(folder)

@@ -112,7 +112,7 @@ WRITERS = {
 
 
 def write_data(name: str) -> None:
-    if name and not Path(name).exists():
+    if name in WRITERS and not Path(name).exists():
         WRITERS[name](Path(name), np.random.default_rng(0))
 
 
@@ -126,7 +126,7 @@ class Done(BaseException):
 def train(command: str, device: str, rounds: Callable[..., Any]) -> None:
     """Run a script with this in place of Run.rounds."""
     script, *flags = command.split()
-    flags += ["--device", device, "--amp", "off", "--accum", "1", "--workers", "0", "--seed", "0"]
+    flags += f"--device {device} --amp off --accum 1 --workers 0 --seed 0".split()
     with mock.patch.object(common.Run, "rounds", rounds), contextlib.suppress(Done):
         importlib.import_module(script).main([*flags, "--work_dir", tempfile.mkdtemp(dir=".")])
 
@@ -160,13 +160,15 @@ def loader(command: str, device: str, turns: Turns, then: Callable[[Record], Any
     train(command, device, rounds)
 
 
-def heatmap_feed(feats: str, device: str, turns: Turns) -> None:
+def heatmap_feed(command: str, device: str, turns: Turns) -> None:
     """The loader, and the drawing of its heatmaps."""
 
     def draw(batch: Record) -> None:
-        common.import_model("skeleton", "slowonly").draw(batch["clips"][:, 0].to(device), 56, limbs=feats == "b")
+        common.import_model("skeleton", "slowonly").draw(
+            batch["clips"][:, 0].to(device), 56, limbs=command.endswith("--feats b")
+        )
 
-    loader(f"train_skeleton --data hrnet.pkl --model slowonly --feats {feats}", device, turns, draw)
+    loader(command, device, turns, draw)
 
 
 @torch.no_grad()
@@ -244,7 +246,7 @@ def peer_deform_conv(device: str, turns: Turns) -> None:
 
     train_pose.DeformConv.forward = forward  # type: ignore[method-assign, assignment]
     train_pose.CenterNet.takes_only_at = False
-    ALL["dla_34_step"]["ours"](device, turns)
+    step(STEPS["dla_34"], device, turns)
 
 
 def peer_ap(library: str, device: str, turns: Turns) -> None:
@@ -265,42 +267,38 @@ def peer_ap(library: str, device: str, turns: Turns) -> None:
 
 # ---------------------------------------------------------------- the table
 
-STEPS = {  # the script, the data, and further flags
-    "stgcn": ("train_skeleton", "ntu.pkl", "--model stgcn++ --batch_size 16"),
-    "aagcn": ("train_skeleton", "ntu.pkl", "--model aagcn --batch_size 8"),
-    "dgstgcn": ("train_skeleton", "ntu.pkl", "--model dgstgcn --batch_size 8"),
-    "msg3d": ("train_skeleton", "ntu.pkl", "--model msg3d --batch_size 4"),
-    "slowonly": ("train_skeleton", "hrnet.pkl", "--model slowonly --batch_size 4"),
-    "c3d": ("train_skeleton", "hrnet.pkl", "--model c3d --batch_size 4"),
-    "x3d": ("train_skeleton", "hrnet.pkl", "--model x3d --batch_size 4"),
-    "raft": ("train_flow", "pairs", "--stage chairs --batch_size 1"),
-    "sea_raft_s": ("train_flow", "pairs", "--stage chairs --model sea_raft_s --batch_size 1"),
-    "sea_raft_m": ("train_flow", "pairs", "--stage chairs --model sea_raft_m --batch_size 1"),
-    "dceiflow": ("projects.train_events", "", "-n demo --model dceiflow --isbi --crop_size 368 496 --batch_size 1"),
-    "regnet": ("train_cls", "photos", "--model regnety_400mf --lr 0.01 --batch_size 32"),
-    "resnet50": ("train_cls", "photos", "--model resnet50 --lr 0.01 --batch_size 16"),
-    "res_18": ("train_pose", "people", "--model res_18 --batch_size 2"),
-    "dla_34": ("train_pose", "people", "--model dla_34 --batch_size 1"),
-    "dlav0_34": ("train_pose", "people", "--model dlav0_34 --batch_size 2"),
-    "hourglass": ("train_pose", "people", "--model hourglass --input_res 256 --batch_size 2"),
-    "centerface": (
-        "projects.train_faces",
-        "",
-        "-n demo --model mobilev2_10 --head_conv 64 --input_res 800 --batch_size 2",
-    ),
+STEPS = {
+    "stgcn": "train_skeleton --data ntu.pkl --model stgcn++ --batch_size 16",
+    "aagcn": "train_skeleton --data ntu.pkl --model aagcn --batch_size 8",
+    "dgstgcn": "train_skeleton --data ntu.pkl --model dgstgcn --batch_size 8",
+    "msg3d": "train_skeleton --data ntu.pkl --model msg3d --batch_size 4",
+    "slowonly": "train_skeleton --data hrnet.pkl --model slowonly --batch_size 4",
+    "c3d": "train_skeleton --data hrnet.pkl --model c3d --batch_size 4",
+    "x3d": "train_skeleton --data hrnet.pkl --model x3d --batch_size 4",
+    "raft": "train_flow --data pairs --stage chairs --batch_size 1",
+    "sea_raft_s": "train_flow --data pairs --stage chairs --model sea_raft_s --batch_size 1",
+    "sea_raft_m": "train_flow --data pairs --stage chairs --model sea_raft_m --batch_size 1",
+    "dceiflow": "projects.train_events -n demo --model dceiflow --isbi --crop_size 368 496 --batch_size 1",
+    "regnet": "train_cls --data photos --model regnety_400mf --lr 0.01 --batch_size 32",
+    "resnet50": "train_cls --data photos --model resnet50 --lr 0.01 --batch_size 16",
+    "res_18": "train_pose --data people --model res_18 --batch_size 2",
+    "dla_34": "train_pose --data people --model dla_34 --batch_size 1",
+    "dlav0_34": "train_pose --data people --model dlav0_34 --batch_size 2",
+    "hourglass": "train_pose --data people --model hourglass --input_res 256 --batch_size 2",
+    "centerface": "projects.train_faces -n demo --model mobilev2_10 --head_conv 64 --input_res 800 --batch_size 2",
 }
 LOADERS = {"skeleton": "stgcn", "flow": "raft", "imagenet": "regnet", "pose": "res_18"}  # and whose step each feeds
 
 
-def of_script(work: Callable[..., None], script: str, data: str, flags: str) -> Record:
-    return {"data": data, "ours": partial(work, f"{script} {flags}" + (f" --data {data}" if data else ""))}
+def of_script(work: Callable[..., None], command: str) -> Record:
+    return {"data": command.split()[2], "ours": partial(work, command)}
 
 
 ALL: dict[str, Record] = {  # the data to write, and the contenders
-    **{f"{name}_step": of_script(step, *row) for name, row in STEPS.items()},
-    **{f"{name}_loader": of_script(loader, *STEPS[model]) for name, model in LOADERS.items()},
-    "joint_feed": {"data": "hrnet.pkl", "ours": partial(heatmap_feed, "j")},
-    "limb_feed": {"data": "hrnet.pkl", "ours": partial(heatmap_feed, "b")},
+    **{f"{name}_step": of_script(step, command) for name, command in STEPS.items()},
+    **{f"{name}_loader": of_script(loader, STEPS[model]) for name, model in LOADERS.items()},
+    "joint_feed": of_script(heatmap_feed, STEPS["slowonly"] + " --feats j"),
+    "limb_feed": of_script(heatmap_feed, STEPS["slowonly"] + " --feats b"),
     "stgcn_inference": {"data": "", "ours": stgcn_inference},
     "raft_inference": {"data": "", "ours": raft_inference, "torchvision": partial(peer_raft, False)},
     "ap": {"data": "detections", "ours": keypoint_ap},
@@ -309,5 +307,5 @@ ALL["raft_step"]["torchvision"] = partial(peer_raft, True)
 ALL["regnet_step"]["torchvision"] = partial(peer_classifier, "torchvision", "regnet_y_400mf", 32)
 ALL["regnet_step"]["timm"] = partial(peer_classifier, "timm", "regnety_004", 32)
 ALL["resnet50_step"] |= {name: partial(peer_classifier, name, "resnet50", 16) for name in ("torchvision", "timm")}
-ALL["dla_34_step"]["deform_conv2d"] = peer_deform_conv
+ALL["dla_34_step"]["torchvision"] = peer_deform_conv
 ALL["ap"] |= {name: partial(peer_ap, name) for name in ("pycocotools", "faster_coco_eval")}
