@@ -12,6 +12,7 @@ import common
 import train_pose
 from benchmarks import peers
 from common import Record
+from readers import keypoints
 
 SETS = {"glue_tubes": ["--sigmas", "0.1"], "dlc_reaching": []}
 
@@ -24,7 +25,7 @@ def nearest_picture(flags: list[str]) -> Record:
     """A joint that this picture has no label for is put at its mean place."""
     train, sets, spec = train_pose.load_data(train_pose.parse_args(flags), None)
     thumbnails = np.stack(list(map(thumbnail, train.records)))
-    known = train_pose.stacked(train.records, "joints")
+    known = keypoints.stacked(train.records, "joints")
     mean = known.mean(0, where=known[..., 2:] > 0)
 
     detections = []

@@ -5,7 +5,6 @@ The current folder holds its generated data.
 
 import contextlib
 import importlib
-import json
 import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -40,7 +39,8 @@ def photo(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
 
 
 def people(rng: np.random.Generator, images: int) -> Record:
-    coco: Record = {"images": [], "annotations": [], "categories": [{"id": 1, "keypoints": train_pose.COCO_NAMES}]}
+    person = dict(id=1, keypoints=train_pose.COCO_NAMES, skeleton=[])
+    coco: Record = dict(info={}, images=[], annotations=[], categories=[person])
     for image in range(1, images + 1):
         coco["images"].append({"id": image, "file_name": f"{image}.jpg", "height": 480, "width": 640})
         for _ in range(rng.integers(1, 5)):
@@ -97,7 +97,7 @@ def write_detections(folder: Path, rng: np.random.Generator) -> None:
         joints = annotation["keypoints"] + rng.normal(size=(40, 51)) * rng.uniform(0, 60, (40, 1))
         known = {"image_id": annotation["image_id"], "category_id": 1}
         results += [known | {"keypoints": row, "score": rng.random()} for row in joints.round(2).tolist()]
-    common.write_json(folder / "truth.json", coco | {"info": {}}, None)
+    common.write_json(folder / "truth.json", coco, None)
     common.write_json(folder / "results.json", results, None)
 
 
@@ -172,60 +172,49 @@ def heatmap_feed(command: str, device: str, turns: Turns) -> None:
 
 
 @torch.no_grad()
-def infer(model: Any, inputs: Iterable[Tensor], device: str, turns: Turns, **options: Any) -> None:
-    model.eval()
-    inputs = [tensor.to(device) for tensor in inputs]
-    for _ in turns:
-        model(*inputs, **options)
-
-
-def for_prediction(model: Any, device: str) -> Any:
-    """On the device, with both tuned as --predict has them."""
-    common.tune_device(train_flow.parse_args([]), common.choose_device(device))
-    return common.to_device(model, torch.device(device))
-
-
 def stgcn_inference(device: str, turns: Turns) -> None:
+    """With the device and the model tuned as --predict has them."""
+    common.tune_device(train_flow.parse_args([]), common.choose_device(device))
+    model = train_skeleton.Recognizer(**train_skeleton.MODELS["stgcn++"])
+    common.to_device(model, torch.device(device)).eval()
+
     clips = torch.randn(20, 2, 100, 25, 3)
     clips[torch.arange(20) % 5 > 0, 1] = 0
-    model = train_skeleton.Recognizer(**train_skeleton.MODELS["stgcn++"])
-    infer(for_prediction(model, device), [clips], device, turns, share_absent=True)
-
-
-def raft_inference(device: str, turns: Turns) -> None:
-    frames = 255 * torch.rand(2, 1, 3, 368, 496)
-    infer(for_prediction(train_flow.RAFT(), device), frames, device, turns, iters=24, last_only=True)
+    clips = clips.to(device)
+    for _ in turns:
+        model(clips, share_absent=True)
 
 
 def keypoint_ap(device: str, turns: Turns) -> None:
-    records = train_pose.read_coco(Path("detections/truth.json"))[0]
-    rows: dict[int, list[Any]] = {}
-    for result in json.loads(Path("detections/results.json").read_text()):
+    records, spec = train_pose.read_coco(common.read_json(Path("detections/truth.json")))
+    rows: dict[int, list[Any]] = {record["id"]: [] for record in records}
+    for result in sorted(common.read_json(Path("detections/results.json")), key=lambda result: -result["score"]):
         xy = np.reshape(result["keypoints"], (17, 3))[:, :2]
-        rows.setdefault(result["image_id"], []).append([0, 0, *np.ptp(xy, 0), result["score"], 1, *result["keypoints"]])
+        rows[result["image_id"]].append([0, 0, *np.ptp(xy, 0), result["score"], 1, *result["keypoints"]])
 
     detections = list(map(np.array, rows.values()))
     for _ in turns:
-        train_pose.keypoint_ap(records, detections, train_pose.COCO_SIGMAS)
+        train_pose.score(records, detections, spec | {"sigmas": train_pose.COCO_SIGMAS})
 
 
 # ---------------------------------------------------------------- peers, as their own documentation uses them
 
 
-def peer_step(optimizer: torch.optim.Optimizer, loss: Callable[[], Tensor], turns: Turns) -> None:
+def peer_step(optimizer: torch.optim.Optimizer, loss: Callable[[], Any], turns: Turns) -> None:
     for _ in turns:
         loss().backward()
         optimizer.step()
         optimizer.zero_grad()
 
 
-def peer_raft(training: bool, device: str, turns: Turns) -> None:
-    model = importlib.import_module("torchvision.models.optical_flow").raft_large().to(device)
-    frames, truth = torch.rand(2, 1, 3, 368, 496, device=device), torch.randn(1, 2, 368, 496, device=device)
-    if not training:
-        return infer(model, frames, device, turns, num_flow_updates=24)
+def peer_raft(device: str, turns: Turns) -> None:
+    from torchvision.models.optical_flow import raft_large
+
+    model = raft_large().to(device)
+    frames = torch.rand(2, 1, 3, 368, 496, device=device)
+    truth = torch.randn(1, 2, 368, 496, device=device)
     optimizer = torch.optim.AdamW(model.parameters(), 4e-4)
-    peer_step(optimizer, lambda: torch.stack([(flow - truth).abs().mean() for flow in model(*frames)]).sum(), turns)
+    peer_step(optimizer, lambda: sum((flow - truth).abs().mean() for flow in model(*frames)), turns)
 
 
 def peer_classifier(library: str, name: str, size: int, device: str, turns: Turns) -> None:
@@ -238,7 +227,7 @@ def peer_classifier(library: str, name: str, size: int, device: str, turns: Turn
 
 def peer_deform_conv(device: str, turns: Turns) -> None:
     """Our dla_34 with whole heads and torchvision's operator."""
-    deform_conv2d = importlib.import_module("torchvision.ops").deform_conv2d
+    from torchvision.ops import deform_conv2d
 
     def forward(layer: Any, x: Tensor) -> Tensor:
         offsets, mask = layer.conv_offset_mask(x).split([18, 9], 1)
@@ -251,15 +240,15 @@ def peer_deform_conv(device: str, turns: Turns) -> None:
 
 def peer_ap(library: str, device: str, turns: Turns) -> None:
     if library == "pycocotools":
-        coco, scorer = (importlib.import_module(f"pycocotools.{name}") for name in ("coco", "cocoeval"))
-        reader, evaluator = coco.COCO, scorer.COCOeval
+        from pycocotools.coco import COCO
+        from pycocotools.cocoeval import COCOeval
     else:
-        reader, evaluator = (getattr(importlib.import_module(library), name) for name in ("COCO", "COCOeval_faster"))
+        from faster_coco_eval import COCO, COCOeval_faster as COCOeval  # type: ignore[no-redef]  # isort: skip
 
-    truth = reader("detections/truth.json")
+    truth = COCO("detections/truth.json")
     found = truth.loadRes("detections/results.json")
     for _ in turns:
-        evaluation = evaluator(truth, found, "keypoints")
+        evaluation = COCOeval(truth, found, "keypoints")
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
@@ -300,10 +289,9 @@ ALL: dict[str, Record] = {  # the data to write, and the contenders
     "joint_feed": of_script(heatmap_feed, STEPS["slowonly"] + " --feats j"),
     "limb_feed": of_script(heatmap_feed, STEPS["slowonly"] + " --feats b"),
     "stgcn_inference": {"data": "", "ours": stgcn_inference},
-    "raft_inference": {"data": "", "ours": raft_inference, "torchvision": partial(peer_raft, False)},
     "ap": {"data": "detections", "ours": keypoint_ap},
 }
-ALL["raft_step"]["torchvision"] = partial(peer_raft, True)
+ALL["raft_step"]["torchvision"] = peer_raft
 ALL["regnet_step"]["torchvision"] = partial(peer_classifier, "torchvision", "regnet_y_400mf", 32)
 ALL["regnet_step"]["timm"] = partial(peer_classifier, "timm", "regnety_004", 32)
 ALL["resnet50_step"] |= {name: partial(peer_classifier, name, "resnet50", 16) for name in ("torchvision", "timm")}
