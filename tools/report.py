@@ -5,15 +5,15 @@ python tools/report.py work_dirs/RUN --data other_photos      # also takes the s
 """
 
 import argparse
-import collections
 import io
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common  # first: it sets what torch and OpenCV read as they load
-from common import Args, UserError, log
+from common import UserError, log
 
 # isort: split
 import numpy as np
@@ -31,37 +31,29 @@ class Answer(NamedTuple):
     score: float  # of the guess
 
 
-Confusion = collections.Counter[tuple[int, int]]  # by (label, guess): a full matrix of 100,000 classes would not fit
-
-# ---------------------------------------------------------------- scoring
+Confusion = Counter[tuple[int, int]]  # by (label, guess): a full matrix of 100,000 classes would not fit
 
 
-def score_pictures(script: Any, run: common.Run) -> tuple[list[str], list[Answer]]:
+def score(script: Any, run: common.Run) -> tuple[list[str], list[Answer]]:
+    """The classes' names, and an answer for each sample."""
     _, sets, spec = script.load_data(run.args, run.checkpoint)
-    dataset = next(iter(sets.values()))  # val, if there is one
-    dataset.strict = False  # as in validation, an unreadable file is named and left out
     model, _ = script.prepare_model(run, spec)
 
+    def answer(name: Any, label: int, scores: Any) -> Answer:
+        return Answer(str(name), int(label), int(scores.argmax()) if scores.any() else -1, float(scores.max()))
+
+    dataset = next(iter(sets.values()))  # of pictures val, if there is one
+    if run.args.task == "skeleton":
+        found = zip(dataset.clips, script.infer(run, model, dataset), strict=True)
+        return spec["names"], [answer(clip["id"], clip["label"], scores) for clip, scores in found]
+
+    dataset.strict = False  # as in validation, an unreadable file is named and left out
     answers = {}
     for index, scores in script.infer(run, model, dataset):
         source, label = dataset.items[index]
-        name = source if isinstance(source, str) else f"picture {index}"
-        answers[index] = Answer(name, int(label), int(scores.argmax()), float(scores.max()))
+        answers[index] = answer(source if isinstance(source, str) else f"picture {index}", label, scores)
     return spec["names"], run.gather(answers)
 
-
-def score_clips(script: Any, run: common.Run) -> tuple[list[str], list[Answer]]:
-    _, sets, spec = script.load_data(run.args, run.checkpoint)
-    model, _ = script.prepare_model(run, spec)
-
-    answers = []
-    for clip, scores in zip(sets["test"].clips, script.infer(run, model, sets["test"]), strict=True):
-        guess = int(scores.argmax()) if scores.any() else -1
-        answers.append(Answer(str(clip["id"]), int(clip["label"]), guess, float(scores.max())))
-    return spec["names"], answers
-
-
-TASKS = {"cls": score_pictures, "skeleton": score_clips}
 
 # ---------------------------------------------------------------- tables
 
@@ -70,26 +62,24 @@ def percent(part: int, whole: int) -> float | None:
     return round(100 * part / whole, 2) if whole else None
 
 
-def per_class(names: list[str], answers: list[Answer]) -> list[list[Any]]:
-    samples = collections.Counter(answer.label for answer in answers)
-    predicted = collections.Counter(answer.guess for answer in answers)
-    correct = collections.Counter(answer.label for answer in answers if answer.guess == answer.label)
+def per_class(names: list[str], answers: list[Answer]) -> list[Any]:
+    samples = Counter(answer.label for answer in answers)
+    predicted = Counter(answer.guess for answer in answers)
+    correct = Counter(answer.label for answer in answers if answer.guess == answer.label)
 
-    rows: list[list[Any]] = [["label", "name", "samples", "predicted", "correct", "recall", "precision"]]
+    rows: list[Any] = ["label name samples predicted correct recall precision".split()]
     for k, name in enumerate(names):
-        recall = percent(correct[k], samples[k])
-        precision = percent(correct[k], predicted[k])
+        recall, precision = percent(correct[k], samples[k]), percent(correct[k], predicted[k])
         rows.append([k, name, samples[k], predicted[k], correct[k], recall, precision])
     return rows
 
 
-def mistakes(names: list[str], answers: list[Answer]) -> list[list[Any]]:
-    rows: list[list[Any]] = [["input", "label", "name", "predicted_label", "predicted_name", "score"]]
+def mistakes(names: list[str], answers: list[Answer]) -> list[Any]:
+    names = [*names, "nobody seen"]  # -1
+    rows: list[Any] = ["input label name predicted_label predicted_name score".split()]
     for source, label, guess, score in sorted(answers, key=lambda answer: -answer.score):
         if guess != label:
-            rows.append(
-                [source, label, names[label], guess, names[guess] if guess >= 0 else "nobody seen", round(score, 6)]
-            )
+            rows.append([source, label, names[label], guess, names[guess], round(score, 6)])
     return rows
 
 
@@ -140,7 +130,6 @@ def draw_named(axes: Any, names: list[str], confusion: Confusion, classes: list[
 
     axes.set_yticks(range(len(rows)), rows, parse_math=False)
     axes.set_xticks(range(len(columns)), columns, parse_math=False, rotation=45, ha="right", rotation_mode="anchor")
-    axes.set(xlabel="predicted", ylabel="true class")
 
 
 def draw_all(axes: Any, count: int, confusion: Confusion) -> None:
@@ -152,29 +141,27 @@ def draw_all(axes: Any, count: int, confusion: Confusion) -> None:
     largest = max(7, 450 / count)  # in points; a cell's side, where that is enough
     colours = np.where(labels == guesses, "tab:blue", "tab:red")
     axes.scatter(guesses, labels, s=np.maximum(largest**2 * shares, 1.5), c=colours, marker="s", linewidths=0)
-    axes.set(xlim=(-0.5, count - 0.5), ylim=(count - 0.5, -0.5), aspect=1, xlabel="predicted", ylabel="true class")
+    axes.set(xlim=(-0.5, count - 0.5), ylim=(count - 0.5, -0.5), aspect=1)
     axes.set_title(f"all {count:,} classes by label; a square's area grows with its share of the row")
 
 
 def draw_confusion(names: list[str], answers: list[Answer]) -> Any:
     from matplotlib.figure import Figure
 
-    confusion = collections.Counter((answer.label, answer.guess) for answer in answers if answer.guess >= 0)
-    figure = Figure(layout="constrained")
-
+    confusion = Counter((answer.label, answer.guess) for answer in answers if answer.guess >= 0)
+    labelled = dict(xlabel="predicted", ylabel="true class")
     if len(names) <= NAMED_CLASSES:
-        side = 4 + 0.25 * len(names)
-        figure.set_size_inches(side, side)
-        draw_named(figure.add_subplot(), names, confusion, list(range(len(names))))
-    elif classes := most_confused(confusion):
-        figure.set_size_inches(21, 11)
-        whole, part = figure.subplots(1, 2)
-        draw_all(whole, len(names), confusion)
-        draw_named(part, names, confusion, classes)
-        part.set_title(f"the {len(classes)} classes of the most frequent mistakes")
-    else:
-        figure.set_size_inches(10, 10)
-        draw_all(figure.add_subplot(), len(names), confusion)
+        figure = Figure([4 + len(names) / 4] * 2, layout="constrained")
+        draw_named(figure.add_subplot(**labelled), names, confusion, list(range(len(names))))
+        return figure
+
+    classes = most_confused(confusion)
+    panels = 2 if classes else 1
+    figure = Figure((10.5 * panels, 11), layout="constrained")
+    draw_all(figure.add_subplot(1, panels, 1, **labelled), len(names), confusion)
+    if classes:
+        title = f"the {len(classes)} classes of the most frequent mistakes"
+        draw_named(figure.add_subplot(1, 2, 2, title=title, **labelled), names, confusion, classes)
     return figure
 
 
@@ -186,17 +173,9 @@ def find_task(folder: Path) -> str:
     checkpoint = common.read_checkpoint(found[0]) if found else {}
     if not checkpoint.get("ours"):
         raise UserError(f"{folder} has no best.pth of ours; name the folder of a run")
-    if checkpoint["task"] not in TASKS:
+    if checkpoint["task"] not in ("cls", "skeleton"):
         raise UserError(f"{folder} is a run of train_{checkpoint['task']}.py; the report is for cls and skeleton")
     return checkpoint["task"]
-
-
-def settings_for_test(script: Any, folder: Path, flags: list[str]) -> Args:
-    args = script.parse_args([*flags, "--test"])
-    for name in sorted(args.typed - {"test", "checkpoint", "device", "workers", "amp", "model_file", "edited"}):
-        if name == "predict" or args.group_of.get(name) not in ("data", "model", "testing"):
-            raise UserError(f"--{name} does not apply to a report; leave it out")
-    return script.parse_args([*flags, "--test", f"--work_dir={folder}"])
 
 
 @common.command()
@@ -208,13 +187,17 @@ def main(argv: list[str] | None = None) -> None:
     given, flags = parser.parse_known_args(argv)
     import matplotlib  # noqa: F401 (if it is missing, say so before the scoring, which may take minutes)
 
-    task = find_task(given.run)
-    script = forks.load_script(task, given.script)
-    args = settings_for_test(script, given.run, flags)
+    script = forks.load_script(find_task(given.run), given.script)
+    asked = script.parse_args([*flags, "--test"])
+    for name in sorted(asked.typed - {"test", "checkpoint", "device", "workers", "amp", "model_file", "edited"}):
+        if name == "predict" or asked.group_of.get(name) not in ("data", "model", "testing"):
+            raise UserError(f"--{name} does not apply to a report; leave it out")
+
+    args = script.parse_args([*flags, "--test", f"--work_dir={given.run}"])
     with common.Run(args, lambda source: script.read_checkpoint(source, args)) as run:
         if not (given.script or args.edited):
             forks.refuse_unknown_code(run.checkpoint, args.model_file)
-        names, answers = TASKS[task](script, run)
+        names, answers = score(script, run)
         if not answers:
             raise UserError("none of the validation pictures can be read; replace them")
         if run.rank:

@@ -6,7 +6,6 @@ import re
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -21,6 +20,7 @@ import train_cls
 import train_flow
 import train_pose
 import train_skeleton
+from compat import onnx_graphs
 from tools import export
 
 COUNT = 5  # the tool traces 2 samples and checks 3
@@ -407,8 +407,7 @@ def test_a_detector_may_choose_among_tied_peaks_but_not_move_a_clear_one():
             for x, score in zip(expected_x, scores, strict=True)
         ]
         rows = np.array([[x, 0, 4, 4, score, 1] for x, score in zip(found_x, scores, strict=True)])
-        graph = SimpleNamespace(predictor=SimpleNamespace(batch=lambda _: [answer]), pictures=[None])
-        return export.Detector.difference(graph, rows[None])
+        return onnx_graphs.detection_difference([answer], rows[None])
 
     assert difference([0.5, 0.5, 0.1], [0, 8, 40], [0, 16, 40]) == 0
     assert difference([0.5, 0.5, 0.1], [0, 8, 40], [16, 8, 40]) == 0
