@@ -42,7 +42,7 @@ def find(names: Sequence[str], paths: Sequence[str] | None, results: Path) -> tu
 
 
 def in_folder(folder: str, results: Path) -> list[str]:
-    found = list(files.list_files(Path(folder)))
+    found = list(common.list_files(Path(folder)))
     ours = re.compile(re.escape(os.path.abspath(results)) + r"(\.old\d+)?[./\\]")  # the run folder may lie in this one
     if (results.parent / ".predictions_of").exists() and not ours.match(os.path.abspath(folder) + os.sep):
         found = [path for path in found if not ours.match(os.path.abspath(path))]

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import os
 import re
 import tempfile
@@ -110,12 +109,6 @@ def frame_rate(path: str | Path) -> float:
         del times[0]
     measured = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else 30.0
     return stated if abs(stated / measured - 1) < 0.02 else measured  # stamps may be rounded to milliseconds
-
-
-def pick(frames: Iterable[Timed], rate: float) -> Iterator[Timed]:
-    """The first frame in each 1 / `rate` of a second. A slower video gives all of its own, and none twice."""
-    for _, alike in itertools.groupby(frames, lambda frame: math.floor(frame[0] * rate + 0.1)):  # 0.1: rounded stamps
-        yield next(alike)
 
 
 @contextlib.contextmanager

@@ -1,35 +1,13 @@
-"""Users' files: listing them, saying which are not read, and writing over none."""
+"""Users' files: their types, saying which are not read, and writing over none."""
 
-from __future__ import annotations
-
-import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import common
-from common import UserError
+from common import UserError, list_files
 
-MAX_DEPTH = 100  # of folders
 VIDEO_TYPES = tuple(".mp4 .m4v .mov .avi .mkv .webm .wmv .flv .mpg .mpeg .mts .m2ts .ts .3gp .ogv .gif".split())
 UNREAD_TYPES = tuple(".gif .heic .heif .avif .jp2 .j2k .jxl .jpe .dcm .nii .exr .hdr .pbm .pnm .tga .psd".split())
 UNREAD_TYPES += (".svg", ".ico", ".dng", ".cr2", ".cr3", ".nef", ".arw")
-
-
-def list_files(folder: Path, types: tuple[str, ...] = ("",), above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The files with these suffixes, at any depth, in natural order. A link that leads back up is not followed."""
-    if len(above) > MAX_DEPTH:
-        raise UserError(f"{above[0]}: folders are nested over the limit of {MAX_DEPTH} levels; flatten them")
-    above = (*above, Path(folder).resolve())
-
-    for name in common.list_folder(folder):
-        path = os.path.join(folder, name)
-        if name.lower().endswith(common.IMAGE_TYPES) or os.path.isfile(path):  # the name spares a call a picture
-            if name.lower().endswith(types):
-                yield path
-        elif not os.path.exists(path):
-            raise UserError(f"{path} is a link to {os.readlink(path)}, which does not exist; mend or remove it")
-        elif os.path.isdir(path) and not any(seen.is_relative_to(os.path.realpath(path)) for seen in above):
-            yield from list_files(Path(path), types, above)
 
 
 def log_unread(folder: Path) -> None:

@@ -198,29 +198,3 @@ def all_learnt(samples: Sequence[Sample], checkpoint: Record | None = None) -> R
         kin = Kin(samples, known)
         known |= zip(kin.keys.tolist(), kin.looks, strict=True)
     return as_record(list(known), list(known.values()))
-
-
-# ---------------------------------------------------------------- until the readers call make_sets
-
-from collections import namedtuple  # noqa: E402
-
-from readers.kin import equal_pairs, matches  # noqa: E402, F401
-from readers.unrecorded import earlier_fifth  # noqa: E402, F401
-
-Parts = namedtuple("Parts", "train scored split")
-
-
-def divide(
-    args: Args,
-    samples: Any,
-    checkpoint: Any,
-    continues: bool,
-    source: Any,
-    task: str = "",
-    checksum: Any = None,
-    val_flag: str = "",
-) -> Any:
-    args = Args(**{"group_by": None} | vars(args) | {"continues": continues, "task": task})
-    samples = [sample._replace(item=i) for i, sample in enumerate(samples)]
-    sets, record = make_sets(args, samples, checkpoint, checksum and (lambda its: (len(its), checksum(its))), source)
-    return Parts(sets.pop("train"), sets, record)

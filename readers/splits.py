@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import common
-from common import Args, UserError, list_subfolders, log
+from common import Args, UserError, list_files, list_subfolders, log
 from readers import files
 
 SPELLINGS = {  # in this order: train_val is for training, and test-dev a test
@@ -68,11 +68,11 @@ def find_classes(
                 if not (kind := split_of(part)):
                     log(f"warning: {first / name / part} is none of train, val and test, and is not used")
                     continue
-                found.setdefault(kind, []).extend((file, name) for file in files.list_files(first / name / part, types))
+                found.setdefault(kind, []).extend((file, name) for file in list_files(first / name / part, types))
         return names, found
 
     return names, {
-        kind: [(file, name) for name in list_subfolders(folder) for file in files.list_files(folder / name, types)]
+        kind: [(file, name) for name in list_subfolders(folder) for file in list_files(folder / name, types)]
         for kind, folder in splits.items()
     }
 
@@ -88,7 +88,7 @@ class Tree:
         self.as_classes = "if these folders are classes, " + ("add --no_find_splits" if args else "rename them")
 
     def has_samples(self, folder: Path) -> bool:
-        return any(files.list_files(folder, self.types))
+        return any(list_files(folder, self.types))
 
     def filled(self, root: Path, most: int | None = None) -> list[str]:
         """The subfolders with samples at any depth; `most` spares a walk through the rest."""

@@ -87,18 +87,6 @@ def test_a_file_that_lacks_its_end_is_named_after_the_frames_that_it_has(ending,
     assert 30 < len(frames) < 110
 
 
-@pytest.mark.parametrize(
-    ("times", "expected"),
-    [
-        (np.arange(8) / 30, [0, 2, 4, 6]),
-        ((np.arange(13) / 60).round(3), [0, 4, 8, 12]),
-        ([0, 1 / 30, 2 / 30, 0.2, 0.4], [0, 2, 3, 4]),
-    ],
-)
-def test_frames_are_picked_by_their_stamps(times, expected):
-    assert [number for _, number in videos.pick(zip(times, range(99), strict=False), 15)] == expected
-
-
 # ---- writing
 
 UNEVEN = [0, 0.04, 0.08, 0.5, 1.0, 1.5]

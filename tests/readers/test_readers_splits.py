@@ -46,7 +46,7 @@ def test_the_plain_name_wins_and_a_tie_is_refused():
 def test_files_are_listed_in_natural_order_and_unread_ones_counted(capsys):
     make("set/10.png", "set/2.png", "set/.hidden.png", "set/sub/1.HEIC", "set/notes.txt")
     Path("set/sub/up").symlink_to("..")
-    assert list(files.list_files(Path("set"), (".png", ".heic"))) == ["set/2.png", "set/10.png", "set/sub/1.HEIC"]
+    assert list(common.list_files(Path("set"), (".png", ".heic"))) == ["set/2.png", "set/10.png", "set/sub/1.HEIC"]
     files.log_unread(Path("set"))
     assert "1 of 3 pictures are .heic" in "".join(capsys.readouterr())
     with pytest.raises(common.UserError, match=r"\.heic"):
