@@ -121,12 +121,14 @@ def layout_for(joints: int) -> str:
 
 def shortest_arc(vector: np.ndarray, target: Sequence[int]) -> np.ndarray:
     """The rotation that turns `vector` onto the unit vector `target`."""
-    axis = np.cross(vector, target)
-    if np.abs(axis).sum() < 1e-6:
+    x, y, z = vector.tolist()  # numpy's cross product takes longer than all the rest
+    u, v, w = target
+    axis = [y * w - z * v, z * u - x * w, x * v - y * u]
+    if sum(map(abs, axis)) < 1e-6:
         return np.eye(3)
     length = math.hypot(*axis)
-    angle = math.atan2(length, vector @ target)
-    return cv2.Rodrigues(axis * (angle / length))[0]
+    angle = math.atan2(length, x * u + y * v + z * w)
+    return cv2.Rodrigues(np.multiply(axis, angle / length))[0]
 
 
 def normalize_3d(
@@ -134,20 +136,22 @@ def normalize_3d(
 ) -> None:
     """Centre the main person's first pose, and stand it upright."""
     x = clip["x"]
-    seen = np.abs(x) @ np.ones(3, x.dtype) > 0  # (M, T, V); any() is five times slower over so short an axis
+    nonzero = x != 0
+    seen = nonzero[..., 0] | nonzero[..., 1] | nonzero[..., 2]  # (M, T, V); faster than any() over so short an axis
     present = seen.any(2)  # (M, T)
     if not present.any():
         return
 
     # The person who is there longest comes first, and frames without that person are dropped.
     lead = present.sum(1).argmax()
-    kept = np.ix_([lead, *np.delete(range(len(x)), lead)], present[lead])
-    x = x[kept]
+    persons = [lead, *(person for person in range(len(x)) if person != lead)]
+    x = x.take(persons, 0).compress(present[lead], 1)
+    seen = seen.take(persons, 0).compress(present[lead], 1)
 
     if align_center:
         middle = 1 if x.shape[2] == 25 else -1  # NTU's spine; otherwise PYSKL takes the last joint
-        x = x - x[0, 0, middle]
-        x[~seen[kept]] = 0
+        x -= np.tile(x[0, 0, middle], (x.shape[2], 1))  # a whole pose, since numpy is slow along an axis of three
+        x[~seen] = 0
     if clip["float16"]:  # PYSKL works in the type that was stored
         x = torch.from_numpy(x).half().float().numpy()
 
@@ -1061,7 +1065,7 @@ def read_checkpoint(source: Any, args: Args | None = None) -> Record:
     """Ours; or PYSKL's, also by its name. Its spec has the "model", as far as the weights show it, and no more."""
     if isinstance(source, dict) or os.path.exists(source) or re.search(r"[./:]", str(source)):
         source = common.read_checkpoint(source, "skeleton")
-        if "dims" in source.get("spec", ()):  # ours, unless of version 0.1.0
+        if source.get("ours") and "dims" in source["spec"]:  # version 0.1.0 did not store that
             return source
 
     from compat import skeleton_weights
@@ -1264,12 +1268,15 @@ class Predictor:
 
     @torch.no_grad()
     def answer(self, samples: Sequence[Any]) -> list[list[Record]]:
+        """For each of the results of `sample`, the five likeliest classes."""
         answers: list[list[Record]] = []
         for shape, group in itertools.groupby(samples, np.shape):  # whole clips differ in length, and None has no shape
             if not shape:
                 answers += [[] for _ in group]
                 continue
-            for row in probabilities(self.model, torch.as_tensor(np.stack([*group]), device=self.device), self.average):
+
+            clips = torch.from_numpy(np.stack(list(group))).to(self.device)
+            for row in probabilities(self.model, clips, self.average):
                 best = np.argsort(-row, kind="stable")[:5].tolist()
                 answers.append([{"label": k, "name": self.spec["names"][k], "score": float(row[k])} for k in best])
         return answers

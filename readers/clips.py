@@ -136,7 +136,7 @@ def choose_splits(args: Args, names: list[str], is_benchmark: bool) -> Record:
 
 
 def select(data: Record, name: str, source: str) -> list[Record]:
-    """Tidy copies of the annotations of a split. "all" has every clip, and so has "train" in a file without splits."""
+    """Copies of the annotations of a split. "all" has every clip, and so has "train" in a file without splits."""
     listed = data["split"]
     ids = set(map(str, listed.get(name, [])))
     has_all = name not in listed and name in ("all", None if listed else "train")
@@ -146,11 +146,6 @@ def select(data: Record, name: str, source: str) -> list[Record]:
         raise UserError(f"{source}: no clip in split {name}; {flags} take {[*listed, 'all']}")
     if lost := ids - {entry["id"] for entry in chosen}:
         log(f"warning: split {name} lists {common.plural(len(lost), 'id')} without an annotation, such as {min(lost)}")
-
-    unpack_rows(chosen)
-    chosen = [clip_checks.tidy(entry, source) | {"label": read_label(entry, source)} for entry in chosen]
-    if all(map(clip_checks.is_empty, chosen)):
-        raise UserError(f"{source}: the clips of {name} {clip_checks.NOBODY}; {clip_checks.NO_SCORES}")
     return chosen
 
 
@@ -175,6 +170,11 @@ def read_sets(args: Args, checkpoint: Any, prepare: Callable[..., Record]) -> Re
 
     splits = {name: select(data, name, source) for name in names}
     del data["annotations"]
+    unpack_rows([entry for split in splits.values() for entry in split])
+    for name, split in splits.items():
+        splits[name] = [clip_checks.tidy(entry, source) | {"label": read_label(entry, source)} for entry in split]
+        if all(map(clip_checks.is_empty, splits[name])):
+            raise UserError(f"{source}: the clips of {name} {clip_checks.NOBODY}; {clip_checks.NO_SCORES}")
 
     # A split that is scored under the name of the training set, or as "all", claims nothing.
     claims_nothing = roles["test" if args.test else "val"] in (roles["train"], "all")

@@ -5,7 +5,6 @@ with the channels last in memory.
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -35,13 +34,6 @@ def scale_graphs(adjacent: Tensor, scales: int, window: int = 1) -> Tensor:
 
 def pointwise(c_in: int, c_out: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(c_in, c_out, 1, (stride, 1)), nn.BatchNorm2d(c_out))
-
-
-def side_by_side(convs: Sequence[Any], x: Tensor) -> Tensor:
-    """Narrow 1x1 convolutions of one input, run as one for speed -> (N M, T, V, all their channels)."""
-    weight = torch.cat([conv.weight for conv in convs])
-    bias = torch.cat([conv.bias for conv in convs])
-    return F.conv2d(x, weight, bias).permute(0, 2, 3, 1)
 
 
 class GraphConv(nn.Module):
@@ -106,18 +98,7 @@ class MultiScaleConv(nn.Module):
         self.relu = relu
 
     def forward(self, x: Tensor) -> Tensor:
-        branches: Any = self.branches
-        *branches, last = branches
-        parts = side_by_side([branch[0] for branch in branches], x).chunk(len(branches), 3)
-
-        outputs = []
-        for (_, *layers), part in zip(branches, parts, strict=True):
-            part = part.contiguous().permute(0, 3, 1, 2)
-            for layer in layers:
-                part = layer(part)
-            outputs.append(part)
-
-        y = torch.cat([*outputs, last(x)], 1)
+        y = torch.cat([branch(x) for branch in self.branches], 1)
         y += self.residual(x)
         return y.relu_() if self.relu else y
 
