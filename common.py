@@ -686,7 +686,7 @@ class Run:
 
     def _as_checkpoint(self, model: nn.Module, score: float | None = None) -> Record:
         weights = finite_weights(model, self.step)
-        data = [self._data["count"], self._data["checksum"]]
+        checksums = {"data": [self._data["count"], self._data["checksum"]], "numpy": np.__version__}
         return {
             # to use the model
             "format": FORMAT,
@@ -710,7 +710,7 @@ class Run:
             "modules": {name: module.state_dict() for name, module in self._modules.items()},
             "chosen": self._chosen,  # what was picked automatically and changes the bits
             "window": self._losses.window,  # losses that are in no row of metrics.jsonl yet
-            "checksums": {"data": data, "script": self._code, "weights": weights_checksum({"state_dict": weights})},
+            "checksums": checksums | {"script": self._code, "weights": weights_checksum({"state_dict": weights})},
             "resumed_from": self._resumed_from,  # the --checkpoint of a --resume, so that the command can be repeated
         }
 
@@ -1550,14 +1550,16 @@ def open_checkpoint(source: str) -> Record:
 
 
 def upgraded(checkpoint: Record) -> Record:
-    """A checkpoint of any release in today's form. What the first did not store is in the config.json beside it."""
-    if "testing" not in checkpoint:
-        config = read_config(Path(checkpoint["source"]).parent)
-        checkpoint["testing"] = config
-        checkpoint["chosen"].setdefault("accum", config.get("accum", 1))
-    if not isinstance(checkpoint["checksums"]["data"][1], str):  # computed in another way: only the count compares
-        checkpoint["checksums"]["data"][1] = None
-    return {"split": "unrecorded"} | checkpoint
+    """A checkpoint of any release in today's form. What an earlier one lacks is in the config.json beside it."""
+    config = read_config(Path(checkpoint["source"]).parent)
+    checkpoint["chosen"].setdefault("accum", config.get("accum", 1))
+
+    # Only the count of samples compares if their checksum is the first release's, or is of another numpy's pickles.
+    checksums = checkpoint["checksums"]
+    its_numpy = checksums.get("numpy") or config.get("versions", {}).get("numpy", np.__version__)
+    if not isinstance(checksums["data"][1], str) or its_numpy[0] != np.__version__[0]:
+        checksums["data"][1] = None
+    return {"testing": config, "split": "unrecorded"} | checkpoint
 
 
 def read_weights(path: Path) -> Record:
@@ -2452,6 +2454,12 @@ def has_folder(name: str) -> bool:
     return (HERE / name / "__init__.py").exists()
 
 
+def unless_in(*folders: str) -> str:
+    """The end of a message about a name that is unknown here, if it may be known with the folders that are absent."""
+    absent = [f"{name}/" for name in folders if not has_folder(name)]
+    return f", unless you copy plainvision's {' and '.join(absent)} here" if absent else ""
+
+
 def model_files(task: str) -> dict[str, Path]:
     """A file's model has its name, unless a line `NAMES = ("small", "large")` lists several. Nothing is imported."""
     files: dict[str, Path] = {}
@@ -2627,7 +2635,7 @@ class Parser(argparse.ArgumentParser):
             if flag in self.refused:
                 raise UserError(f"{flag} is not supported: {self.refused[flag]}")
             if flag not in self.known:  # argparse would blame its value, taking that for a positional
-                self.error(f"{flag} is not a flag of this script")
+                self.error(f"{flag} is not a flag of this script{unless_in('readers', 'compat')}")
 
         typed = vars(self.parse_intermixed_args(self.argv))
         absent = [action.dest for action in self.texts if not action.option_strings and not typed.get(action.dest)]
@@ -2655,7 +2663,8 @@ class Parser(argparse.ArgumentParser):
         known = {bare(model): model for model in self.models}
         if path.suffix != ".py":
             if bare(name) not in known:
-                self.error(f"--model {name} is not supported: choose among {', '.join(self.models)}, or a .py file")
+                choices = f"choose among {', '.join(self.models)}, or a .py file"
+                self.error(f"--model {name} is not supported{unless_in('models', 'compat')}: {choices}")
             return {"model": known[bare(name)]}
 
         if not path.is_file():

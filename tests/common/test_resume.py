@@ -82,6 +82,16 @@ def test_the_same_data_is_told_by_its_content_not_by_its_path(capsys):
     assert "changed" not in capsys.readouterr().out and load("run/latest.pth")["step"] == 12
 
 
+def test_packed_arrays_are_the_same_data_after_numpy_is_upgraded(monkeypatch, capsys):
+    """numpy 1 and 2 pickle an array differently, and the checksum of a Packed is of those bytes."""
+    with monkeypatch.context() as other:
+        other.setattr(np, "__version__", "2.0.0" if np.__version__.startswith("1") else "1.26.4")
+        other.setattr(common, "data_checksum", lambda *_: "0badcafe")
+        call("toy", "--data", write_files("data"), *RUN)
+    call("toy", "--data", "data", *RUN, "--total_iter", 13)
+    assert "resuming from step 12" in capsys.readouterr().out and not Path("run.old1").exists()
+
+
 def test_a_papers_batch_per_gpu_sets_the_micro_steps_and_keeps_the_batch():
     call("toy", "-n", "paper", *RUN)
     assert (load("run/latest.pth")["chosen"]["accum"], load("run/latest.pth")["batch_size"]) == (3, 10)

@@ -108,6 +108,17 @@ def test_a_copy_of_two_files_names_the_folder_for_a_config(task, flags, monkeypa
     assert "compat/" in refused(capsys, task, *flags)
 
 
+@pytest.mark.parametrize("flags", [["--theirs", "1"], ["--model", "theirs"]])
+def test_a_copy_of_two_files_names_the_folder_that_may_know_a_name(flags, monkeypatch):
+    parser = common.Parser("seg", "", {})
+    with pytest.raises(common.UserError) as in_a_clone:
+        parser.typed(flags)
+    monkeypatch.setattr(common, "HERE", Path.cwd())
+    with pytest.raises(common.UserError, match="theirs.*compat/"):
+        parser.typed(flags)
+    assert "compat/" not in str(in_a_clone.value)
+
+
 def test_a_checkpoint_names_a_model_and_never_a_path():
     Path("evil.py").write_text("open('sprung', 'w')")
     for name in ("evil", "evil.py", str(Path("evil").resolve()), "../../common"):
@@ -168,7 +179,9 @@ def every_model():
     for name in ("stgcn", "stgcn++", "ctrgcn"):
         options = train_skeleton.MODELS[name]
         yield pytest.param(train_skeleton.Recognizer, options | few, [(2, 2, 8, 25, 3)], {}, id=name)
-    for name, options in (train_flow.MODELS | {"quick_raft": {"name": "quick_raft"}}).items():
+    for name, options in (
+        train_flow.MODELS | {"quick_raft": {"small": True, "levels": 2, "thin": 2, "relative": True}}
+    ).items():
         yield pytest.param(train_flow.build_model, {"options": options}, [(1, 3, 60, 68)] * 2, {"iters": 2}, id=name)
     for name in ("resnet18", "regnety_200mf", "efficientnet_b0"):
         yield pytest.param(train_cls.AnyNet, train_cls.MODELS[name], [(2, 3, 32, 32)], {}, id=name)

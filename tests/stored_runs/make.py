@@ -11,7 +11,6 @@ import importlib
 import inspect
 import json
 import os
-import pickle
 import re
 import shutil
 import signal
@@ -86,7 +85,7 @@ def predict(task):
     if task == "cls":
         return [[row["name"], row["score"]] for row in predictor(first)]
     if task == "skeleton":
-        clip = pickle.loads(Path("clips.pkl").read_bytes())["annotations"][0]
+        clip = script(task).common.read_pickle("clips.pkl")["annotations"][0]
         return [[row["name"], row["score"]] for row in predictor(clip)]
     best = predictor(first)[0]
     return [best["score"], *best["bbox"], *best["keypoints"]]

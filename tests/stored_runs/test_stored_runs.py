@@ -1,7 +1,6 @@
 """What users of earlier releases rely on: their half-finished runs and clips, their flags and their imports."""
 
 import importlib
-import pickle
 import pkgutil
 import shutil
 from pathlib import Path
@@ -38,7 +37,7 @@ class Stored:
 
 @pytest.fixture(params=RUNS)
 def stored(request, monkeypatch):
-    if request.param.endswith(("pose", "faces")) and not cv2.__version__.startswith("5"):
+    if not request.param.endswith(("skeleton", "cls")) and not cv2.__version__.startswith("5"):
         pytest.skip("the stored run needs the warpAffine of OpenCV 5")
     monkeypatch.setitem(make.script("faces").MODELS, "narrow", make.NARROW)
     cv2.setUseOptimized(False)  # as it was stored
@@ -165,7 +164,7 @@ def test_a_pickle_of_video_to_clips_trains_a_new_run_that_knows_its_videos():
     stored = Stored("eca1d8e/skeleton")
     stored.script.main([*stored.flags, "--total_iter", "1", "--work_dir", "new"])
 
-    clips = pickle.loads(Path("clips.pkl").read_bytes())
+    clips = common.read_pickle("clips.pkl")
     spec = common.read_checkpoint("new/latest.pth")["spec"]
     assert spec["names"] == clips["names"] and spec["from_videos"]["fps"] == clips["from_videos"]["fps"]
 

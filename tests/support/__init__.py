@@ -143,6 +143,9 @@ def in_standard_layout(task, tiny):
     """The tiny run's flags, with its data in the form that a script reads without the folder readers/."""
     flags = list(tiny[task])
     data = Path(flags[flags.index("--data") + 1])
+    if task == "cls":  # pycls's average is compat/'s
+        first = flags.index("--ema_alpha")
+        flags[first : first + 4] = ["--ema", "0.9"]
     if task == "pose":
         return [*flags, "--train_json", str(data / "train.json"), "--val_json", str(data / "val.json")]
     if task == "flow":
