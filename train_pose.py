@@ -146,9 +146,8 @@ def generate_figures(numbers: range, size: int = 96) -> tuple[list[Record], Reco
 
 def affine(centre: Any, scale: float, size: Sequence[int], angle: float = 0) -> np.ndarray:
     """The 2x3 map that takes `centre` to the middle of an input of `size` (height, width)."""
-    height, width = size
     turn = scale * np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
-    shift = np.array([width, height]) / 2 - turn @ centre
+    shift = np.flip(size) / 2 - turn @ centre
     return np.column_stack([turn, shift])
 
 
@@ -160,9 +159,10 @@ def test_input(image: np.ndarray, spec: Record, args: Args) -> tuple[np.ndarray,
     """A whole image fitted into the input, or with --keep_res only padded; and the 2x3 map that does that."""
     height, width = image.shape[:2]
     if args.keep_res:
-        scale = min(spec["zoom"], 2048 / max(height, width)) if spec["zoom"] else 1
-        if max(height, width) * scale > common.MAX_SIDE:
-            raise UserError(f"--keep_res takes {common.MAX_SIDE:,} px a side, not {max(height, width):,}; shrink it")
+        longer = max(height, width)
+        scale = min(spec["zoom"], 2048 / longer) if spec["zoom"] else 1
+        if longer * scale > common.MAX_SIDE:
+            raise UserError(f"--keep_res takes {common.MAX_SIDE:,} pixels a side, not {longer:,}; shrink it")
         size: Any = [(int(side * scale) // spec["multiple"] + 1) * spec["multiple"] for side in (height, width)]
         matrix = affine((width // 2, height // 2), scale, size)
     else:
@@ -343,16 +343,16 @@ class Poses(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> Record:
         record = self.records[index]
         image = read_picture(record)
+        sample = {}
         if self.train:
             pixels, matrix = train_input(image, record, self.spec, self.args)
-            sample = {"image": pixels, "colours": draw_colours()}
+            sample["colours"] = draw_colours()
         else:
             pixels, matrix = test_input(image, self.spec, self.args)
-            sample = {"image": pixels}
 
         if self.train or self.args.metric == "loss":
             sample |= make_targets(record, matrix, pixels.shape, self.spec["categories"], self.slots)
-        return sample | {"matrix": matrix.astype(np.float32)}
+        return sample | {"image": pixels, "matrix": matrix.astype(np.float32)}
 
     def trimmed(self, batch: Record) -> Record:
         """`batch` without the empty rows that only a fuller image needs: one crowded image must not slow all steps."""
@@ -573,12 +573,12 @@ class Merges(nn.ModuleDict):
     """DLA's way up: maps at strides 4 to 32 -> at 4, 8 and 16, each merged with all that are coarser."""
 
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
-        merged = levels[3:]
-        found: list[Tensor] = []
-        for level, merge in zip(reversed(levels[:3]), self.values(), strict=True):
-            merged = merge([level, *merged])
-            found.insert(0, merged[-1])
-        return found
+        merged = [levels.pop()]
+        found = []
+        for merge in self.values():
+            merged = merge([levels.pop(), *merged])
+            found.append(merged[-1])
+        return found[::-1]
 
 
 def dla_34() -> tuple[Record, int]:
@@ -963,27 +963,23 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Poses, Record, Rec
     train = [record for record in sets.pop("train", []) if len(record["boxes"])]
     log(f"data: {common.plural(len(train), 'image')} to train on, {sum(map(len, sets.values()))} to score")
 
-    if checkpoint and args.continues:
-        spec = checkpoint["spec"]
-        if not same_skeleton(spec, skeleton):
-            raise common.DataChanged("the data has other joints or categories than this run; add --fresh")
-    elif checkpoint and args.test:
+    goes_on = args.continues and checkpoint and checkpoint["ours"]  # CenterNet's own checkpoints hold no skeleton
+    if checkpoint and (goes_on or args.test):
         spec = trained_spec(args, checkpoint)
-        if not same_skeleton(spec, skeleton):
+        if any(spec[key] != skeleton[key] for key in ("names", "categories")):
+            if goes_on:
+                raise common.DataChanged("the data has other joints or categories than this run; add --fresh")
             from readers import keypoints
 
             spec = keypoints.in_terms_of(skeleton, spec, checkpoint["ours"])
-        spec = describe(args, checkpoint, spec) | {"sigmas": choose_sigmas(args, spec["names"])}
+        spec = describe(args, checkpoint, spec)
     else:
-        spec = describe(args, checkpoint, skeleton)
-        spec |= {"sigmas": choose_sigmas(args, spec["names"]), "zoom": choose_zoom(args, train)}
+        spec = describe(args, checkpoint, skeleton) | {"zoom": choose_zoom(args, train)}
+    if not goes_on:
+        spec["sigmas"] = choose_sigmas(args, spec["names"])
 
     scored = {name: Poses(records, spec, args, train=False) for name, records in sets.items()}
     return Poses(train, spec, args, train=True, split=split), scored, spec
-
-
-def same_skeleton(one: Record, other: Record) -> bool:
-    return all(one[key] == other[key] for key in ("names", "categories"))
 
 
 def choose_sigmas(args: Args, names: list[str]) -> list[float]:

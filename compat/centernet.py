@@ -119,7 +119,7 @@ LEFT_OUT = {
     "leave it out: the maps have a stride of 4": "down_ratio=4",
     "leave it out: there is one test scale, which --input_res or --keep_res sets": "test_scales=1 nms fix_res",
     "use --workers 0": "not_prefetch_test",
-    "edit train_window or draw_colours": "shift=0.1 scale=0.4 not_rand_crop no_color_aug",
+    "edit train_input or draw_colours": "shift=0.1 scale=0.4 not_rand_crop no_color_aug",
     "edit compute_loss": "reg_loss=l1 mse_loss dense_hp",
     "all six heads are trained; weigh them with --hm_hp_weight, --off_weight and --wh_weight": "not_hm_hp "
     "not_reg_offset not_reg_hp_offset not_reg_bbox",

@@ -273,7 +273,7 @@ def load_data(args: Args, checkpoint: Record | None) -> tuple[Faces, Faces, Reco
     train = wider.without_small_faces([record for record in train if len(record["boxes"])], args.min_face)
     log(f"data: {common.plural(len(train), 'picture')} to train on, {len(val)} to score")
 
-    if checkpoint and (args.test or args.continues):
+    if checkpoint and (args.test or (args.continues and checkpoint["ours"])):
         spec = describe(args, checkpoint, train_pose.trained_spec(args, checkpoint))
     else:
         if not wider.usable(train):

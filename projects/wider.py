@@ -23,7 +23,7 @@ BENCHMARK_PICTURES = 3226  # for validation. The benchmark's own split stands as
 # ---------------------------------------------------------------- the lists
 
 
-def as_records(coco: Record, source: Path) -> list[Record]:
+def as_records(coco: Record, source: Any) -> list[Record]:
     try:
         coco = coco | {"annotations": faces.faces_in(coco, source)}
         coco = coco_labels.with_skeleton(coco, {"keypoints": faces.POINTS, "skeleton": []}, {1}, source)

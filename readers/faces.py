@@ -6,7 +6,6 @@ from pathlib import Path
 
 import common
 from common import Args, Record, UserError, log
-from readers import files
 from readers.splits import split_of
 
 # isort: split
@@ -94,7 +93,7 @@ def find_lists(args: Args) -> tuple[Path | None, Path | None, Path | None]:
     elif args.data or not (train or val):
         if not root.is_dir():
             raise UserError(f"{root}: no such folder; give --data, or --train_json and --val_json")
-        paths = [Path(file) for file in files.list_files(root, (".json", ".txt", ".mat"))]
+        paths = [Path(file) for file in common.list_files(root, (".json", ".txt", ".mat"))]
         train = train or find_list(paths, "train")
         val = val or find_list(paths, "val")
         truth = truth or next((file.parent for file in paths if file.name == "wider_easy_val.mat"), None)

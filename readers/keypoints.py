@@ -14,7 +14,7 @@ from typing import Any
 
 import common
 from common import Args, Record, UserError, log
-from readers import coco_labels, files, holdout, sides, splits
+from readers import coco_labels, holdout, sides, splits
 
 # isort: split
 import cv2
@@ -51,7 +51,7 @@ def read_sets(args: Args, checkpoint: Record | None, read_coco: Callable, checks
     is_benchmark = args.recipe == "coco" and skeleton["names"] == sides.COCO_NAMES and len(sets.get("val", [])) == 5000
     if not is_benchmark:
         sets, record = hold_out(args, sets, checkpoint, checksum, source)
-    if not (args.test or args.continues):
+    if not (args.test or (args.continues and checkpoint and checkpoint["ours"])):  # those have their own
         labelled = [one for one in sets["train"] if len(one["joints"])]
         skeleton["mirror"] = sides.choose_mirror(args, skeleton, stacked(labelled[:2000], "joints"))
     return sets, skeleton, record
@@ -64,7 +64,7 @@ def read_labels(path: Path, coco: Record | None, read_coco: Callable) -> tuple[l
     return records, skeleton | coco.get("of_the_skeleton", {})
 
 
-def hold_out(args: Args, sets: Record, checkpoint: Record | None, checksum: Callable, source: Path) -> tuple:
+def hold_out(args: Args, sets: Record, checkpoint: Record | None, checksum: Callable, source: Any) -> tuple:
     """The records to train on and to score, by split, and what the checkpoint is to store of that."""
     samples = []
     for split, records in sets.items():
@@ -266,7 +266,7 @@ def find_strays(records: list[Record], source: Path) -> None:
     if root.name.lower().startswith(("annotation", "label")):
         root = root.parent
     by_name = collections.defaultdict(list)
-    for path in files.list_files(root, common.IMAGE_TYPES):
+    for path in common.list_files(root, common.IMAGE_TYPES):
         by_name[parts(path)[0]].append(path)
 
     owners: dict[str, str] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 import common
 from common import Record, UserError, log
-from readers import files, keypoints, sides
+from readers import keypoints, sides
 
 # isort: split
 import numpy as np
@@ -78,7 +78,7 @@ def list_pictures(path: Path, config: Record, split: str) -> list[str]:
         if not place and split != "test":  # Roboflow lists a test split, whether or not there is one
             raise UserError(f"{path}: its {split}, {entry}, is not beside it; mend that line, or remove it")
         if place and place.is_dir():
-            pictures += files.list_files(place, common.IMAGE_TYPES)
+            pictures += common.list_files(place, common.IMAGE_TYPES)
         elif place:
             pictures += [str(locate(line, [place.parent, *bases]) or line) for line in common.read_lines(place)]
     return pictures

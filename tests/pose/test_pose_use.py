@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from support import ROOT, call, load, python, read_json, refused, script, write_coco, write_video
+from support import ROOT, call, in_standard_layout, load, python, read_json, refused, script, write_coco, write_video
 
 import common
 import train_pose as tp
@@ -280,6 +280,19 @@ def test_two_files_alone_train_on_cocos_layout_as_the_clone_does(layout):
     assert alone["spec"] == clone["spec"] and not isinstance(alone.get("split"), dict)
 
 
+@pytest.mark.slow
+def test_two_files_alone_name_the_folder_for_looser_labels_and_for_the_flip_test(tiny):
+    for name in ("common.py", "train_pose.py"):
+        shutil.copy(ROOT / name, ".")
+    flags = ["train_pose.py", *in_standard_layout("pose", tiny), "--workers", 0]
+    assert "prediction/" in python(*flags, "--flip_test", env={"PYTHONPATH": ""}, ok=False)
+    assert not list(Path().rglob("metrics.jsonl"))
+
+    loose = relabelled(lambda coco: coco["annotations"][0].pop("bbox"))[1:3]
+    output = python(*flags, *loose, env={"PYTHONPATH": ""}, ok=False)
+    assert "other/val.json" in output and "readers/" in output
+
+
 # ---- predicting
 
 
@@ -309,6 +322,18 @@ def test_the_predictor_the_command_and_the_validation_agree(finished, photos, ca
         validated = [result for result in results if result["image_id"] == int(Path(row["input"]).stem)]
         for other in (predict(row["input"]), predict(cv2.imread(row["input"])), validated):
             np.testing.assert_allclose(numbers(row["detections"]), numbers(other), atol=0.011)
+
+
+def test_predictions_have_mixed_precision_only_if_it_is_typed(finished, photos, monkeypatch):
+    def detect(*arguments, real=tp.detect):
+        mixed.append(torch.is_autocast_enabled("cpu"))
+        return real(*arguments)
+
+    mixed = []
+    monkeypatch.setattr(tp, "detect", detect)
+    predicted(finished, "photos/20.png")
+    predicted(finished, "photos/20.png", "--amp", "bf16")
+    assert mixed == [False, True]
 
 
 def test_pictures_of_equal_size_share_a_batch_and_keep_their_order(finished):
