@@ -602,16 +602,8 @@ MAX_SEARCHED = 8192  # pixels of a level that is searched as a whole; the cost g
 
 
 def shifted(x: Tensor, offsets: Sequence[Any], step: int = 1) -> list[Tensor]:
-    """What each pixel of (N, C, H, W) sees at each offset."""
-    h, w = map(int, x.shape[2:])
-    if torch.jit.is_tracing():  # slower in torch, but OpenCV loads an export of gathers ten times as fast
-
-        def move(x: Tensor, axis: int, side: int, by: int) -> Tensor:
-            return x.index_select(axis, torch.from_numpy(np.clip(np.arange(side) + by, 0, side - 1))) if by else x
-
-        columns = {right: move(x, 3, w, step * right) for right in dict(offsets)}
-        return [move(columns[right], 2, h, step * down) for right, down in offsets]
-
+    """What each pixel of (N, C, H, W) sees at each offset. Exports use the one in compat/opencv.py."""
+    h, w = x.shape[2:]
     margin = step * max(map(max, offsets))
     x = F.pad(x, [margin] * 4, "replicate")
     return [x.narrow(2, margin + step * down, h).narrow(3, margin + step * right, w) for right, down in offsets]
@@ -649,13 +641,9 @@ def distances(x: Tensor, others: list[Tensor]) -> Tensor:
 
 
 def blend(options: list[Tensor], logits: Tensor) -> Tensor:
-    """A mean of the options, with each pixel's own weights."""
-    odds = logits.softmax(1)
-    if torch.jit.is_tracing():  # likewise
-        return (torch.stack(options, 1) * odds[:, :, None]).sum(1)
-
+    """A mean of the options, with each pixel's own weights. Exports use the one in compat/opencv.py."""
     total = torch.zeros_like(options[0])
-    for option, weight in zip(options, odds.split(1, 1), strict=True):
+    for option, weight in zip(options, logits.softmax(1).split(1, 1), strict=True):
         total = total.addcmul(option, weight)
     return total
 
@@ -803,7 +791,7 @@ def pad_frames(frames: Tensor) -> tuple[Tensor, Any]:
     left = across // 2
     if down or across:
         frames = F.pad(frames, (left, across - left, top, down - top), "replicate")
-    return frames, np.s_[..., top : top + height, left : left + width]
+    return frames, (..., slice(top, top + height), slice(left, left + width))
 
 
 class InstanceNorm(nn.InstanceNorm2d):
