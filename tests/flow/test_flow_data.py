@@ -117,7 +117,7 @@ frame = "datasets/KITTI/training/image_2/0_10.png"
 print("shape", train_flow.Predictor("kitti/best.pth")(frame, frame).shape)
 
 for flags in (["--stage", "chairs", "--data", "datasets/FlyingChairs2"], ["--checkpoint", "raft_large_C_T_V2"],
-              ["--small"], ["--work_dir", "kitti", "--predict", frame, frame]):
+              ["--small"], ["--work_dir", "kitti", "--predict", frame, frame], ["--stage", "kitti", "--group_by", "0"]):
     with contextlib.suppress(SystemExit):
         train_flow.main(flags)
 """
@@ -130,7 +130,7 @@ def test_two_files_alone_train_on_rafts_five_sets_and_name_the_folder_for_all_el
     output = python("-c", ALONE, env={"PYTHONPATH": ""})
     assert "shape (24, 32, 2)" in output and read_json(Path("tested/test.json"))["hd1k"]["samples"] == 2
     errors = re.findall(r"(?m)^error:.*?(readers|compat|prediction)", output)
-    assert errors == ["readers", "compat", "compat", "prediction"]
+    assert errors == ["readers", "compat", "compat", "prediction", "readers"]
 
     call("flow", "--stage", "sintel", *QUICK, "--eval_iters", 1, "--seed", 0)
     torch.testing.assert_close(*(load(f"{run}/latest.pth")["state_dict"] for run in ("run", "sintel")), rtol=0, atol=0)
