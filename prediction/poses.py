@@ -6,7 +6,7 @@ from typing import Any
 import common
 from common import Record, log
 from prediction.linking import Linker
-from prediction.results import Frame, Item, Predictions, batches
+from prediction.results import Frame, Predictions, batches
 from readers import tables
 
 # isort: split
@@ -43,7 +43,7 @@ def predict(run: common.Run, predictor: Any, draw_found: Callable[..., np.ndarra
                     common.write_image(path, draw(frame, row))
 
                 scores = ", ".join(f"{found['score']:.2f}" for found in answer[:8])
-                out.add(frame, row, f"{len(answer)} found" + f", with scores {scores}" * bool(answer))
+                out.add(frame, row, f"{len(answer)} found, scoring {scores}" if answer else "none found")
 
         for video in out.videos():
             write_tracks(out, video, spec)
@@ -85,7 +85,7 @@ def individuals(rows: Iterable[Record], count: int) -> Iterator[dict[int, Record
         yield named
 
 
-def write_tracks(out: Predictions, video: Item, spec: Record) -> None:
+def write_tracks(out: Predictions, video: Frame, spec: Record) -> None:
     """NAME.csv as DeepLabCut writes it. SimBA takes no further column, so the frames' times go to NAME.times.txt."""
     limit = spec.get("individuals", MAX_INDIVIDUALS)
     count = spec.get("individuals") or 1 + max(max(named, default=0) for named in individuals(out.rows(video), limit))

@@ -52,7 +52,7 @@ def read_list(path: Path, args: Args) -> tuple[list[Record], Path]:
 
     split = split_of(path.stem) or split_of(path.absolute().parent.name) or "train"
     names = f"WIDER_{split}/images", f"{split}/images", f"images/{split}", split
-    folder = keypoints.picture_folder(records, path, names)
+    folder = keypoints.picture_folder(records, path, names, above=2)
     keypoints.find_pictures(records, folder, path, args.exif)
     return records, folder
 

@@ -234,11 +234,11 @@ def in_terms_of(labelled: Record, spec: Record, is_named: bool) -> Record:
 # ---------------------------------------------------------------- the pictures
 
 
-def picture_folder(records: list[Record], path: Path, more: Sequence[str] = ()) -> Path:
+def picture_folder(records: list[Record], path: Path, more: Sequence[str] = (), above: int = 1) -> Path:
     """Where the file names start from: beside the labels or above them, perhaps in a folder of their own."""
     split = path.stem.split("_")[-1]
     names = split, f"images/{split}", "images", "image", *more, ""
-    folders = [top / name for top in (path.parent, *path.absolute().parents[1:3]) for name in names]
+    folders = [top / name for top in (path.parent, *path.absolute().parents[1 : 1 + above]) for name in names]
     return max(folders, key=lambda folder: sum((folder / record["file"]).is_file() for record in records[:20]))
 
 

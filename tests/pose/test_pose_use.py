@@ -313,7 +313,7 @@ def numbers(detections):
 
 def test_the_predictor_the_command_and_the_validation_agree(finished, photos, capsys):
     rows = predicted(finished, photos)
-    assert "photos/20.png: 3 found, with scores 0." in capsys.readouterr().out
+    assert "photos/20.png: 3 found, scoring 0." in capsys.readouterr().out
     predict = tp.Predictor(finished("pose") / "latest.pth", "cpu", vis_thresh=0, K=3)
     call("pose", "--test", "--checkpoint", finished("pose") / "latest.pth", "--K", 3, "--work_dir", "tested")
     results = read_json(Path("tested/results.json"))
