@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import common
 from common import UserError, log, plural
 from readers import files, splits
 from video import intervals
@@ -36,7 +37,7 @@ def check_classes(videos: list[Video], taught: set[str], why: str) -> None:
 
 
 def in_folder(folder: Path) -> list[Video]:
-    paths = list(files.list_files(folder))
+    paths = list(common.list_files(folder))
     found = [path for path in paths if path.lower().endswith(files.VIDEO_TYPES)]
     if not found:
         raise UserError(f"{folder} holds no videos; put them in a folder for each class, as in {folder}/wave/1.mp4")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
+import common
 from common import Record, UserError, log, plural
 from readers import files, tables
 
@@ -152,7 +153,7 @@ def locator(folder: Path, known: str | None) -> Callable[[str, str], str]:
 
     @functools.cache
     def below() -> list[str]:
-        return list(files.list_files(folder, files.VIDEO_TYPES))
+        return list(common.list_files(folder, files.VIDEO_TYPES))
 
     @functools.cache
     def candidates(name: str) -> list[str]:

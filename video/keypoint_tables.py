@@ -10,7 +10,7 @@ from common import Record, UserError
 import numpy as np
 
 from prediction import inputs, videos
-from readers import files, tables
+from readers import tables
 from video import intervals
 from video.tracks import Scene, Track
 
@@ -30,7 +30,7 @@ class Tables:
     def __init__(self, source: str, parts: list[str] | None = None) -> None:
         self.name = source
         self.is_one = Path(source).is_file()
-        self.paths = [source] if self.is_one else list(filter(is_tracks, files.list_files(Path(source), (".csv",))))
+        self.paths = [source] if self.is_one else list(filter(is_tracks, common.list_files(Path(source), (".csv",))))
         if not self.paths:
             fix = "have DeepLabCut save them as csv, or SLEAP export an Analysis CSV"
             raise UserError(f"--pose {source} holds neither tables of tracks nor MediaPipe's .tflite files; {fix}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from common import Record
 
-# ---------------------------------------------------------------- measures of one person's (T, V, 3) joints
+# ---------------------------------------------------------------- of one person's (T, V, 3) joints
 
 
 def placed(joints: np.ndarray) -> np.ma.MaskedArray:

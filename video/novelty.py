@@ -9,11 +9,11 @@ import numpy as np
 from common import Record
 from video import measures
 
-FRAMES = 16
-WARP = 5  # frames by which one movement may be ahead of another
+FRAMES = 32
+WARP = 4  # frames by which one movement may be ahead of another
 EXAMPLES = 16  # that are kept of a class
-MARGIN = 1.25
-LEAST_LIMIT = 0.65  # a few takes of one person are more alike than anybody else's will be
+MARGIN = 1.2
+LEAST_LIMIT = 0.8  # a few takes of one person are more alike than anybody else's will be
 
 
 def signature(clip: np.ndarray) -> np.ndarray:
@@ -31,13 +31,17 @@ def signature(clip: np.ndarray) -> np.ndarray:
     return np.stack([np.interp(times, np.arange(len(points)), one) for one in points.reshape(len(points), -1).T], 1)
 
 
+def normalised(values: np.ndarray) -> np.ndarray:
+    """(N, FRAMES, C), with frames of about the length 1. What is next to nothing stays small."""
+    return values / np.sqrt((values**2).sum((1, 2), keepdims=True) / FRAMES + 5e-5 * values.shape[2])
+
+
 def features(signatures: np.ndarray) -> np.ndarray:
-    """(N, FRAMES, 6 V). A movement counts alike at any size, unless it is next to nothing."""
-    moves = signatures - signatures.mean(1, keepdims=True)
-    moves /= np.sqrt((moves**2).sum((1, 2), keepdims=True) / FRAMES + 5e-5 * moves.shape[2])
-    speeds = np.gradient(moves, axis=1)
-    speeds /= np.sqrt((speeds**2).sum((1, 2), keepdims=True) / FRAMES + 5e-5 * moves.shape[2])
-    return np.concatenate([signatures, moves, 0.7 * speeds], 2)
+    """(N, FRAMES, 6 V): places, moves and speeds. The speeds' root lets a small shake count beside a large sweep."""
+    moves = normalised(signatures - signatures.mean(1, keepdims=True))
+    speeds = normalised(np.gradient(moves, axis=1))
+    speeds = normalised(speeds / np.sqrt(np.linalg.norm(speeds, axis=2, keepdims=True) + 1e-3))
+    return np.concatenate([signatures, moves, speeds], 2)
 
 
 def distances(some: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -15,9 +15,8 @@ def drafting(out: Path) -> Iterator[Path]:
     """A folder to write into. Its files come to `out` once all are whole; earlier ones go to actions.oldN/ first."""
     draft = out / "actions.partial"
     with common.locked(out / ".lock"):
-        draft.mkdir(exist_ok=True)
-        for name in NAMES:  # of a run that was killed
-            (draft / name).unlink(missing_ok=True)
+        shutil.rmtree(draft, ignore_errors=True)  # of a run that was killed
+        draft.mkdir()
         try:
             yield draft
             publish(draft, out)
@@ -33,6 +32,5 @@ def publish(draft: Path, out: Path) -> None:
             (out / name).rename(aside / name)
         common.log(f"moved the earlier results to {aside}")
 
-    for name in NAMES:
-        if (draft / name).exists():
-            (draft / name).replace(out / name)
+    for path in list(draft.iterdir()):
+        path.replace(out / path.name)

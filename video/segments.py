@@ -92,8 +92,10 @@ class Labeller:
             stretch = times[first:last]
             clip = self.cast(track, scene, stretch)
             names, scores = self.best_by_frame(track, scene, stretch)
-            for start, stop in self.sure_runs(names, scores):
-                is_action = names[start] not in self.background and stop - start >= self.window / 4
+
+            # An action must be sure at some moment, and lasts for as long as it is half as sure.
+            for start, stop in runs(np.where(scores >= self.threshold / 2, names, "")):
+                is_action = scores[start:stop].max() >= self.threshold and stop - start >= self.window / 4
                 if is_action and self.is_familiar(names[start], clip, start, stop):
                     yield {
                         "person": track.number,
@@ -102,15 +104,6 @@ class Labeller:
                         "name": str(names[start]),
                         "score": round(float(scores[start:stop].mean()), 3),
                     }
-
-    def sure_runs(self, names: np.ndarray, scores: np.ndarray) -> list[tuple[int, int]]:
-        """Of frames with one name. A model that knows the background would say so: a doubt does not part an action."""
-        found: list[tuple[int, int]] = []
-        for start, stop in runs(np.where(scores >= self.threshold, names, "")):
-            if scores[start] >= self.threshold:
-                goes_on = found and names[found[-1][0]] == names[start] and start - found[-1][1] <= self.window
-                found.append((found.pop()[0] if goes_on and self.background else start, stop))
-        return found
 
     def windows(self, frames: int) -> list[slice]:
         length = min(self.window, frames)
@@ -129,7 +122,7 @@ class Labeller:
         return name not in self.classes or novelty.strangeness(parts, [self.classes[name]])[0] <= self.tolerance
 
     def best_by_frame(self, track: Track, scene: Scene, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each frame's best name and its score, as a mean over the windows that hold the frame."""
+        """Each frame's best action and its score, as a mean over the windows that hold the frame."""
         weights = np.hanning(min(self.window, len(times)) + 2)[1:-1] ** 2  # a window speaks for its middle
         totals = np.zeros(len(times), np.float32)
         sums = collections.defaultdict(lambda: 0 * totals, {"": 0 * totals})
@@ -156,7 +149,7 @@ class Labeller:
         return np.stack([joints, *near][: self.persons])
 
     def classify(self, clip: np.ndarray, shape: tuple[int, int]) -> list[Record]:
-        """The model's answers, less the classes that the clip is too still for; none if it is mostly empty."""
+        """The model's answers, less the background and what the clip is too still for; none if it is mostly empty."""
         if clip[0].any((1, 2)).mean() < 0.5:
             return []
         # A model that knows the background has learnt stillness, and an action may end in it, as a fall does.
@@ -164,5 +157,5 @@ class Labeller:
         if moved < min(self.movement.values(), default=0):
             return []
         answers = self.predictor({"keypoint": clip[..., :2], "keypoint_score": clip[..., 2], "img_shape": shape})
-        answers = novelty.weighed(answers, clip, self.classes)
+        answers = [one for one in novelty.weighed(answers, clip, self.classes) if one["name"] not in self.background]
         return [answer for answer in answers if moved >= self.movement.get(answer["name"], 0)]
