@@ -273,7 +273,7 @@ def read_tables(args: Args, paths: list[Path], pictures: Pictures) -> list[Sampl
             continue
         table.rows = [[re.sub(r"^(\d+)[.,]0+$", r"\1", cell) for cell in row] for row in table.rows]  # pandas's 1.0
 
-        split = table.find("split") or [i for i in table.find(*SPLIT) if first_split(set(table.texts(i)))]
+        split = [i for i in table.find(*SPLIT) if i in table.find("split") or first_split(set(table.texts(i)))]
         kinds = splits_of(table, split[0]) if split else [table_split(path, pictures.root)] * len(table.rows)
         found = [pictures.find(row, names, path.parent, kind) for row, kind in zip(table.rows, kinds, strict=True)]
         folders = [Path(its[0]).parent.name if its else "" for its in found]
