@@ -136,7 +136,7 @@ class Images(torch.utils.data.Dataset):
     other one stands in.
     """
 
-    def __init__(self, items: common.Packed, style: Record, args: Args | None = None, strict: bool = False) -> None:
+    def __init__(self, items: Any, style: Record, args: Args | None = None, strict: bool = False) -> None:
         self.items = items
         self.style = style
         self.args = args
@@ -300,24 +300,23 @@ def load_data(args: Args, checkpoint: Any, run: Any = None) -> tuple[Images, Rec
     if not 2 <= len(set(names)) == len(names) <= common.MAX_CLASSES:
         raise UserError(f"{args.classes or args.data}: 2 to {common.MAX_CLASSES:,} classes are needed, each named once")
 
-    train = common.Packed([] if args.test else items["train"])
-    scored = {name: common.Packed(items[name]) for name in items if name != "train"}
-    counts = ", ".join(f"{len(its)} in {name}" for name, its in scored.items())
-    log(f"data: {len(train)} to train on, {counts}; {len(names)} classes, the first being {names[:8]}")
-    if not all(scored.values()) or not (train or args.test):
+    sets = {name: common.Packed(items[name]) for name in items if name != "train" or not args.test}
+    counts = ", ".join(f"{len(its)} in {name}" for name, its in sets.items())
+    log(f"data: {counts}; {len(names)} classes: {', '.join(names[:8])}{', ...' if len(names) > 8 else ''}")
+    if not all(sets.values()):
         raise UserError(f"{args.data}: a split has no pictures in its class folders")
 
     if args.continues and checkpoint["ours"]:
         spec = checkpoint["spec"]
     else:
-        spec = describe(args, checkpoint, names, scored.get("val"))
+        spec = describe(args, checkpoint, names, sets.get("val"))
     if spec["names"] != names:
         raise common.DataChanged(f"{args.classes or args.data} has other classes than this run began with; add --fresh")
 
-    train_set = Images(train, spec["style"], args)
-    train_set.checksum = checksum_of(train)
+    train_set = Images(sets.pop("train", []), spec["style"], args)
+    train_set.checksum = checksum_of(train_set.items)
     train_set.split = split
-    return train_set, {name: Images(its, spec["style"], strict=args.test) for name, its in scored.items()}, spec
+    return train_set, {name: Images(its, spec["style"], strict=args.test) for name, its in sets.items()}, spec
 
 
 # ---------------------------------------------------------------- model
