@@ -129,15 +129,18 @@ def test_an_image_past_the_limit_is_refused_from_its_header(finished):
 
 
 def test_a_few_truncated_files_are_skipped_and_many_stop_the_run(photos, capsys):
-    half = cv2.imencode(".jpg", np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))[1].tobytes()[:1500]
-    (photos / "train/cat/half.jpg").write_bytes(half)
-    (photos / "val/cat/half.jpg").write_bytes(half[:-1])
+    def write_half(name, seed):  # each of another picture, since OpenCV 4 decodes enough to find copies
+        picture = np.random.default_rng(seed).integers(0, 256, (64, 64, 3), np.uint8)
+        (photos / name).write_bytes(cv2.imencode(".jpg", picture)[1].tobytes()[:1500])
+
+    write_half("train/cat/half.jpg", 8)
+    write_half("val/cat/half.jpg", 9)
     call("cls", *QUICK, "--data", photos, "--total_iter", 6)
     assert "train/cat/half.jpg" in Path("run/train.log").read_text()
     assert read_json(Path("run/test.json"))["val"]["samples"] == 6
     assert "half.jpg" in refused(capsys, "cls", "--test", "--work_dir", "run")
     for number in range(8):
-        (photos / f"train/dog/half{number}.jpg").write_bytes(half[: 1400 + number])
+        write_half(f"train/dog/half{number}.jpg", number)
     assert "too many" in refused(capsys, "cls", *QUICK, "--data", photos, "--total_iter", 12, "--fresh")
 
 
