@@ -863,21 +863,37 @@ def coco_figures(outcomes: dict[tuple, list]) -> Record:
     return {name: 100 * float(np.mean(values[name])) if values[name] else None for name in names}
 
 
+def pixel_errors(record: Record, rows: np.ndarray) -> np.ndarray:
+    """(objects, J) distances, NaN where a joint has no label. An image's N objects share its N best detections."""
+    rows = rows[: len(record["boxes"])]
+    joints = record["joints"][~record["ignored"], None]  # (objects, 1, J, 3)
+    distances = np.hypot(rows[:, JOINTS::3] - joints[..., 0], rows[:, JOINTS + 1 :: 3] - joints[..., 1])
+    seen = joints[..., 2] > 0
+
+    # Pair them off, nearest first. An object that is left over is off by its box's diagonal.
+    errors = np.hypot(*record["boxes"][~record["ignored"], 2:].T)[:, None] * seen[:, 0]
+    costs = distances.mean(2, where=seen)  # (objects, detections)
+    for _ in range(min(costs.shape)):
+        k, d = np.unravel_index(costs.argmin(), costs.shape)
+        errors[k] = distances[k, d]
+        costs[k] = costs[:, d] = np.inf
+    return np.where(seen[:, 0], errors, np.nan)
+
+
 def score(records: Any, detections: Iterable[np.ndarray], spec: Record, by_joint: bool = True) -> Record:
-    """COCO's figures, and the mean error in pixels."""
+    """COCO's figures, and the mean error in pixels over the labelled joints."""
     outcomes = collections.defaultdict(list)
-    best_joints = []
+    errors = []
     for record, rows in zip(records, detections, strict=True):
-        best_joints.append(rows[: len(record["boxes"]), JOINTS:].copy())
+        errors.extend(pixel_errors(record, rows))
         for key, outcome in match_image(record, rows, np.array(spec["sigmas"])):
             outcomes[key].append(outcome)
 
-    figures = {"samples": len(records)} | coco_figures(outcomes)
-    if common.has_folder("prediction"):
-        from prediction import pixel_error
-
-        figures |= pixel_error.figures(records, best_joints, spec["names"] if by_joint else [])
-    return figures
+    columns = {"pixel_error": np.reshape(errors, (-1, len(spec["names"])))}
+    if by_joint:
+        columns |= {f"pixel_error_{name}": columns["pixel_error"][:, j] for j, name in enumerate(spec["names"])}
+    means = {name: None if np.isnan(values).all() else float(np.nanmean(values)) for name, values in columns.items()}
+    return {"samples": len(records)} | coco_figures(outcomes) | means
 
 
 # ---- a validation
@@ -1020,6 +1036,8 @@ def trained_spec(args: Args, checkpoint: Record) -> Record:
         raise UserError(f"{checkpoint['source']} holds no trained heads; train from it first")
     if "object_size" in args.typed and args.object_size != checkpoint.get("settings", {}).get("object_size"):
         raise UserError("--object_size sets the scale of a new run, and trained weights keep theirs; leave it out")
+    if args.flip_test and spec["mirror"] == sorted(spec["mirror"]):
+        log("warning: --flip_test swaps no joints, which is right only if none of them has a side")
     return spec
 
 
@@ -1170,6 +1188,17 @@ def decode(maps: dict[str, Tensor], k: int, snap_margin: float = 0) -> Tensor:
     return rows
 
 
+def average_mirrored(maps: dict[str, Tensor], mirrored: dict[str, Tensor], order: list[int]) -> dict[str, Tensor]:
+    """The mean of an image's maps and its mirror image's. The two sub-cell offsets stay the image's own."""
+    back = {name: value.flip(3) for name, value in mirrored.items()}
+    back["hm_hp"] = back["hm_hp"][:, order]
+
+    # Offsets start at a cell's first pixel, and that is its last one in the mirror.
+    x, y = back["hps"].unflatten(1, (-1, 2))[:, order].unbind(2)
+    back["hps"] = torch.stack([1 - 1 / STRIDE - x, y], 2).flatten(1, 2)
+    return maps | {name: (maps[name] + back[name]) / 2 for name in ("hm", "hm_hp", "wh", "hps")}
+
+
 def detect(model: nn.Module, images: Tensor, spec: Record, args: Args) -> Tensor:
     """The model's input -> (N, K, 6 + 3 J) detections, in cells."""
 
@@ -1179,9 +1208,7 @@ def detect(model: nn.Module, images: Tensor, spec: Record, args: Args) -> Tensor
 
     maps = maps_of(images)
     if args.flip_test:
-        from prediction import flip_test
-
-        maps = flip_test.average(maps, maps_of(images.flip(3)), spec["mirror"], STRIDE)
+        maps = average_mirrored(maps, maps_of(images.flip(3)), spec["mirror"])
     return decode(maps, args.K, args.snap_margin)
 
 
@@ -1374,8 +1401,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         if "individuals" in spec:  # DeepLabCut's labels have no boxes, by which AP measures
             run.adopt({"metric": "pixel_error"})
-        if args.metric == "pixel_error" or args.flip_test:
-            from prediction import pixel_error  # noqa: F401 (a copy without the folder must stop before it trains)
         optimizer = run.optimizer(common.Muon if args.optimizer == "muon" else torch.optim.Adam, model.parameters())
 
         for batches in run.rounds(train_set, optimizer, score_start=True):  # from one validation to the next

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from support import GOLDEN, assert_same_gradients, with_golden_weights
 
 import train_pose as tp
-from prediction import flip_test
 from readers import keypoints, sides
 
 HEADS = ["hm", "wh", "hps", "reg", "hm_hp", "hp_offset"]
@@ -172,7 +171,7 @@ def test_a_peak_between_two_cells_lies_between_them():
 
 def test_flip_test_is_the_originals_less_its_bias():
     one, other = ({name: value[i : i + 1] for name, value in golden_maps().items()} for i in (0, 1))
-    maps = flip_test.average(one, other, sides.mirror_order(tp.COCO_NAMES), tp.STRIDE)
+    maps = tp.average_mirrored(one, other, sides.mirror_order(tp.COCO_NAMES))
     maps["hps"][:, 0::2] -= 0.375
     np.testing.assert_allclose(decoded(maps)[1], DECODE["dets_flip"][..., :39], atol=1e-4)
 
@@ -182,7 +181,7 @@ def test_flip_test_leaves_a_perfect_network_perfect():
         hps = torch.stack([x / 4 - torch.arange(8.0), torch.zeros(8)]).view(1, 2, 1, 8)
         return {"hps": hps, "hm": hps[:, :1], "hm_hp": hps[:, :1], "wh": hps}
 
-    torch.testing.assert_close(flip_test.average(perfect(9), perfect(31 - 9), [0], 4)["hps"], perfect(9)["hps"])
+    torch.testing.assert_close(tp.average_mirrored(perfect(9), perfect(31 - 9), [0])["hps"], perfect(9)["hps"])
 
 
 @pytest.mark.parametrize("head_conv", [0, 8])

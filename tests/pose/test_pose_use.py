@@ -281,12 +281,12 @@ def test_two_files_alone_train_on_cocos_layout_as_the_clone_does(layout):
 
 
 @pytest.mark.slow
-def test_two_files_alone_name_the_folder_for_looser_labels_and_for_the_flip_test(tiny):
+def test_two_files_alone_give_every_figure_and_name_the_folder_for_looser_labels(tiny):
     for name in ("common.py", "train_pose.py"):
         shutil.copy(ROOT / name, ".")
     flags = ["train_pose.py", *in_standard_layout("pose", tiny), "--workers", 0]
-    assert "prediction/" in python(*flags, "--flip_test", env={"PYTHONPATH": ""}, ok=False)
-    assert not list(Path().rglob("metrics.jsonl"))
+    python(*flags, "--flip_test", "--total_iter", 1, "--work_dir", "run", env={"PYTHONPATH": ""})
+    assert read_json(Path("run/test.json"))["val"]["pixel_error"] > 0
 
     loose = relabelled(lambda coco: coco["annotations"][0].pop("bbox"))[1:3]
     output = python(*flags, *loose, env={"PYTHONPATH": ""}, ok=False)
