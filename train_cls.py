@@ -578,6 +578,64 @@ def compute_loss(logits: Tensor, targets: list[Any], args: Args, prior: Any = 0)
     return loss, {}
 
 
+def parameter_groups(args: Args, model: nn.Module) -> list[Record]:
+    """pycls's groups in pycls's order, so that its optimiser state fits; then the head, if it has a rate of its own."""
+    # At the trunk's rate, a new last layer would not learn in the few steps that a small set gives.
+    head = head_parameters(model) if args.head_lr != 1 else []
+
+    group_of = {parameter: "bias" if "bias" in name else "rest" for name, parameter in model.named_parameters()}
+    for norm in batch_norms(model):
+        group_of |= dict.fromkeys(norm.parameters(), "bn")
+    group_of |= dict.fromkeys(head, "head")
+
+    groups = []
+    for group, decay in {"bn": args.bn_weight_decay, "bias": args.bias_weight_decay, "rest": None}.items():
+        params = [parameter for parameter, its in group_of.items() if its == group]
+        groups.append({"params": params, "weight_decay": args.weight_decay if decay is None else decay})
+    if head:
+        groups.append({"params": head, "lr": args.lr * args.head_lr})
+    return groups
+
+
+def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
+    args = run.args
+    groups = parameter_groups(args, model)
+    if args.optimizer == "sgd":
+        return run.optimizer(
+            torch.optim.SGD, groups, momentum=args.momentum, dampening=args.dampening, nesterov=args.nesterov
+        )
+    if args.optimizer == "muon":
+        return run.optimizer(common.Muon, groups, momentum=args.momentum)
+
+    kind = torch.optim.AdamW if args.optimizer == "adamw" else torch.optim.Adam
+    return run.optimizer(kind, groups, betas=tuple(args.betas))
+
+
+def schedule(run: common.Run, step: int) -> tuple[float, None]:
+    """--lr_policy: pycls's learning rate, which changes once an epoch, as a share of --lr."""
+    args = run.args
+    epoch = step // run.epoch_steps
+    done = epoch / math.ceil(run.total_steps / run.epoch_steps)
+    if args.lr_policy == "cos":
+        factor = args.min_lr + (1 - args.min_lr) * (1 + math.cos(math.pi * done)) / 2
+    else:
+        from compat import pycls_training
+
+        factor = pycls_training.other_policy(args, epoch, done)
+
+    if epoch < args.warmup_epochs:
+        factor *= args.warmup_factor + (1 - args.warmup_factor) * epoch / args.warmup_epochs
+    return factor * min(1, (step + 1) / (args.warmup + 1)), None
+
+
+def set_mode(model: nn.Module, args: Args) -> None:
+    """A layer in eval mode keeps its batch-norm statistics, and normalises by them."""
+    model.train(not args.freeze)
+    if args.freeze_bn:
+        for norm in batch_norms(model):
+            norm.eval()
+
+
 def best_labels(scores: np.ndarray) -> np.ndarray:
     """The best five in order, the lower label among equals. Sorting all of 21,841 would take longer than the model."""
     count = min(5, len(scores))
@@ -624,6 +682,47 @@ def evaluate(run: common.Run, model: nn.Module, dataset: Images, spec: Record) -
         "mean_class": 100 * float(np.mean(np.bincount(classes, hits[:, 0]) / counts)),
         "largest_class": 100 * int(counts.max()) / len(labels),
     }
+
+
+def validate(run: common.Run, train_set: Images, sets: dict[str, Images], spec: Record) -> None:
+    """Score the model, and its EMA if there is one. Step 0 scores the weights as they came."""
+    args = run.args
+    results = {}
+    for ending, model in run.models.items():
+        if args.precise_bn and run.step and not (args.freeze or args.freeze_bn) and batch_norms(model):
+            precise_bn(run, model, train_set, spec["style"])
+        for name in sets if run.step == run.total_steps else ["val"]:  # a test split is scored once
+            results[name + ending] = evaluate(run, model, sets[name], spec)
+    run.report(results, args.metric)
+
+
+@torch.no_grad()
+def precise_bn(run: common.Run, model: nn.Module, dataset: Images, style: Record) -> None:
+    """Set the running statistics to plain averages over augmented training batches."""
+    args = run.args
+    twin = copy.deepcopy(model).train()  # so a stop leaves `model` as it was
+    norms = batch_norms(twin)
+    for norm in norms:
+        norm.momentum = 1  # the running statistics become the last batch's
+
+    # Batches as large as batch norm sees in training, which also fit the memory.
+    parts = run.world * args.accum if args.split_precise_bn else run.world
+    size = max(2, run.batch_size // parts)
+    count = max(size, min(args.precise_bn, len(dataset)) // size * size)
+    order = np.random.default_rng([args.seed, run.step]).permutation(len(dataset))[:count].tolist()
+
+    found = {}
+    for batch in run.eval_batches(torch.utils.data.Subset(dataset, order), size, seed=run.step):
+        first = batch["index"][0]
+        common.seed_everything(args.seed, run.step, first)
+        twin(to_input(run, batch["image"], style, args.lighting))
+        statistics = [torch.stack([norm.running_mean, norm.running_var]) for norm in norms]
+        found[first] = torch.cat(statistics, 1).cpu()  # (2, all channels)
+
+    averages = torch.stack(run.gather(found)).mean(0).split([norm.num_features for norm in norms], 1)
+    for norm, (mean, variance) in zip(batch_norms(model), averages, strict=True):
+        norm.running_mean.copy_(mean)
+        norm.running_var.copy_(variance)
 
 
 # ---------------------------------------------------------------- the spec: what rebuilds a model and its input
@@ -708,10 +807,12 @@ def describe(args: Args, checkpoint: Any, names: list[str], val_items: Any = Non
     if options.get("name", "").startswith("timm:"):  # a transformer is built for one size
         options = options | dict(size=style["crop"])
 
+    if "min_area" in args.typed and style["shift"]:
+        raise UserError("--min_area needs random crops, and this model's pictures are shifted; leave it out")
     if common.has_folder("compat"):
         from compat import cls_checks
 
-        cls_checks.check_spec(args, stated["model"], style, names)
+        cls_checks.check_classes(args, stated["model"], names)
 
     order = "BGR" if style["bgr"] else "RGB"
     log(f"input: {order}, short side {style['resize']} ({style['filter']}), crop {style['crop']}")
@@ -886,116 +987,38 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     return args
 
 
+def check_flags(args: Args) -> None:
+    """Refuse a typed flag that would have no effect."""
+    sgd = args.optimizer == "sgd"
+    adam = "adam" in args.optimizer
+    needs = [  # flags, whether they take effect, and what they need
+        ({"min_lr", "lr_mult", "warmup_epochs", "warmup_factor"}, args.lr_policy, "--lr_policy"),
+        ({"dampening", "nesterov"}, sgd, "--optimizer sgd"),
+        ({"momentum"}, not adam, "--optimizer sgd or muon"),
+        ({"betas"}, adam, "--optimizer adam or adamw"),
+        ({"momentum", "betas"}, args.schedule != "onecycle", "another --schedule, as onecycle cycles the momentum"),
+        ({"precise_bn"}, not (args.precise_bn and args.freeze_bn), "no --freeze_bn"),
+        ({"network"}, "model" not in args.typed, "no --model"),
+        ({"ema_alpha", "ema_period"}, not (args.ema and args.ema_alpha), "no --ema"),
+    ]
+    for flags, effective, need in needs:
+        if flags & args.typed and not effective:
+            raise UserError(f"--{min(flags & args.typed)} needs {need}")
+
+    if common.has_folder("compat"):
+        from compat import cls_checks
+
+        cls_checks.check_values(args, build_sample)
+
+
 # ---------------------------------------------------------------- main
-
-
-def parameter_groups(args: Args, model: nn.Module) -> list[Record]:
-    """pycls's groups in pycls's order, so that its optimiser state fits; then the head, if it has a rate of its own."""
-    # At the trunk's rate, a new last layer would not learn in the few steps that a small set gives.
-    head = head_parameters(model) if args.head_lr != 1 else []
-
-    group_of = {parameter: "bias" if "bias" in name else "rest" for name, parameter in model.named_parameters()}
-    for norm in batch_norms(model):
-        group_of |= dict.fromkeys(norm.parameters(), "bn")
-    group_of |= dict.fromkeys(head, "head")
-
-    groups = []
-    for group, decay in {"bn": args.bn_weight_decay, "bias": args.bias_weight_decay, "rest": None}.items():
-        params = [parameter for parameter, its in group_of.items() if its == group]
-        groups.append({"params": params, "weight_decay": args.weight_decay if decay is None else decay})
-    if head:
-        groups.append({"params": head, "lr": args.lr * args.head_lr})
-    return groups
-
-
-def build_optimizer(run: common.Run, model: nn.Module) -> torch.optim.Optimizer:
-    args = run.args
-    groups = parameter_groups(args, model)
-    if args.optimizer == "sgd":
-        return run.optimizer(
-            torch.optim.SGD, groups, momentum=args.momentum, dampening=args.dampening, nesterov=args.nesterov
-        )
-    if args.optimizer == "muon":
-        return run.optimizer(common.Muon, groups, momentum=args.momentum)
-
-    kind = torch.optim.AdamW if args.optimizer == "adamw" else torch.optim.Adam
-    return run.optimizer(kind, groups, betas=tuple(args.betas))
-
-
-def schedule(run: common.Run, step: int) -> tuple[float, None]:
-    """--lr_policy: pycls's learning rate, which changes once an epoch, as a share of --lr."""
-    args = run.args
-    epoch = step // run.epoch_steps
-    done = epoch / math.ceil(run.total_steps / run.epoch_steps)
-    if args.lr_policy == "cos":
-        factor = args.min_lr + (1 - args.min_lr) * (1 + math.cos(math.pi * done)) / 2
-    else:
-        from compat import pycls_training
-
-        factor = pycls_training.other_policy(args, epoch, done)
-
-    if epoch < args.warmup_epochs:
-        factor *= args.warmup_factor + (1 - args.warmup_factor) * epoch / args.warmup_epochs
-    return factor * min(1, (step + 1) / (args.warmup + 1)), None
-
-
-def set_mode(model: nn.Module, args: Args) -> None:
-    """A layer in eval mode keeps its batch-norm statistics, and normalises by them."""
-    model.train(not args.freeze)
-    if args.freeze_bn:
-        for norm in batch_norms(model):
-            norm.eval()
-
-
-def validate(run: common.Run, train_set: Images, sets: dict[str, Images], spec: Record) -> None:
-    """Score the model, and its EMA if there is one. Step 0 scores the weights as they came."""
-    args = run.args
-    results = {}
-    for ending, model in run.models.items():
-        if args.precise_bn and run.step and not (args.freeze or args.freeze_bn) and batch_norms(model):
-            precise_bn(run, model, train_set, spec["style"])
-        for name in sets if run.step == run.total_steps else ["val"]:  # a test split is scored once
-            results[name + ending] = evaluate(run, model, sets[name], spec)
-    run.report(results, args.metric)
-
-
-@torch.no_grad()
-def precise_bn(run: common.Run, model: nn.Module, dataset: Images, style: Record) -> None:
-    """Set the running statistics to plain averages over augmented training batches."""
-    args = run.args
-    twin = copy.deepcopy(model).train()  # so a stop leaves `model` as it was
-    norms = batch_norms(twin)
-    for norm in norms:
-        norm.momentum = 1  # the running statistics become the last batch's
-
-    # Batches as large as batch norm sees in training, which also fit the memory.
-    parts = run.world * args.accum if args.split_precise_bn else run.world
-    size = max(2, run.batch_size // parts)
-    count = max(size, min(args.precise_bn, len(dataset)) // size * size)
-    order = np.random.default_rng([args.seed, run.step]).permutation(len(dataset))[:count].tolist()
-
-    found = {}
-    for batch in run.eval_batches(torch.utils.data.Subset(dataset, order), size, seed=run.step):
-        first = batch["index"][0]
-        common.seed_everything(args.seed, run.step, first)
-        twin(to_input(run, batch["image"], style, args.lighting))
-        statistics = [torch.stack([norm.running_mean, norm.running_var]) for norm in norms]
-        found[first] = torch.cat(statistics, 1).cpu()  # (2, all channels)
-
-    averages = torch.stack(run.gather(found)).mean(0).split([norm.num_features for norm in norms], 1)
-    for norm, (mean, variance) in zip(batch_norms(model), averages, strict=True):
-        norm.running_mean.copy_(mean)
-        norm.running_var.copy_(variance)
 
 
 @common.command()
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     with common.Run(args, partial(read_checkpoint, args=args)) as run:
-        if common.has_folder("compat"):
-            from compat import cls_checks
-
-            cls_checks.check_flags(args, build_sample)
+        check_flags(args)
         if args.predict:
             return predict(run)
 

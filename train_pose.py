@@ -403,6 +403,51 @@ def read_sets(args: Args, checkpoint: Record | None) -> tuple[Record, Record, An
     return sets, skeleton | {"mirror": mirror_order(skeleton["names"])}, None
 
 
+def choose_sigmas(args: Args, names: list[str]) -> list[float]:
+    """The OKS tolerance of each joint."""
+    if args.sigmas:
+        if len(args.sigmas) not in (1, len(names)):
+            raise UserError(f"--sigmas has {len(args.sigmas)} values for {len(names)} joints; give one, or one a joint")
+        return np.resize(args.sigmas, len(names)).tolist()
+    if names == COCO_NAMES:
+        return COCO_SIGMAS
+    log("these are not COCO's joints, so OKS uses the sigma 0.05 for each; --sigmas sets others")
+    return [0.05] * len(names)
+
+
+def choose_zoom(args: Args, records: list[Record]) -> float | None:
+    """The scale at which a typical object spans --object_size pixels."""
+    if not args.object_size:
+        return None
+    sizes = np.concatenate([record["boxes"][~record["ignored"], 2:] for record in records]).max(1)
+    return min(2.0, args.object_size / float(np.median(sizes)))
+
+
+def load_data(args: Args, checkpoint: Record | None) -> tuple[Poses, Record, Record]:
+    """The training set, the sets to score, and the `spec` of a model for them."""
+    sets, skeleton, split = read_sets(args, checkpoint)
+    train = [record for record in sets.pop("train", []) if len(record["boxes"])]
+    log(f"data: {common.plural(len(train), 'image')} to train on, {sum(map(len, sets.values()))} to score")
+
+    goes_on = args.continues and checkpoint and checkpoint["ours"]  # CenterNet's own checkpoints hold no skeleton
+    if checkpoint and (goes_on or args.test):
+        spec = trained_spec(args, checkpoint)
+        if any(spec[key] != skeleton[key] for key in ("names", "categories")):
+            if goes_on:
+                raise common.DataChanged("the data has other joints or categories than this run; add --fresh")
+            from readers import keypoints
+
+            spec = keypoints.in_terms_of(skeleton, spec, checkpoint["ours"])
+        spec = describe(args, checkpoint, spec)
+    else:
+        spec = describe(args, checkpoint, skeleton) | {"zoom": choose_zoom(args, train)}
+    if not goes_on:
+        spec["sigmas"] = choose_sigmas(args, spec["names"])
+
+    scored = {name: Poses(records, spec, args, train=False) for name, records in sets.items()}
+    return Poses(train, spec, args, train=True, split=split), scored, spec
+
+
 # ---------------------------------------------------------------- model
 
 RESNETS = {18: [2, 2, 2, 2], 34: [3, 4, 6, 3], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3], 152: [3, 8, 36, 3]}
@@ -971,51 +1016,6 @@ def evaluate(run: common.Run, model: nn.Module, dataset: Poses, name: str = "val
 
 
 # ---------------------------------------------------------------- the spec: what rebuilds a model and its input
-
-
-def load_data(args: Args, checkpoint: Record | None) -> tuple[Poses, Record, Record]:
-    """The training set, the sets to score, and the `spec` of a model for them."""
-    sets, skeleton, split = read_sets(args, checkpoint)
-    train = [record for record in sets.pop("train", []) if len(record["boxes"])]
-    log(f"data: {common.plural(len(train), 'image')} to train on, {sum(map(len, sets.values()))} to score")
-
-    goes_on = args.continues and checkpoint and checkpoint["ours"]  # CenterNet's own checkpoints hold no skeleton
-    if checkpoint and (goes_on or args.test):
-        spec = trained_spec(args, checkpoint)
-        if any(spec[key] != skeleton[key] for key in ("names", "categories")):
-            if goes_on:
-                raise common.DataChanged("the data has other joints or categories than this run; add --fresh")
-            from readers import keypoints
-
-            spec = keypoints.in_terms_of(skeleton, spec, checkpoint["ours"])
-        spec = describe(args, checkpoint, spec)
-    else:
-        spec = describe(args, checkpoint, skeleton) | {"zoom": choose_zoom(args, train)}
-    if not goes_on:
-        spec["sigmas"] = choose_sigmas(args, spec["names"])
-
-    scored = {name: Poses(records, spec, args, train=False) for name, records in sets.items()}
-    return Poses(train, spec, args, train=True, split=split), scored, spec
-
-
-def choose_sigmas(args: Args, names: list[str]) -> list[float]:
-    """The OKS tolerance of each joint."""
-    if args.sigmas:
-        if len(args.sigmas) not in (1, len(names)):
-            raise UserError(f"--sigmas has {len(args.sigmas)} values for {len(names)} joints; give one, or one a joint")
-        return np.resize(args.sigmas, len(names)).tolist()
-    if names == COCO_NAMES:
-        return COCO_SIGMAS
-    log("these are not COCO's joints, so OKS uses the sigma 0.05 for each; --sigmas sets others")
-    return [0.05] * len(names)
-
-
-def choose_zoom(args: Args, records: list[Record]) -> float | None:
-    """The scale at which a typical object spans --object_size pixels."""
-    if not args.object_size:
-        return None
-    sizes = np.concatenate([record["boxes"][~record["ignored"], 2:] for record in records]).max(1)
-    return min(2.0, args.object_size / float(np.median(sizes)))
 
 
 def read_checkpoint(source: Any, args: Args | None = None) -> Record:

@@ -551,6 +551,44 @@ def read_splits(args: Args) -> Record:
     return data | {"roles": roles, "splits": splits, "layout": layout}
 
 
+def load_data(args: Args, checkpoint: Any) -> tuple[Any, Record, Record]:
+    """The training set, the sets "val" and "test", and the spec of a model for them."""
+    source = args.data or "generated figures"
+    if not args.data and args.recipe != "demo":
+        raise UserError("--data is missing: name a PYSKL pickle")
+    if args.data and (args.group_by or common.has_folder("readers")):
+        from readers import clips  # checks the file, finds its splits and names, and holds clips out
+
+        data = clips.read_sets(args, checkpoint, prepare_clip)
+    else:
+        data = read_splits(args)
+
+    if args.continues and checkpoint["ours"]:
+        spec = checkpoint["spec"]
+    else:
+        spec = describe(args, checkpoint, data, list(itertools.chain(*data["splits"].values())))
+
+    def prepared(name: str) -> Iterator[Record]:
+        skip_empty = name == data["roles"].get("train") and spec.get("skip_empty")
+        for entry in data["splits"][name]:
+            clip = prepare_clip(entry, spec, source)
+            entry.clear()  # so the set is never in memory twice
+            if not skip_empty or shows_somebody(clip, spec["pipelines"]["test"]):
+                yield clip
+
+    packed = {name: common.Packed(prepared(name)) for name in data["splits"]}  # val and test are mostly one split
+    sets = {}
+    for role, name in data["roles"].items():
+        sets[role] = Clips(name, packed[name], spec["pipelines"][role], args if role == "train" else None)
+        sets[role].split = data.get("learnt")
+
+    counts = ", ".join(f"{common.plural(len(clips), 'clip')} in {name}" for name, clips in packed.items())
+    log(f"data: {source}, {counts}; {len(spec['names'])} classes, layout {spec['model']['layout']}")
+    sizes = map(common.plural, sets["test"][0]["clips"].shape, ("view", "person", "frame", "joint", "channel"))
+    log(f"test input: {', '.join(sizes)}")
+    return sets.pop("train", None), sets, spec
+
+
 # ---------------------------------------------------------------- model
 
 MODELS: dict[str, Record] = {  # Signals, and Recognizer's arguments; further models are the files in models/skeleton/
@@ -1021,44 +1059,6 @@ def test(run: common.Run, dataset: Clips, spec: Record) -> Record:
 
 
 # ---------------------------------------------------------------- the spec: what rebuilds a model and its input
-
-
-def load_data(args: Args, checkpoint: Any) -> tuple[Any, Record, Record]:
-    """The training set, the sets "val" and "test", and the spec of a model for them."""
-    source = args.data or "generated figures"
-    if not args.data and args.recipe != "demo":
-        raise UserError("--data is missing: name a PYSKL pickle")
-    if args.data and (args.group_by or common.has_folder("readers")):
-        from readers import clips  # checks the file, finds its splits and names, and holds clips out
-
-        data = clips.read_sets(args, checkpoint, prepare_clip)
-    else:
-        data = read_splits(args)
-
-    if args.continues and checkpoint["ours"]:
-        spec = checkpoint["spec"]
-    else:
-        spec = describe(args, checkpoint, data, list(itertools.chain(*data["splits"].values())))
-
-    def prepared(name: str) -> Iterator[Record]:
-        skip_empty = name == data["roles"].get("train") and spec.get("skip_empty")
-        for entry in data["splits"][name]:
-            clip = prepare_clip(entry, spec, source)
-            entry.clear()  # so the set is never in memory twice
-            if not skip_empty or shows_somebody(clip, spec["pipelines"]["test"]):
-                yield clip
-
-    packed = {name: common.Packed(prepared(name)) for name in data["splits"]}  # val and test are mostly one split
-    sets = {}
-    for role, name in data["roles"].items():
-        sets[role] = Clips(name, packed[name], spec["pipelines"][role], args if role == "train" else None)
-        sets[role].split = data.get("learnt")
-
-    counts = ", ".join(f"{common.plural(len(clips), 'clip')} in {name}" for name, clips in packed.items())
-    log(f"data: {source}, {counts}; {len(spec['names'])} classes, layout {spec['model']['layout']}")
-    sizes = map(common.plural, sets["test"][0]["clips"].shape, ("view", "person", "frame", "joint", "channel"))
-    log(f"test input: {', '.join(sizes)}")
-    return sets.pop("train", None), sets, spec
 
 
 def read_checkpoint(source: Any, args: Args | None = None) -> Record:
