@@ -56,8 +56,7 @@ import plainvision
 before = list(sys.path)
 root = pathlib.Path(*plainvision.__path__)
 for path in root.rglob("[!_]*.py"):
-    if path.name != "timm_model.py":  # it needs torchvision
-        importlib.import_module(".".join(path.relative_to(root.parent).with_suffix("").parts))
+    importlib.import_module(".".join(path.relative_to(root.parent).with_suffix("").parts))
 assert str(root) not in sys.path
 """
 
