@@ -6,7 +6,8 @@ python benchmarks/speed.py raft_step ap --device cpu --rounds 7
 
 import argparse
 import contextlib
-import importlib.util
+import importlib
+import io
 import multiprocessing
 import os
 import re
@@ -44,30 +45,40 @@ def serve(pipe: Any, workload: Callable[..., None], device: str) -> None:
             torch.get_device_module(device).synchronize()
             pipe.send((time.perf_counter() - began, peak_megabytes(device)))
 
-    with contextlib.redirect_stdout(None):
+    with contextlib.redirect_stdout(io.StringIO()):
         workload(device, turns())
 
 
 def compare(title: str, contenders: Record, device: str, rounds: int) -> None:
-    """The contenders take turns, so that all meet the same noise. Each but "ours" is named after its package."""
-    context = multiprocessing.get_context("spawn")
-    pipes = {}
-    for name, workload in contenders.items():
-        if name == "ours" or importlib.util.find_spec(name):
-            pipes[name], theirs = context.Pipe()
-            context.Process(target=serve, args=(theirs, workload, device), daemon=True).start()
-            theirs.close()
-        else:
-            print(f"{title:20} {name:18} is not installed")
+    """The contenders take turns, so that all meet the same noise. A peer is named after its package."""
 
     def turn(pipe: Any) -> tuple[float, float]:
         pipe.send(True)
         return pipe.recv()
 
-    found = np.array([list(map(turn, pipes.values())) for _ in range(rounds + 1)])
+    context = multiprocessing.get_context("spawn")
+    pipes = {}
+    with contextlib.ExitStack() as exits:
+        for name, workload in contenders.items():
+            try:
+                if name != "ours":
+                    importlib.import_module(name)
+            except ImportError as error:
+                print(f"{title:20} {name:18} skipped: {error}")
+                continue
+            pipes[name], theirs = context.Pipe()
+            process = context.Process(target=serve, args=(theirs, workload, device))
+            process.start()
+            exits.callback(process.kill)  # if another fails; it would wait for ever
+            theirs.close()
+
+        found = np.array([list(map(turn, pipes.values())) for _ in range(rounds + 1)])
+        for pipe in pipes.values():
+            pipe.send(False)
+        exits.pop_all()
+
     seconds, megabytes = found[1:].T  # each (contenders, rounds); the first round is not counted
-    for place, (name, pipe) in enumerate(pipes.items()):
-        pipe.send(False)
+    for place, name in enumerate(pipes):
         line = f"{title:20} {name:18} {np.median(seconds[place]):7.3f} s {megabytes[place, -1]:6.0f} MB"
         if name != "ours":
             ratios = seconds[place] / seconds[0]
