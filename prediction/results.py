@@ -41,9 +41,6 @@ class Frame(NamedTuple):
     size: tuple[int, ...] = ()  # its height and width before those
 
 
-Item = Frame
-
-
 class Predictions:
     """The results go on from those of a stopped command, if weights, code, flags and all files are the same.
 
@@ -280,7 +277,7 @@ Stored = dict[int, dict[int, tuple[Path, int]]]  # by number and position, both 
 
 
 def find_rows(folder: Path) -> Stored:
-    found = []
+    found: list[Any] = []
     for path in folder.glob(JOURNALS):
         offset = 0
         with path.open("rb") as file:

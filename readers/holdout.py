@@ -74,7 +74,7 @@ def make_sets(
     log_left_out(samples, offered & ~train, "not trained on, as they are held out")
 
     masks = {"train": train, "val": val & scored, "test": test & scored}
-    sets = {name: [samples[i].item for i in np.flatnonzero(mask)] for name, mask in masks.items()}
+    sets = {name: [sample.item for sample in itertools.compress(samples, mask)] for name, mask in masks.items()}
     sets = {name: items for name, items in sets.items() if items or name == "train"}
     if args.test and scored.any():
         return sets, stored
@@ -176,7 +176,8 @@ def as_record(learnt: Any = (), looks: Any = (), held_out: Any = (), unused: Any
 
 
 def looks_of(record: Record) -> dict[int, np.ndarray]:
-    return dict(itertools.zip_longest(record["learnt"].tolist(), record["looks"].numpy(), fillvalue=twins.NO_LOOK))
+    looks = itertools.chain(record["looks"].numpy(), itertools.repeat(twins.NO_LOOK))
+    return dict(zip(record["learnt"].tolist(), looks, strict=False))
 
 
 def recorded(checkpoint: Record | None) -> Record:

@@ -99,7 +99,7 @@ def main(argv: list[str] | None = None) -> None:
 
     groups = runs.group_seeds(settings)
     figures = dict.fromkeys(name for found in results.values() for name in found)
-    rows = [[*groups[0].settings, "runs", *figures]]
+    rows: list[Any] = [[*groups[0].settings, "runs", *figures]]
     for differing, seeds in groups:
         columns = ([results[run][name] for run in seeds if name in results[run]] for name in figures)
         rows.append([*differing.values(), len(seeds), *(summarise(values, len(seeds)) for values in columns)])

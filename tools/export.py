@@ -18,7 +18,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common  # first: it sets what torch and OpenCV read as they load
-from common import Args, UserError, log
+from common import Args, Record, UserError, log
 
 # isort: split
 import numpy as np
@@ -31,7 +31,7 @@ from readers import files
 OPSET = 17
 TOLERANCE = 0.005
 MAX_BYTES = 2**31 - 2**24  # an ONNX file holds 2 GiB, and the nodes need some of it
-ZOOS = {"flow": flow_weights.WEIGHTS, "skeleton": skeleton_weights.WEIGHTS}
+ZOOS: Record = {"flow": flow_weights.WEIGHTS, "skeleton": skeleton_weights.WEIGHTS}
 
 # Of the names of other projects' tensors. The first that is found decides: DCEIFlow has RAFT's parts too.
 TELLING_PARTS = dict(

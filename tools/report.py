@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common  # first: it sets what torch and OpenCV read as they load
-from common import UserError, log
+from common import UserError, log, plural
 
 # isort: split
 import numpy as np
@@ -151,7 +151,8 @@ def draw_confusion(names: list[str], answers: list[Answer]) -> Any:
     confusion = Counter((answer.label, answer.guess) for answer in answers if answer.guess >= 0)
     labelled = dict(xlabel="predicted", ylabel="true class")
     if len(names) <= NAMED_CLASSES:
-        figure = Figure([4 + len(names) / 4] * 2, layout="constrained")
+        side = 4 + len(names) / 4
+        figure = Figure((side, side), layout="constrained")
         draw_named(figure.add_subplot(**labelled), names, confusion, list(range(len(names))))
         return figure
 
@@ -211,7 +212,7 @@ def main(argv: list[str] | None = None) -> None:
         files.write_keeping(run.dir / "confusion.png", picture.getvalue())
 
         count = len(wrong) - 1  # less the header
-        log(f"{count} mistakes in {len(answers)} samples: top1 {100 - 100 * count / len(answers):.4g}")
+        log(f"{plural(count, 'mistake')} in {len(answers)} samples: top1 {100 - 100 * count / len(answers):.4g}")
         log(f"wrote per_class.csv, mistakes.csv and confusion.png in {run.dir}")
 
 
