@@ -71,7 +71,7 @@ def make_labeller(args: Args, predictor: train_skeleton.Predictor) -> segments.L
         predictor,
         rate,
         window=max(2, round(seconds * rate)),
-        threshold=args.threshold or min(chance + 0.4 * (1 - chance), 0.6),
+        threshold=args.threshold or min(chance + 0.4 * (1 - chance), 0.55),
         persons=train_skeleton.option(spec["pipelines"]["test"], "num_person", 2),
         are_hands=spec["model"]["layout"] == "handmp",
         tolerance=args.tolerance,
@@ -97,7 +97,7 @@ def parse_args(argv: list[str] | None) -> Args:
     add("--out", required=True, type=Path, help="the folder to write; the video's poses are kept in its poses/")
     estimators.add_flags(parser)
     add("--truth", type=Path, metavar="TABLE", help="intervals to score the actions against, in scores.json")
-    add("--threshold", type=common.number(float, 0.01, 1), help="to reach (default: 0.4 to 0.6, by the classes)")
+    add("--threshold", type=common.number(float, 0.01, 1), help="to reach (default: 0.4 to 0.55, by the classes)")
     text = "how unlike its class's clips a movement may be, as a factor on the limit that they give (default: 1)"
     add("--tolerance", type=common.number(float, 0.1, 100), default=1.0, help=text)
     add("--window", type=common.number(float, 0.1, 600), help="in seconds (default: as long as a training clip)")

@@ -93,8 +93,8 @@ class Labeller:
             clip = self.cast(track, scene, stretch)
             names, scores = self.best_by_frame(track, scene, stretch)
 
-            # An action must be sure at some moment, and lasts for as long as it is half as sure.
-            for start, stop in runs(np.where(scores >= self.threshold / 2, names, "")):
+            # An action must be sure at some moment, and lasts while it has two thirds of that score.
+            for start, stop in runs(np.where(scores >= self.threshold * 2 / 3, names, "")):
                 is_action = scores[start:stop].max() >= self.threshold and stop - start >= self.window / 4
                 if is_action and self.is_familiar(names[start], clip, start, stop):
                     yield {
