@@ -78,7 +78,8 @@ def is_whole(path: str | Path, decoded: int) -> bool:
     """Whether picture or sound reach the file's stated end, and all frames that are meant to be seen were decoded."""
     import av
 
-    with contextlib.suppress(av.FFmpegError), av.open(os.path.abspath(path), metadata_errors="ignore") as file:
+    any_tags: Any = {"metadata_errors": "ignore"} if av.__version__ < "19" else {}  # cameras' are not always UTF-8
+    with contextlib.suppress(av.FFmpegError), av.open(os.path.abspath(path), **any_tags) as file:
         video: Any = file.streams.video[0]
         end = (file.duration or 0) / av.time_base
         if file.format.name == "avi":  # FFmpeg shortens its duration to what is there
@@ -132,13 +133,15 @@ def video_writer(path: Path) -> Iterator[Callable[[float, np.ndarray], None]]:
         nonlocal stream, last, gap
         tick = max(round(time * TICKS), last + 1)
         if stream is None:
-            stream = video.add_stream("libx264", 30, dict(ENCODER))
-            stream.height, stream.width = (side + side % 2 for side in image.shape[:2])
-            stream.time_base = stream.codec_context.time_base = Fraction(1, TICKS)
+            stream = video.add_stream("libx264", 30, options=dict(ENCODER))
+            codec = stream.codec_context
+            codec.height, codec.width = (side + side % 2 for side in image.shape[:2])
+            stream.time_base = codec.time_base = Fraction(1, TICKS)
         else:
             gap = tick - last
 
-        frame = av.VideoFrame.from_ndarray(cv2.resize(image, (stream.width, stream.height)), format="bgr24")
+        size = stream.codec_context.width, stream.codec_context.height
+        frame = av.VideoFrame.from_ndarray(cv2.resize(image, size), format="bgr24")
         frame.pts = last = tick
         store(frame)
 

@@ -42,7 +42,7 @@ def times_of(path):
     [
         f"{SOURCE} -vf select='lt(t,2)+not(mod(n,3))' -vsync vfr {H264} phone.mp4",
         f"{SOURCE} -vf settb=1/1000,setpts='PTS+floor(random(0)*28)' {LIVE} browser.webm",
-        f"{SOURCE} -f lavfi -i sine=d=9:r=8000 {H264} -c:a aac longer_sound.mkv",
+        f"{SOURCE} -f lavfi -i sine=d=9:r=8000 {H264} -c:a aac -metadata title=caf\udce9 longer_sound.mkv",
         f"{SOURCE} -f lavfi -i sine=d=4.3:r=8000 {H264} -movflags frag_keyframe+empty_moov longer_sound.mp4",
         f"{SOURCE} -f lavfi -i sine=d=6:r=8000 {H264} -c:a aac longer_sound.ts",
     ],

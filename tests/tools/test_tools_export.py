@@ -115,14 +115,13 @@ def assert_same_in_other_runtimes(inputs, expected):
     sys.modules["openvino.tools.ovc"] = None  # importing that converter would send telemetry
     import openvino
 
-    net = cv2.dnn.readNetFromONNX("model.onnx")
-    for name, array in inputs.items():
-        net.setInput(array, name)
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-    found = {
-        "opencv": net.forward(),
-        "openvino": openvino.Core().compile_model("model.onnx", "CPU", options)(inputs)[0],
-    }
+    found = {"openvino": openvino.Core().compile_model("model.onnx", "CPU", options)(inputs)[0]}
+    if cv2.__version__ >= "5":  # the dnn module of OpenCV 4 lacks operators
+        net = cv2.dnn.readNetFromONNX("model.onnx")
+        for name, array in inputs.items():
+            net.setInput(array, name)
+        found["opencv"] = net.forward()
 
     part = np.s_[:, 0] if expected.ndim == 3 else ...
     gaps = {name: float(np.abs(output[part] - expected[part]).max()) for name, output in found.items()}
@@ -411,6 +410,8 @@ def test_a_detector_may_choose_among_tied_peaks_but_not_move_a_clear_one():
 
     assert difference([0.5, 0.5, 0.1], [0, 8, 40], [0, 16, 40]) == 0
     assert difference([0.5, 0.5, 0.1], [0, 8, 40], [16, 8, 40]) == 0
+    assert difference([0.5] * 4 + [0.3, 0.1], [0, 8, 16, 24, 32, 40], [0, 8, 16, 24, 36, 40]) == 0  # a flat map
+    assert difference([0.9] + [0.5] * 4, [0, 8, 16, 24, 32], [4, 8, 16, 24, 32]) > export.TOLERANCE
     assert difference([0.9, 0.5, 0.1], [0, 8, 40], [0, 16, 40]) > export.TOLERANCE
     assert difference([0.9, 0.1, 0.1], [0, 8, 40], [1, 8, 40]) > export.TOLERANCE
 
