@@ -109,8 +109,10 @@ class Watcher:
                     before["end"] = max(before["end"], found["end"])
                     continue
 
-                is_new = found["start"] > since + 0.1 and (found["start"] + found["end"]) / 2 > before["end"]
                 has_ended = is_over or found["end"] < now - 1.5 / self.labeller.rate
+                # What began before `since` is the tail of something, unless a long doubt has only now been settled.
+                is_tail = found["start"] < since + 0.1 and (has_ended or before["name"] == found["name"])
+                is_new = not is_tail and (found["start"] + found["end"]) / 2 > before["end"]
                 if is_new and (has_ended or found["end"] - found["start"] >= self.long_enough):
                     self.latest[self.actor(track)] = found
                     self.actions.append(found)

@@ -95,6 +95,19 @@ def test_a_long_watch_tells_each_action_once_and_forgets_the_joints():
     assert len(tracker.tracks[0].rows) < 30
 
 
+def test_an_action_is_told_once_also_after_a_long_doubt():
+    def fall(clip):
+        return [{"name": "fall", "score": 0.9 if clip["keypoint"][0, :, 0, 1].max() > 0 else 0.5}]
+
+    watcher = live.Watcher(segments.Labeller(fall, rate=10, window=10, threshold=0.7, background=["idle"]))
+    tracker = tracks.Tracker()
+    for frame in range(120):
+        head = 30 * (frame >= 60)
+        tracker.add(frame / 10, [{"bbox": [0, 0, 10, 100], "keypoints": [50, head, 1, 50, 99, 1]}], 100)
+        watcher.tell(tracks.Scene(tracker.tracks, frame / 10, (100, 100)))
+    assert [action["name"] for action in watcher.actions] == ["fall"]
+
+
 def test_a_stream_that_does_not_answer_is_named(weights, dots, capsys, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as closed:  # ours, and not listening
