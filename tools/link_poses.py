@@ -56,7 +56,7 @@ def main(argv: list[str] | None = None) -> None:
             by_clip[video if frame.isdigit() else os.path.dirname(row["input"])].append(row)
         (joints,) = {len(found["keypoints"]) // 3 for row in rows for found in row["detections"]}
         annotations = [link(name, own, args.num_person, joints) for name, own in by_clip.items()]
-        data = {"annotations": annotations} | estimators.skeleton_of(joints, rows[0]["edges"])
+        data: Record = {"annotations": annotations} | estimators.skeleton_of(joints, rows[0]["edges"])
     except (KeyError, TypeError, AttributeError, ValueError):
         fix = "give the predictions.json of train_pose.py --predict, and lower its --vis_thresh if it found nobody"
         raise UserError(f"{args.predictions} holds no poses of one skeleton; {fix}") from None

@@ -10,7 +10,7 @@ from support.dots import WAYS, film, film_at, hand_at, label, refused
 
 import common
 from readers import tables
-from tools import video_to_clips
+from tools import link_poses, video_to_clips
 from video.keypoint_tables import Tables
 
 PARTS = ["head", "hand", "foot"]
@@ -96,3 +96,9 @@ def test_the_tracks_of_predict_are_read_also_where_videos_share_a_name(finished)
     found = Tables("found/predictions")
     assert [len(tables.Table(found.table_of(f"v/{name}/1.avi")).rows) for name in WAYS] == [2 + 3, 2 + 8]
     assert found.scene("v/up/1.avi").seconds == pytest.approx(0.3)
+
+    link_poses.main(["found/predictions.json", "clips.pkl"])
+    assert [clip["keypoint"].shape[1:] for clip in common.read_pickle("clips.pkl")["annotations"]] == [
+        (8, 7, 2),
+        (3, 7, 2),
+    ]
