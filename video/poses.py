@@ -18,7 +18,7 @@ from video.estimators import Estimator
 from video.keypoint_tables import Tables
 from video.tracks import Scene, Tracker
 
-SEARCH_SECONDS = 0.5  # between two searches for newcomers
+SEARCH_SECONDS = 0.5  # between two searches for newcomers; twice that while the detector agrees with all who are seen
 
 
 def digest(path: str) -> str:
@@ -57,8 +57,10 @@ def is_due(time: float, before: float, rate: float) -> bool:
 
 def look(model: Estimator, time: float, image: np.ndarray, before: Record | None) -> Record:
     """A frame's {"time", "shape", "people"}. Those of the frame `before` are all its past, so a resume is exact."""
-    search = not before or time // SEARCH_SECONDS > before["time"] // SEARCH_SECONDS
-    people = distinct(model(image, before["people"] if before else [], search))
+    previous = before["people"] if before else []
+    period = SEARCH_SECONDS * (2 if previous and all(person.get("boxed") for person in previous) else 1)
+    search = not before or time // period > before["time"] // period
+    people = distinct(model(image, previous, search))
     return {"time": time, "shape": image.shape[:2], "people": people}
 
 
