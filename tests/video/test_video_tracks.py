@@ -94,6 +94,20 @@ def test_two_results_on_one_person_are_one():
     assert [person["bbox"][0] for person in poses.distinct(list(map(seen_at, [100, 104, 130])))] == [100, 130]
 
 
+@pytest.mark.parametrize(("boxed", "expected"), [([], 5), ([True, False], 5), ([True, True], 3)])
+def test_the_search_slows_only_while_the_detector_agrees_with_everybody(boxed, expected):
+    searches = []
+
+    def model(image, previous, search):
+        searches.append(search)
+        return [seen_at(100 * number) | {"boxed": flag} for number, flag in enumerate(boxed)]
+
+    last = None
+    for frame in range(9):
+        last = poses.look(model, frame / 4, np.zeros((8, 8)), last)
+    assert sum(searches) == expected
+
+
 def test_resampling_interpolates_but_never_towards_an_unseen_joint():
     joints = np.array([[[10, 10, 1]], [[20, 30, 1]], [[0, 0, 0]]], np.float32)
     found = track_of(joints, start=1).at(np.array([0.95, 1.0, 1.025, 1.14, 1.2, 1.5]))
