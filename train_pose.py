@@ -928,7 +928,7 @@ def pixel_errors(record: Record, rows: np.ndarray) -> np.ndarray:
 def score(records: Any, detections: Iterable[np.ndarray], spec: Record, by_joint: bool = True) -> Record:
     """COCO's figures, and the mean error in pixels over the labelled joints."""
     outcomes = collections.defaultdict(list)
-    errors = []
+    errors: list[np.ndarray] = []
     for record, rows in zip(records, detections, strict=True):
         errors.extend(pixel_errors(record, rows))
         for key, outcome in match_image(record, rows, np.array(spec["sigmas"])):

@@ -175,7 +175,7 @@ INTERFACE = read_json(HERE / "eca1d8e/interface.json")
 PUBLIC = INTERFACE.pop("public")
 
 # CHANGELOG.md has the upgrade step for each of these.
-GONE = {"tools.link_poses", "common.Run.predictions"}
+GONE = {"common.Run.predictions"}
 RENAMED = {"max_cards": "max_gpus"}
 CHANGED_FROM_ARGUMENT = {
     "train_flow.RAFT": 2,
