@@ -2274,13 +2274,7 @@ def write_image(path: Path, image: np.ndarray) -> None:
 def read_image(path: str | Path, flags: int = cv2.IMREAD_COLOR) -> np.ndarray:
     """(H, W, 3) uint8 BGR, upright. cv2.imread would crash on odd file names."""
     data = read_bytes(path)
-    if data.startswith(b"\xff\xd8"):  # before 5.1, OpenCV completes half a JPEG with grey
-        offset = 2
-        while data[offset : offset + 1] == b"\xff" and data[offset + 1 : offset + 2] >= b"\xe0":
-            offset += 2 + int.from_bytes(data[offset + 2 : offset + 4], "big")  # past a thumbnail's own end marker
-        is_cut = data.find(b"\xff\xd9", offset) < 0
-        return decode_image(b"" if is_cut else data, flags, path)
-    if flags != cv2.IMREAD_COLOR:
+    if flags != cv2.IMREAD_COLOR or data.startswith(b"\xff\xd8"):  # a JPEG's pixels are always plain
         return decode_image(data, flags, path)
 
     stored = decode_image(data, cv2.IMREAD_UNCHANGED, path)
@@ -2291,6 +2285,13 @@ def read_image(path: str | Path, flags: int = cv2.IMREAD_COLOR) -> np.ndarray:
 
 
 def decode_image(data: bytes, flags: int, path: str | Path) -> np.ndarray:
+    if data.startswith(b"\xff\xd8"):  # before 5.1, OpenCV makes up the rest of half a JPEG
+        offset = 2
+        while data[offset : offset + 1] == b"\xff" and data[offset + 1 : offset + 2] >= b"\xe0":
+            offset += 2 + int.from_bytes(data[offset + 2 : offset + 4], "big")  # past a thumbnail's own end marker
+        if data.find(b"\xff\xd9", offset) < 0:
+            data = b""
+
     too_large = UserError(f"{path}: over the limit of {MAX_PIXELS:,} pixels; shrink or remove it")
     try:
         image = cv2.imdecode(np.frombuffer(data, np.uint8), flags)

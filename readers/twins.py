@@ -52,8 +52,8 @@ def decode(data: Any) -> np.ndarray | None:
     is_large_jpeg = len(data) > 100_000 and data.startswith(b"\xff\xd8")
     flags = cv2.IMREAD_REDUCED_COLOR_4 if is_large_jpeg else cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
     try:
-        return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    except cv2.error:
+        return common.decode_image(data, flags, "")
+    except common.UserError:  # the loader names the file
         return None
 
 

@@ -129,7 +129,7 @@ def test_an_image_past_the_limit_is_refused_from_its_header(finished):
 
 
 def test_a_few_truncated_files_are_skipped_and_many_stop_the_run(photos, capsys):
-    def write_half(name, seed):  # each of another picture, since OpenCV 4 decodes enough to find copies
+    def write_half(name, seed):
         picture = np.random.default_rng(seed).integers(0, 256, (64, 64, 3), np.uint8)
         (photos / name).write_bytes(cv2.imencode(".jpg", picture)[1].tobytes()[:1500])
 

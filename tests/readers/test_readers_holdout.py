@@ -263,3 +263,9 @@ def test_such_a_run_on_a_lone_test_split_goes_on_as_it_was():
     old = {"split": "unrecorded", "checksums": {"data": [9, None]}, "settings": {"data": "set"}}
     resumed = parts_of(samples, old, continues=True)
     assert resumed[:2] == (list(range(9)), {"val": [9, 10, 11]}) == parts_of(samples, resumed, continues=True)[:2]
+
+
+def test_half_a_jpeg_has_no_look():
+    """OpenCV 4 would fill its other half with whatever lies in memory."""
+    whole = cv2.imencode(".jpg", np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))[1].tobytes()
+    assert twins.decode(whole).shape == (64, 64, 3) and twins.decode(whole[:1500]) is None
