@@ -1172,6 +1172,17 @@ def colour_flow(flow: np.ndarray, scale: float) -> np.ndarray:
     return (255 * np.where(length <= 1, 1 - length * (1 - colour), 0.75 * colour)).astype(np.uint8)
 
 
+def dis_flow(frames: np.ndarray) -> np.ndarray:
+    """OpenCV's DIS at full size, the figure to beat: (2, H, W, 3) uint8 RGB -> (H, W, 2)."""
+    _, height, width, _ = frames.shape
+    margin = 16 if min(height, width) < 16 else 0  # it cannot take smaller frames
+    first, second = (np.pad(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), (0, margin), "edge") for frame in frames)
+
+    dis: Any = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    dis.setFinestScale(0)
+    return dis.calc(first, second, None)[:height, :width]
+
+
 def preview_row(name: str, frame: np.ndarray, flow: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> list[Any]:
     """Frame 1, the truth and the prediction, both on the truth's colour scale."""
     scale = np.hypot(*truth[valid].T).max(initial=0)
@@ -1195,10 +1206,8 @@ def evaluate(run: common.Run, model: nn.Module, val_sets: Record) -> dict[str, R
             samples = [batch[key].cpu().numpy() for key in ("frames", "flow", "valid")]
             for index, flow, frames, truth, valid in zip(batch["index"], flows, *samples, strict=True):
                 found[index] = score_pair(flow, truth, valid)
-                if found[index] and is_last and common.has_folder("compat"):
-                    from compat import opencv
-
-                    found[index]["dis_epe"] = score_pair(opencv.dis_flow(frames), truth, valid)["epe"]
+                if found[index] and is_last:
+                    found[index]["dis_epe"] = score_pair(dis_flow(frames), truth, valid)["epe"]
                 if index < max(1, 4 // len(val_sets)):
                     rows[index] = preview_row(name, frames[0], flow, truth, valid)
 

@@ -15,7 +15,6 @@ import torch
 import common
 import train_flow
 from benchmarks import peers
-from compat import opencv
 
 
 def score(method: Any, data: Path) -> dict[str, float]:
@@ -32,7 +31,7 @@ def score(method: Any, data: Path) -> dict[str, float]:
 
 
 def dis(*frames: np.ndarray) -> np.ndarray:
-    return opencv.dis_flow(np.stack(frames)[..., ::-1])
+    return train_flow.dis_flow(np.stack(frames)[..., ::-1])
 
 
 def measure(data: Path, out: Path, seed: int) -> Iterator[Any]:

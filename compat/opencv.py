@@ -1,24 +1,12 @@
-"""Flow and OpenCV: its DIS, the figure to beat, and a form of the pyramid that its dnn module loads quickly."""
+"""A form of train_flow.py's pyramid that OpenCV's dnn module loads quickly."""
 
 from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
-
-
-def dis_flow(frames: np.ndarray) -> np.ndarray:
-    """(2, H, W, 3) uint8 RGB -> (H, W, 2), by the medium preset at full size."""
-    _, height, width, _ = frames.shape
-    margin = 16 if min(height, width) < 16 else 0  # it cannot take smaller frames
-    first, second = (np.pad(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), (0, margin), "edge") for frame in frames)
-
-    dis: Any = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
-    dis.setFinestScale(0)
-    return dis.calc(first, second, None)[:height, :width]
 
 
 def shifted(x: Tensor, offsets: Sequence[Any], step: int = 1) -> list[Tensor]:

@@ -37,7 +37,7 @@ def test_it_finds_a_thing_that_moves_farther_than_its_own_size():
 @pytest.mark.parametrize("size", [(1, 1), (7, 90), (13, 400), (101, 35)])
 def test_flat_and_noisy_frames_of_any_size_give_finite_flow_and_so_does_dis(size):
     for frames in (torch.zeros(2, *size, 3), 255 * torch.rand(2, *size, 3)):
-        for flow in (flow_of(*frames.byte().numpy()), opencv.dis_flow(frames.byte().numpy())):
+        for flow in (flow_of(*frames.byte().numpy()), tf.dis_flow(frames.byte().numpy())):
             assert flow.shape == (*size, 2) and np.isfinite(flow).all()
 
 
