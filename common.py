@@ -1244,12 +1244,13 @@ def avoid_cpu_faults(model: nn.Module) -> None:
         return nn.functional.pad(inputs[0], (0, 1)) if inputs[0].shape[-1] == 1 else inputs[0]  # as its padding does
 
     for layer in model.modules():
-        if not isinstance(layer, nn.Conv2d) or layer.stride == (1, 1) or layer.padding_mode != "zeros":
+        if not isinstance(layer, nn.Conv2d) or layer.stride == (1, 1):
             continue
+        pads_half = layer.padding_mode == "zeros" and layer.kernel_size[1] == 2 * int(layer.padding[1]) + 1 > 1
         if layer.kernel_size == (1, 1) and layer.in_channels < 16:  # in channels_last, this corrupts memory
             layer.weight.data = layer.weight.data.clone(memory_format=torch.contiguous_format)
             layer.register_forward_pre_hook(plain_input)
-        elif layer.stride[1] > 1 and layer.kernel_size[1] == 2 * int(layer.padding[1]) + 1 > 1:
+        elif layer.stride[1] > 1 and pads_half:
             layer.register_forward_pre_hook(wider_input)  # in bf16, a map one pixel wide gets a random gradient
 
 
@@ -1551,11 +1552,11 @@ def open_checkpoint(source: str) -> Record:
 
 def upgraded(checkpoint: Record) -> Record:
     """A checkpoint of any release in today's form. What an earlier one lacks is in the config.json beside it."""
-    config = read_config(Path(checkpoint["source"]).parent)
+    checksums = checkpoint["checksums"]
+    config = {} if "numpy" in checksums else read_config(Path(checkpoint["source"]).parent)
     checkpoint["chosen"].setdefault("accum", config.get("accum", 1))
 
     # Only the count of samples compares if their checksum is the first release's, or is of another numpy's pickles.
-    checksums = checkpoint["checksums"]
     its_numpy = checksums.get("numpy") or config.get("versions", {}).get("numpy", np.__version__)
     if not isinstance(checksums["data"][1], str) or its_numpy[0] != np.__version__[0]:
         checksums["data"][1] = None
