@@ -194,7 +194,7 @@ class Run:
     `read` opens a checkpoint, for a script that knows more kinds of weights than `read_checkpoint` does.
     """
 
-    def __init__(self, args: Args, read: Callable[[str], Record] | None = None, needs_weights: bool = True) -> None:
+    def __init__(self, args: Args, read: Callable[[Any], Record] | None = None, needs_weights: bool = True) -> None:
         self.args = args
         self.training = not (args.test or args.predict)
         caller = inspect.stack(0)[1].frame.f_globals
@@ -286,7 +286,7 @@ class Run:
             let_gloo_finish()
             dist.destroy_process_group()
 
-    def _open(self, read: Callable[[str], Record]) -> tuple[Record | None, bool]:
+    def _open(self, read: Callable[[Any], Record]) -> tuple[Record | None, bool]:
         """The weights to load, if any, and whether their run continues."""
         args = self.args
         if not self.training:
@@ -303,7 +303,7 @@ class Run:
         refuse_foreign_files(self.dir, self.sources)
 
         if latest := find_latest(self.dir):
-            own = read(str(latest))
+            own = read(latest)
             if not args.resume or args.checkpoint in (None, own.get("resumed_from")):
                 return own, True
             if not lies_in(args.checkpoint, self.dir):
@@ -613,7 +613,8 @@ class Run:
         log(f"optimiser: {type(self._optimizer).__name__}, lr {args.lr:g}, weight decay {args.weight_decay:g}")
         log(f"schedule: {args.schedule}, {plural(self.total_steps, 'step')}, {self.epoch_steps} an epoch")
         log(f"precision: {self._chosen['precision'].replace('off', 'float32')}; seed: {args.seed}; folder: {self.dir}")
-        if self.device.type == "cpu" and args.own_data and "recipe" not in args.typed and not self.continues:
+        is_papers = args.own_data and "recipe" not in args.typed and args.recipe != "finetune"
+        if is_papers and self.device.type == "cpu" and not self.continues:
             log("this recipe is made for accelerators; --help shows those that train on a CPU in minutes")
         self.checkpoint = None  # frees its memory
 
@@ -1536,6 +1537,11 @@ def read_checkpoint(source: str | Path | Record, task: str = "") -> Record:
     return checkpoint
 
 
+def is_name(source: Any) -> bool:
+    """Whether --checkpoint is neither a file nor an address, and so may name published weights."""
+    return isinstance(source, str) and not (os.path.exists(source) or re.search(r"[/\\:]|\.[a-z]+$", source))
+
+
 def open_checkpoint(source: str) -> Record:
     path = download(source) if re.match(r"hf:|https?://", source) else Path(source)
     if source.startswith("hf:") and path.name.endswith(".index.json"):
@@ -1945,11 +1951,11 @@ def read_if_whole(path: Path) -> Record:
         return {}
 
 
-def find_latest(folder: Path) -> Path | None:
+def find_latest(folder: Path) -> Record | None:
     """The folder's newest whole checkpoint, if it has any. Another project's are refused."""
     for path in (folder / "latest.pth", folder / "previous.pth"):
-        if read_if_whole(path).get("ours"):
-            return path
+        if (checkpoint := read_if_whole(path)).get("ours"):
+            return checkpoint
     if others := checkpoints_in(folder):
         fix = "add --fresh to move it aside, or continue it with --resume --checkpoint FILE and another --work_dir"
         raise UserError(f"{others[0]} is no run of ours that can go on; {fix}")

@@ -730,14 +730,14 @@ def precise_bn(run: common.Run, model: nn.Module, dataset: Images, style: Record
 
 def read_checkpoint(source: Any, args: Args | None = None) -> Record:
     """Ours, as it is. Any other weights, or their name in pycls's zoo, get our tensors' names and a spec."""
-    is_name = isinstance(source, str) and not (os.path.exists(source) or re.search(r"[/\\:]|\.[a-z]+$", source))
-    checkpoint = None if is_name else common.read_checkpoint(source, "cls")
-    if checkpoint and checkpoint["ours"]:
-        return checkpoint
+    if not common.is_name(source):
+        source = common.read_checkpoint(source, "cls")
+        if source["ours"]:
+            return source
 
     from compat import cls_weights  # pycls's, torchvision's, timm's and Meta's
 
-    return cls_weights.translate(checkpoint or cls_weights.fetch(source), args, build_sample, FAMILIES)
+    return cls_weights.translate(source, args, build_sample, FAMILIES)
 
 
 def build_sample(options: Record, model_file: str | None) -> nn.Module:
@@ -841,6 +841,19 @@ def prepare_model(run: common.Run, spec: Record) -> tuple[nn.Module, nn.Module]:
 
     heads = "|".join([r"(aux_)?head\w*", *map(re.escape, head_names(model))])  # may be reinitialised for other classes
     return model, run.prepare(model, spec, rf"({heads})\.", probe)
+
+
+def fit_head(run: common.Run, model: nn.Module, train_set: Images, val_set: Images) -> Any:
+    """Fit the last layer to the features. Returns the `prior` for `compute_loss`."""
+    if run.args.recipe == "finetune" and not common.has_folder("compat"):
+        log("no last layer is fitted before fine-tuning, unless you copy plainvision's compat/ here")
+        run.adopt({"fit_head": False})
+    if not run.args.fit_head:
+        return 0
+
+    from compat import linear_probe
+
+    return linear_probe.start(run, head_names(model), train_set, val_set, to_input)
 
 
 def load_model(source: Any, model_file: str | None = None, spec: Any = None) -> nn.Module:
@@ -1027,11 +1040,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.test:
             return run.write_test({name: evaluate(run, model, sets[name], spec) for name in sets})
 
-        prior: Any = 0
-        if args.fit_head:
-            from compat import linear_probe
-
-            prior = linear_probe.start(run, head_names(model), train_set, sets["val"], to_input)
+        prior = fit_head(run, model, train_set, sets["val"]) if args.fit_head else 0
         if args.ema_alpha:
             from compat import pycls_training
 

@@ -1234,16 +1234,16 @@ def validate(run: common.Run, val_sets: Record) -> None:
 # ---------------------------------------------------------------- the spec: what rebuilds a model and its input
 
 
-def read_checkpoint(source: str | Path | Record, args: Args | None = None) -> Record:
-    """Ours as it is. Another project's gets our names and a spec."""
-    is_name = isinstance(source, str) and source.isidentifier() and not os.path.exists(source)  # of published weights
-    checkpoint = {"source": source} if is_name else common.read_checkpoint(source, "flow")
-    if "spec" in checkpoint:
-        return checkpoint
+def read_checkpoint(source: Any, args: Args | None = None) -> Record:
+    """Ours as it is. Another project's, or the name of published ones, gets our tensors' names and a spec."""
+    if not common.is_name(source):
+        source = common.read_checkpoint(source, "flow")
+        if "spec" in source:
+            return source
 
     from compat import flow_weights  # RAFT's, torchvision's and SEA-RAFT's
 
-    return flow_weights.translate(checkpoint, args, build_model)
+    return flow_weights.translate(source, args, build_model)
 
 
 def describe(args: Args, checkpoint: Record | None) -> Record:
@@ -1406,7 +1406,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         typed = raft.read_flags(parser, argv)
     else:
         parser = make_parser(RECIPES)
-        parser.refuse(small="RAFT's own flags need plainvision's folder compat/; or give --model raft_small")
         typed = parser.typed(argv)
 
     training = not typed.keys() & {"test", "predict"}

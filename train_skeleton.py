@@ -14,7 +14,6 @@ import functools
 import inspect
 import itertools
 import math
-import os
 import re
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -1063,7 +1062,7 @@ def test(run: common.Run, dataset: Clips, spec: Record) -> Record:
 
 def read_checkpoint(source: Any, args: Args | None = None) -> Record:
     """Ours; or PYSKL's, also by its name. Its spec has the "model", as far as the weights show it, and no more."""
-    if isinstance(source, dict) or os.path.exists(source) or re.search(r"[./:]", str(source)):
+    if not common.is_name(source):
         source = common.read_checkpoint(source, "skeleton")
         if source.get("ours") and "dims" in source["spec"]:  # version 0.1.0 did not store that
             return source

@@ -1,11 +1,11 @@
 """Other projects' flow weights: RAFT's, torchvision's, and those that a file in models/flow/ recognises."""
 
-import difflib
-import re
 from collections.abc import Callable
+from typing import Any
 
 import common
 from common import Args, Record, UserError
+from compat import published
 
 # torchvision's. Each file's name ends in the first digits of its sha256. V1 are the authors' weights, V2 its own.
 DIGESTS = {
@@ -18,9 +18,7 @@ DIGESTS = {
     "raft_large_C_T_SKHT_K_V1": "4a6a5039",
     "raft_large_C_T_SKHT_K_V2": "b5c70766",
 }
-WEIGHTS = {
-    name: (f"https://download.pytorch.org/models/{name}-{digest}.pth", digest) for name, digest in DIGESTS.items()
-}
+WEIGHTS = {name: f"https://download.pytorch.org/models/{name}-{digest}.pth" for name, digest in DIGESTS.items()}
 
 RENAMES = {  # applied in this order
     r"^feature_encoder": "fnet",
@@ -38,18 +36,8 @@ RENAMES = {  # applied in this order
 
 def from_torchvision(state: Record) -> Record:
     renames = RENAMES if "mask_predictor.conv.weight" in state else RENAMES | {r"(gru\.conv\w)1": r"\1"}  # one GRU
-    for pattern, replacement in renames.items():
-        state = {re.sub(pattern, replacement, name): value for name, value in state.items()}
+    state = published.renamed(state, renames)
     return state | {name.replace("downsample.1", "norm3"): value for name, value in state.items()}  # stored twice
-
-
-def fetch(source: str) -> Record:
-    """Published weights, by their name in WEIGHTS."""
-    if source not in WEIGHTS:
-        close = difflib.get_close_matches(source, WEIGHTS) or WEIGHTS
-        raise UserError(f"{source}: no such file, and no weights of that name; try {', '.join(close)}")
-    url, digest = WEIGHTS[source]
-    return common.read_checkpoint(common.download(url, sha256=digest)) | {"source": source}
 
 
 def recognise(state: Record, source: str) -> Record:
@@ -66,10 +54,10 @@ def recognise(state: Record, source: str) -> Record:
     raise UserError(f"{source} is not a RAFT checkpoint; check --checkpoint, or give its model's file in --model")
 
 
-def translate(checkpoint: Record, args: Args | None, build: Callable) -> Record:
-    """The checkpoint with our names and a spec. One that has only its "source" is fetched by that name."""
-    if "state_dict" not in checkpoint:
-        checkpoint = fetch(checkpoint["source"])
+def translate(checkpoint: Any, args: Args | None, build: Callable) -> Record:
+    """A checkpoint or its name -> with our tensors' names and a spec."""
+    if isinstance(checkpoint, str):
+        checkpoint = published.fetch(checkpoint, WEIGHTS, "docs/flow.md", DIGESTS.get(checkpoint, ""))
     state = checkpoint["state_dict"]
 
     if args and "model" in args.typed and (args.model_file or args.model in common.model_files("flow")):

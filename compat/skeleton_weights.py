@@ -1,6 +1,5 @@
 """PYSKL's weights: what their shapes show, and its zoo by name, as in --checkpoint stgcn++_ntu60_xsub_3dkp_j."""
 
-import difflib
 import itertools
 import re
 from collections import Counter
@@ -8,6 +7,7 @@ from typing import Any
 
 import common
 from common import Args, Record, UserError
+from compat import published
 
 ZOO = "https://download.openmmlab.com/mmaction/pyskl/ckpt"
 BENCHMARKS = ("ntu60_xsub", "ntu60_xview", "ntu120_xsub", "ntu120_xset")
@@ -50,21 +50,12 @@ WEIGHTS |= {
 }
 
 
-def fetch(name: str) -> Record:
-    """The checkpoint of this name, downloaded once."""
-    if name not in WEIGHTS:
-        close = difflib.get_close_matches(name, WEIGHTS)
-        fix = f"did you mean {', '.join(close)}?" if close else "docs/skeleton.md lists the names"
-        raise UserError(f"{name}: no such file, and no weights of that name; {fix}")
-    return common.read_checkpoint(common.download(WEIGHTS[name])) | {"source": name}
-
-
 def translate(source: Any, models: Record, args: Args | None) -> Record:
     """A checkpoint or its name -> with its "epoch", and a spec of the "model" and its "joints".
 
     `models` are the script's. A bare backbone needs --model or a config, and its spec is empty.
     """
-    checkpoint = source if isinstance(source, dict) else fetch(str(source))
+    checkpoint = source if isinstance(source, dict) else published.fetch(source, WEIGHTS, "docs/skeleton_models.md")
     if checkpoint.get("ours"):
         return checkpoint | {"spec": with_dims(checkpoint["spec"])}
     if "spec" in checkpoint:

@@ -9,7 +9,6 @@ import contextlib
 import io
 import json
 import os
-import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -40,7 +39,7 @@ TELLING_PARTS = dict(
 
 
 def find_task(source: str) -> str:
-    if not (os.path.exists(source) or re.search(r"[/\\:]|\.[a-z]+$", source)):  # the name of published weights
+    if common.is_name(source):
         task = next((task for task, zoo in ZOOS.items() if source in zoo), "cls")
     elif (checkpoint := common.read_checkpoint(source))["ours"]:
         if checkpoint["task"] not in TASKS:

@@ -125,6 +125,14 @@ def test_fine_tuning_starts_from_the_probe_and_keeps_it_until_it_is_beaten():
     assert best["settings"]["amp"] == "auto"
 
 
+def test_only_the_papers_recipe_is_said_to_need_an_accelerator(capsys):
+    write_net()
+    write_set()
+    for flags, is_said in ((FLAGS, False), (["--model", "mine.py", "--data", "set", "--batch_size", 4], True)):
+        call("cls", *flags, "--total_iter", 1, "--device", "cpu")
+        assert ("accelerators" in capsys.readouterr().out) == is_said
+
+
 def test_a_head_stays_if_it_knows_the_classes_and_goes_if_it_has_only_their_number():
     write_net(classes=3)
     write_set()

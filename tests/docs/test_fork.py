@@ -81,6 +81,7 @@ def test_a_copy_of_two_files_does_the_standard_things_and_names_the_folder_for_o
         "train": [*flags, "--total_iter", 4, "--work_dir", "run"],
         "resume": ["--resume", "--total_iter", 6, "--work_dir", "run"],
         "test": ["--test", "--checkpoint", "run/latest.pth", "--work_dir", "tested"],
+        "tune": [*flags[flags.index("--seed") :], "--total_iter", 1, "--checkpoint", "run/best.pth", "--name", "tuned"],
     }
     output = python("-c", IN_THE_FORK, task, json.dumps(commands | needs, default=str))
 
@@ -90,6 +91,7 @@ def test_a_copy_of_two_files_does_the_standard_things_and_names_the_folder_for_o
         assert code and error.count("\n") == 1 and f"{folder}/" in error
 
     assert Path("demo/preview.png").exists() and "resuming from step 4" in output
+    assert load("work_dirs/tuned/latest.pth")["step"] == 1
     trained, tested = (list(read_json(Path(name, "test.json")).values())[-1] for name in ("run", "tested"))
     figures = {name: value for name, value in tested.items() if isinstance(value, int | float)}
     assert figures["samples"] == 7 and figures == {name: trained[name] for name in figures}

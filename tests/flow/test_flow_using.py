@@ -14,6 +14,7 @@ import pytest
 import torch
 from support import GOLDEN, ROOT, call, load, metrics, read_json, refused, write_flow_pairs, write_video
 
+import common
 import train_flow as tf
 from compat import flow_weights
 from prediction import flows, videos
@@ -129,7 +130,10 @@ def test_torchvisions_weights_come_by_name(pairs, weights, tmp_path, monkeypatch
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/theirs.pth"
-        monkeypatch.setitem(flow_weights.WEIGHTS, "raft_small_C_T_V2", (url, digest))
+        monkeypatch.setitem(flow_weights.WEIGHTS, "raft_small_C_T_V2", url)
+        with pytest.raises(common.UserError, match="01064c6d"):  # the published file's sha256
+            tf.Predictor("raft_small_C_T_V2")
+        monkeypatch.setitem(flow_weights.DIGESTS, "raft_small_C_T_V2", digest)
         call("flow", *pairs, "--checkpoint", "raft_small_C_T_V2", *QUICK, "--lr", 0, "--work_dir", "run")
         server.shutdown()
     torch.testing.assert_close(load("run/latest.pth")["state_dict"], dict(state), rtol=0, atol=0)
