@@ -9,6 +9,7 @@ pixel_error is the mean distance to the labelled joints. AP is COCO's, in percen
 """
 
 import collections
+import contextlib
 import functools
 import itertools
 import json
@@ -1269,6 +1270,8 @@ class Predictor:
     `settings` overrule the checkpoint's, under the flags' names: vis_thresh=0.5, flip_test=True, keep_res=True ...
     """
 
+    autocast: Any = contextlib.nullcontext  # float32, unless --predict was given --amp
+
     def __init__(
         self, source: Any, device: Any = "auto", model_file: Any = None, args: Args | None = None, **settings: Any
     ) -> None:
@@ -1295,7 +1298,7 @@ class Predictor:
         for _, group in itertools.groupby(map(self.prepare, pictures), lambda pair: pair[0].shape):
             pixels, matrices = zip(*group, strict=True)
             images = normalise(common.to_images(torch.from_numpy(np.stack(pixels)), self.device))
-            with common.full_float32(self.device):
+            with common.full_float32(self.device), self.autocast():
                 found = self.rows(images)
             for rows, matrix in zip(found, matrices, strict=True):
                 answers.append(as_results(to_picture(rows, matrix, self.spec["categories"]), self.args.vis_thresh))

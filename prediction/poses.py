@@ -20,10 +20,6 @@ def predict(run: common.Run, predictor: Any, draw_found: Callable[..., np.ndarra
     spec = predictor.spec
     log(f"model: {spec['model']['arch']}, on {run.device}")
 
-    def with_amp(images: Any, rows: Callable = predictor.rows) -> Any:
-        with run.autocast():  # if --amp was typed
-            return rows(images)
-
     def within_limits(image: np.ndarray) -> np.ndarray:
         predictor.prepare(image)
         return image
@@ -32,7 +28,7 @@ def predict(run: common.Run, predictor: Any, draw_found: Callable[..., np.ndarra
         shrunk = [resized(found, frame.size, frame.image.shape[:2]) for found in row["detections"]]
         return draw_found(frame.image, shrunk, spec)
 
-    predictor.rows = with_amp
+    predictor.autocast = run.autocast
     with Predictions(run) as out:
         for frames in batches(out.frames(within_limits), run.args.test_batch_size):
             for frame, answer in zip(frames, predictor.batch([frame.image for frame in frames]), strict=True):
