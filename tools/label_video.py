@@ -75,7 +75,7 @@ def make_labeller(args: Args, predictor: train_skeleton.Predictor) -> segments.L
         persons=train_skeleton.option(spec["pipelines"]["test"], "num_person", 2),
         are_hands=spec["model"]["layout"] == "handmp",
         tolerance=args.tolerance,
-        **{name: known[name] for name in ("movement", "rest", "classes", "background") if name in known},
+        **{name: known[name] for name in ("movement", "rest", "classes", "background", "are_windows") if name in known},
     )
 
 

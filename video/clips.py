@@ -90,6 +90,8 @@ def collect(videos: list[Video], rate: float, persons: int, joints: int, seconds
     for video, own in zip(kept, cut(kept, seconds, is_one_group), strict=True):
         for window in own:
             times = window.start + np.arange(max(1, round(window.seconds * rate))) / rate
+            first = 0 if window.person is None else video.scene.tracks[window.person].start
+            times = times.clip(first)  # a window that begins earlier holds the first pose
             found = prominent(video.scene, times, persons, joints, window.person)
             if seconds and found[0].any((1, 2)).mean() < 0.5:  # too little of it is seen
                 if window.label == windows.BACKGROUND:
@@ -123,6 +125,7 @@ def measure(taught: dict[str, list[np.ndarray]], names: list[str], rate: float, 
     return {
         "fps": rate,
         "background": background,
+        "are_windows": are_windows,
         "movement": measures.least_movements(actions),
         "rest": None if are_windows else measures.find_rest(actions),  # windows begin anywhere
         "classes": novelty.learn(actions),

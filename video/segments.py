@@ -74,6 +74,7 @@ class Labeller:
     rest: Record | None = None
     classes: dict[str, Record] = dataclasses.field(default_factory=dict)  # what novelty.learn gives
     tolerance: float = 1.0
+    are_windows: bool = False  # whether the training clips were, each with the label of its middle
     are_hands: bool = False  # then two tracks, however far apart, make one sign
     background: list[str] = dataclasses.field(default_factory=list)  # classes that are no action
 
@@ -123,6 +124,10 @@ class Labeller:
 
     def best_by_frame(self, track: Track, scene: Scene, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each frame's best action and its score, as a mean over the windows that hold the frame."""
+        # As in training, the first pose is held before it. Or an action soon after would seem to begin with the track.
+        lead = self.window // 2 if self.are_windows and times[0] == track.start else 0
+        times = np.pad(times, (lead, 0), "edge")
+
         weights = np.hanning(min(self.window, len(times)) + 2)[1:-1] ** 2  # a window speaks for its middle
         totals = np.zeros(len(times), np.float32)
         sums = collections.defaultdict(lambda: 0 * totals, {"": 0 * totals})
@@ -131,7 +136,7 @@ class Labeller:
             for answer in self.classify(self.cast(track, scene, times[frames]), scene.shape):
                 sums[answer["name"]][frames] += weights * answer["score"]
 
-        scores = np.stack(list(sums.values())) / totals  # (names, T)
+        scores = np.stack(list(sums.values()))[:, lead:] / totals[lead:]  # (names, T)
         return np.array(list(sums))[scores.argmax(0)], scores.max(0)
 
     def cast(self, track: Track, scene: Scene, times: np.ndarray) -> np.ndarray:

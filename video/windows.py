@@ -33,7 +33,7 @@ def choose_length(intervals: list[Interval]) -> float:
 
 
 def cut(intervals: list[Interval], scene: Scene, seconds: float, is_alone: bool) -> list[Window]:
-    """If the intervals name people, each person has their own windows."""
+    """If the intervals name people, each person has their own windows. The first has its middle where they appear."""
     for interval in intervals:
         if interval.start >= scene.seconds:
             found = f"it starts at {interval.start:g} s, and its video has {scene.seconds:.1f} s"
@@ -51,7 +51,7 @@ def cut(intervals: list[Interval], scene: Scene, seconds: float, is_alone: bool)
     windows = {}
     for person, (first, last) in spans.items() if by_person else [(None, (0.0, scene.seconds))]:
         own = [interval for interval in intervals if interval.person in (None, person)]
-        for start, label in labelled(own, first, max(first, last - seconds), seconds):
+        for start, label in labelled(own, first - seconds / 2, max(first, last - seconds), seconds):
             begins, middle, ends = (bisect.bisect(borders, start + share * seconds) for share in (0, 0.5, 1))
             if not (is_alone and label == BACKGROUND and begins != ends):  # it would overlap one that is held out
                 suffix = f"#{start:09.2f} {label}" + (f" of {person}" if by_person else "")

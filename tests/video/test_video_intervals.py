@@ -83,6 +83,20 @@ def test_a_table_teaches_actions_and_a_background_that_is_never_reported(dots):
     assert read_json(Path("out/scores.json"))["f1"] == 100
 
 
+def test_an_action_soon_after_a_person_appears_does_not_begin_with_their_track(dots):
+    for number, start in enumerate([0.8, 1, 4]):
+        film(f"{number}.avi", [(20 + 9 * number, [(start, "up")])], 8)
+    Path("t.csv").write_text(
+        "video,start,end,label,split\n0.avi,1.1,2.5,up,train\n2.avi,4.3,5.7,up,train\n1.avi,1.3,2.7,up,val"
+    )
+    video_to_clips.main(["t.csv", "clips.pkl", "--window", "3"])
+    tiny = ["--backbone", '{"base_channels": 12, "num_stages": 1}', "--batch_size", 16, "--clip_len", 8]
+    call("skeleton", "-n", "small", "--data", "clips.pkl", *tiny, "--total_iter", 80, "--seed", 0, "--work_dir", "run")
+
+    (action,) = label("1.avi", "run/latest.pth")
+    assert action["start"] == pytest.approx(1.3, abs=0.5)
+
+
 def test_corrected_actions_of_one_video_are_trained_on_and_held_out_apart(weights, dots):
     film("new.avi", [(10, [(start, "up") for start in (0, 5, 10)]), (80, [(2.5, "aside"), (7.5, "aside")])], 13)
     label("new.avi", weights)
