@@ -135,6 +135,7 @@ def video_writer(path: Path) -> Iterator[Callable[[float, np.ndarray], None]]:
         if stream is None:
             stream = video.add_stream("libx264", 30, options=dict(ENCODER))
             codec = stream.codec_context
+            codec.thread_type = "FRAME"  # it then encodes while we read and draw the next frames
             codec.height, codec.width = (side + side % 2 for side in image.shape[:2])
             stream.time_base = codec.time_base = Fraction(1, TICKS)
         else:
