@@ -429,7 +429,7 @@ def predict(run: common.Run) -> None:
             u, v = np.median(flow, (0, 1)).tolist()
             row = {"start": start, "end": end, "events": len(events), "median": [u, v]}
             row |= {"flow": str(path), "picture": str(picture)}
-            out.add(item, row, f"{len(events)} events, median flow ({u:.1f}, {v:.1f}) px, {picture}")
+            out.add(item, row, f"{common.plural(len(events), 'event')}, median flow ({u:.1f}, {v:.1f}) px, {picture}")
 
 
 # ---------------------------------------------------------------- flags

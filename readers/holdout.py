@@ -60,7 +60,7 @@ def make_sets(
     elif pool.any():
         val = choose_val(samples, kin, pool, seen, was_held, args.continues)
         if val.any():
-            log(f"{source}: {val.sum()} of {pool.sum()} samples are held out; --group_by or {val_flag} changes which")
+            log(f"{source}: {val.sum()} of {pool.sum()} samples held out; --group_by or {val_flag} changes which")
         elif test.any() and learnt[pool].all():
             log("warning: the checkpoint has learnt all but the test split, so that has to serve for validation")
             val, test = test, val
@@ -70,8 +70,8 @@ def make_sets(
     train = offered & ~kin.twins_of(scored)
     if args.continues:  # too late to leave it out
         train |= offered & learnt
-    log_left_out(samples, (val | test) & seen, "not scored, as they are learnt")
-    log_left_out(samples, offered & ~train, "not trained on, as they are held out")
+    log_left_out(samples, (val | test) & seen, "not scored, for being learnt or having a twin or group that is")
+    log_left_out(samples, offered & ~train, "not trained on, for being held out or having a twin or group that is")
 
     masks = {"train": train, "val": val & scored, "test": test & scored}
     sets = {name: [sample.item for sample in itertools.compress(samples, mask)] for name, mask in masks.items()}
@@ -94,7 +94,7 @@ def make_sets(
 def log_left_out(samples: Sequence[Sample], which: np.ndarray, why: str) -> None:
     if which.any():
         example = samples[int(which.argmax())].name
-        log(f"data: {which.sum()} samples are {why}, or a twin or their group is; such as {example}; {NO_GUESS}")
+        log(f"data: {common.plural(which.sum(), 'sample')} {why}, such as {example}; {NO_GUESS}")
 
 
 # ---------------------------------------------------------------- the fifth

@@ -256,7 +256,7 @@ def find_strays(records: list[Record], source: Path) -> None:
     if not missing:
         return
     if len(missing) < len(records):  # the paths are right, so a namesake elsewhere is another picture
-        raise UserError(f"{source}: {len(missing)} images are missing, such as {missing[0]}; put them there")
+        raise UserError(f"{source}: {common.plural(len(missing), 'image')} missing, such as {missing[0]}; add them")
 
     def parts(path: str) -> list[str]:  # Label Studio quotes names, and puts an id before an upload's
         words = re.split(r"/|\?d=", urllib.parse.unquote(path))
@@ -324,9 +324,8 @@ def measure(records: list[Record], source: Path, exif: str | None) -> None:
     if not turned:
         return
 
-    found = (
-        f"{source}: {len(turned)} photos with an EXIF turn are listed at their stored size, such as {turned[0]['file']}"
-    )
+    photos = common.plural(len(turned), "photo")
+    found = f"{source} lists {photos} with an EXIF turn at the stored size, such as {turned[0]['file']}"
     if not exif:
         only_upright = only_stored = 0
         for record in turned:

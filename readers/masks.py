@@ -23,7 +23,7 @@ def find(args: Args, files: Iterable[str]) -> set[str]:
         if len(flat) < len(group):
             masks.update(flat)
     if masks:
-        log(f"data: {len(masks)} masks of photos are left out, such as {min(masks)}; --no_skip_masks keeps them")
+        log(f"data: {common.plural(len(masks), 'mask')} left out, such as {min(masks)}; --no_skip_masks keeps them")
     return masks
 
 

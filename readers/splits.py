@@ -102,7 +102,7 @@ class Tree:
         if self.things == "images":
             files.log_unread(folder)
         if (loose := self.count_loose(folder)) and self.filled(folder, 1):
-            log(f"warning: {loose} {self.things} in {folder} lie in no class folder, and are ignored")
+            log(f"warning: {common.plural(loose, self.things[:-1])} in {folder} ignored, for lying in no class folder")
 
     def not_in_classes(self, folder: Path) -> UserError:
         cause = f"its {self.things} lie flat or in one folder" if self.has_samples(folder) else f"no {self.things}"

@@ -129,7 +129,7 @@ def main(argv: list[str] | None = None) -> None:
     if not annotations:
         raise common.UserError(f"{args.folder}: no .skeleton file with a person; name the folder that holds them")
     files.write_keeping(args.out, pickle.dumps({"split": splits, "annotations": annotations}))
-    print(f"wrote {len(annotations)} clips to {args.out}")
+    print(f"wrote {common.plural(len(annotations), 'clip')} to {args.out}")
 
 
 if __name__ == "__main__":

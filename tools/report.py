@@ -212,7 +212,8 @@ def main(argv: list[str] | None = None) -> None:
         files.write_keeping(run.dir / "confusion.png", picture.getvalue())
 
         count = len(wrong) - 1  # less the header
-        log(f"{plural(count, 'mistake')} in {len(answers)} samples: top1 {100 - 100 * count / len(answers):.4g}")
+        top1 = 100 - 100 * count / len(answers)
+        log(f"{plural(count, 'mistake')} in {plural(len(answers), 'sample')}: top1 {top1:.4g}")
         log(f"wrote per_class.csv, mistakes.csv and confusion.png in {run.dir}")
 
 

@@ -48,7 +48,7 @@ def test_zoo_sizes_by_name_and_by_config(entry):
 
 @pytest.mark.parametrize("entry", ZOO["models"], ids=lambda entry: entry["name"])
 def test_a_zoo_name_stands_for_the_layers_and_the_input_of_its_published_config(entry, monkeypatch):
-    monkeypatch.setattr(tc.common, "download", lambda address: "zoo.pyth")
+    monkeypatch.setattr(tc.common, "download", lambda address, sha256: "zoo.pyth")
     torch.save({"stem.conv.weight": torch.zeros(1)}, "zoo.pyth")
     args = configured(entry["cfg"])
     spec = tc.read_checkpoint(entry["name"], args)["spec"]

@@ -187,7 +187,7 @@ def test_given_splits_stand_less_what_they_share(capsys):
     train = [clip(i, split="train") for i in (5, 3, 1, 4, 2)]
     samples = [*train, clip(3, split="val"), clip(7, split="val"), clip(4, split="test")]
     assert parts_of(samples)[:2] == ([0, 2, 4], {"val": [5, 6], "test": [7]})
-    assert "2 samples are not trained on" in capsys.readouterr().out
+    assert "2 samples not trained on" in capsys.readouterr().out
     with pytest.raises(common.UserError, match="no sample to train on"):
         parts_of(train + [sample._replace(split="test") for sample in train])
 
