@@ -191,7 +191,7 @@ class Run:
     """Device, processes, seed and run folder of one command. The script drives; see any script's `main`.
 
     If the checkpoint is ours, and the run continues, tests or predicts, `args` takes its settings from there.
-    `read` opens a checkpoint, for a script that knows more kinds of weights than `read_checkpoint` does.
+    `read` stands in for `read_checkpoint`, in a script that knows more kinds of weights.
     """
 
     def __init__(self, args: Args, read: Callable[[Any], Record] | None = None, needs_weights: bool = True) -> None:
