@@ -1406,6 +1406,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         typed = raft.read_flags(parser, argv)
     else:
         parser = make_parser(RECIPES)
+        parser.refuse(small="RAFT's own flags need plainvision's folder compat/; or give --model raft_small")
         typed = parser.typed(argv)
 
     training = not typed.keys() & {"test", "predict"}
