@@ -10,6 +10,7 @@ import itertools
 import random
 import shutil
 import sys
+import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -78,11 +79,10 @@ class Trial:
         names = common.list_subfolders(folder / "train")
         for first in range(len(names)):
             taught = (names * 2)[first : first + 3]
-            examples = self.out / f"gestures{first}"
-            shutil.rmtree(examples, ignore_errors=True)  # copies, maybe of other DATA
-            for split, name in itertools.product(("train", "val"), taught):
-                shutil.copytree(folder / split / name, examples / split / name)
-            weights = self.learn(examples.name, examples)
+            with tempfile.TemporaryDirectory() as examples:
+                for split, name in itertools.product(("train", "val"), taught):
+                    shutil.copytree(folder / split / name, Path(examples, split, name))
+                weights = self.learn(f"gestures{first}", Path(examples))
 
             for video, rows in joined.items():
                 truth = [(video.name, *row) for row in rows if row[2] in taught]

@@ -191,7 +191,7 @@ def test_what_is_dropped_is_counted(capsys):
         common.write_file(Path(f"set/train/fox/{number}.heic"), b"picture")
     assert len(loaded()[0]) == 15
     warnings = "\n".join(line for line in capsys.readouterr().out.splitlines() if line.startswith("warning"))
-    assert "2 images in set/train ignored" in warnings and "heic" in warnings
+    assert "2 images in set/train ignored, for lying in no class folder" in warnings and "heic" in warnings
     assert "in 1 class, such as ['fox']" in warnings
 
     for number in range(20):
